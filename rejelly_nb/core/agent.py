@@ -1,0 +1,107 @@
+"""Agents: how they are made, copied and called."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from rejelly_nb.core.chain import Middleware
+from rejelly_nb.core.invoke import begin_call
+from rejelly_nb.core.model import ModelLike
+from rejelly_nb.core.sync import run_sync
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class AgentOptions(TypedDict, total=False):
+    id: str
+    model: ModelLike | None
+    max_retries: int
+    max_turn_steps: int
+    max_reborns: int
+
+
+@dataclass(frozen=True, slots=True)
+class AgentConfig:
+    id: str
+    model: ModelLike | None = None
+    max_retries: int = 3
+    max_turn_steps: int = 10
+    max_reborns: int = 100
+    middleware: tuple[Middleware, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
+            value = getattr(self, name)
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+class Agent(Generic[P, R]):
+    """An async function that may use hooks. Await it, or call `run_sync`."""
+
+    def __init__(self, handler: Callable[P, Awaitable[R]], config: AgentConfig) -> None:
+        if not inspect.iscoroutinefunction(inspect.unwrap(handler)):
+            raise TypeError(f"An agent is an async function: write `async def {config.id}(...)`.")
+        functools.update_wrapper(self, handler, updated=())
+        self.handler, self.config, self.id = handler, config, config.id
+        self.signature = inspect.signature(handler)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        return begin_call(self, args, kwargs)
+
+    def run_sync(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the agent without `await`: in a script, a terminal, a kernel or a sync tool."""
+        return run_sync(self(*args, **kwargs))
+
+    def fork(self, **overrides: Unpack[AgentOptions]) -> "Agent[P, R]":
+        """Return a copy with other options.
+
+        cheap = triage.fork(model="openai:gpt-5-nano")
+        """
+        return Agent(self.handler, replace(self.config, **overrides))
+
+    def __repr__(self) -> str:
+        return f"<agent {self.id}{self.signature}>".replace("__main__.", "")
+
+
+@overload
+def create_agent(
+    handler: Callable[P, Awaitable[R]], /, **options: Unpack[AgentOptions]
+) -> Agent[P, R]: ...
+@overload
+def create_agent(
+    **options: Unpack[AgentOptions],
+) -> Callable[[Callable[P, Awaitable[R]]], Agent[P, R]]: ...
+def create_agent(
+    handler: Callable[..., Awaitable[Any]] | None = None, /, **options: Unpack[AgentOptions]
+) -> Any:
+    """Make an agent of an async function.
+
+    @create_agent(model="openai:gpt-5-mini")
+    async def triage(ticket: str) -> Triage:
+        equip_instruction(ticket)
+        return await prompt_agent(Triage)
+    """
+    if unknown := set(options) - AgentOptions.__optional_keys__:
+        known = ", ".join(sorted(AgentOptions.__optional_keys__))
+        raise TypeError(f"create_agent has no option {min(unknown)!r}. It takes: {known}.")
+    if handler is None:
+        return functools.partial(create_agent, **options)
+    options.setdefault("id", getattr(handler, "__name__", "agent"))
+    return Agent(handler, AgentConfig(**options))
+
+
+def augment_agent(agent: Agent[P, R], middleware: Sequence[Middleware]) -> Agent[P, R]:
+    """Return a copy whose every generation runs inside the middleware, first outermost.
+
+    async def house_style(ctx, next):
+        equip_system("Be brief.")
+        return await next()
+
+    brief = augment_agent(writer, [house_style])
+    """
+    layers = (*middleware, *agent.config.middleware)
+    return Agent(agent.handler, replace(agent.config, middleware=layers))

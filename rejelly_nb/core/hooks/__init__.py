@@ -1,0 +1,1 @@
+"""The hooks that a handler calls, each in the file named after it."""

@@ -1,0 +1,56 @@
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from rejelly_nb.core.context import Invocation, current, in_agent
+from rejelly_nb.core.jsonvalue import copy_json, same_json
+from rejelly_nb.core.plain import preview
+
+T = TypeVar("T")
+
+_NEW = object()
+
+
+@overload
+def equip_memory(key: str, initial: None = None) -> tuple[Any, Callable[[Any], None]]: ...
+@overload
+def equip_memory(key: str, initial: T) -> tuple[T, Callable[[T | Callable[[T], T]], None]]: ...
+def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], None]]:
+    """Keep a JSON value across reborn. Returns a copy of it, and its setter.
+
+    Give the setter a function to update the latest value atomically.
+
+        notes, set_notes = equip_memory("notes", [])
+        set_notes(lambda latest: [*latest, "checked the logs"])
+    """
+    _, invocation = in_agent("equip_memory")
+    memory, name = invocation.memory, f"memory[{key!r}]"
+
+    def write(value: Any) -> None:
+        value = copy_json(value, name)
+        invocation.memory_before.setdefault(key, memory.get(key, _NEW))
+        memory[key] = value
+
+    def set_value(value: Any) -> None:
+        if context := current.get():
+            context.used_hooks = True
+        with invocation.lock:
+            write(value(copy_json(memory[key])) if callable(value) else value)
+
+    with invocation.lock:
+        if key not in memory:
+            write(initial)
+        return copy_json(memory[key]), set_value
+
+
+def take_memory_changes(invocation: Invocation) -> dict[str, Any]:
+    """For the trace: each key that the generation changed, `before` (unless new) and `after`."""
+    with invocation.lock:
+        earlier, invocation.memory_before = invocation.memory_before, {}
+    changes = {}
+    for key, before in earlier.items():
+        after = invocation.memory[key]
+        sides = {"after": after} if before is _NEW else {"before": before, "after": after}
+        if before is _NEW or not same_json(before, after):
+            # Previewed under the key, so that a secret is masked.
+            changes[str(key)] = {s: preview({key: v}).popitem()[1] for s, v in sides.items()}
+    return changes

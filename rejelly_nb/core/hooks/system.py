@@ -1,0 +1,16 @@
+from rejelly_nb.core.context import open_draft
+from rejelly_nb.core.jsonvalue import clean_text
+from rejelly_nb.errors import InvalidContentError
+
+
+def equip_system(text: str) -> None:
+    """Add to the system prompt. Several calls are joined in order.
+
+    equip_system("You sort support tickets.")
+    """
+    draft = open_draft("equip_system")
+    if not isinstance(text, str):
+        raise InvalidContentError(
+            f"equip_system takes text, not {type(text).__name__}. Use equip_instruction for images."
+        )
+    draft.systems.append(clean_text(text))

@@ -1,0 +1,79 @@
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rejelly_nb.core.chain import Middleware
+from rejelly_nb.core.content import Content
+from rejelly_nb.core.context import open_draft
+from rejelly_nb.core.jsonvalue import copy_json
+from rejelly_nb.core.messages import ToolCall, ToolOutput
+from rejelly_nb.core.tool import Tool, augment_tool
+from rejelly_nb.errors import DuplicateToolNameError
+
+
+def equip_tool(fn: Callable[..., Any] | Tool, middleware: Sequence[Middleware] = ()) -> None:
+    """Offer the model a function, an agent or a `tool(...)`, for this generation.
+
+    def find_order(order_id: str) -> dict:
+        "Look an order up by its id."
+        return orders[order_id]
+
+    equip_tool(find_order, middleware=[timeout(5)])
+    """
+    draft = open_draft("equip_tool")
+    definition = augment_tool(fn, middleware)
+    if definition.name in draft.tools:
+        raise DuplicateToolNameError(
+            f"Two tools are named {definition.name!r}. Rename one with tool(fn, name=...)."
+        )
+    draft.tools[definition.name] = definition
+
+
+@dataclass(frozen=True, slots=True)
+class ToolTurn:
+    """An earlier round of tool calls."""
+
+    calls: tuple[ToolCall, ...]
+    outputs: tuple[ToolOutput, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LoopContext:
+    """What loop middleware sees. `step` counts rounds of tool calls, from 1."""
+
+    step: int
+    original_calls: tuple[ToolCall, ...]
+    tool_turns: tuple[ToolTurn, ...]
+    system: str
+    instruction: Content
+
+
+RunCalls = Callable[[Sequence[ToolCall]], Awaitable[list[ToolOutput]]]
+LoopHandler = Callable[[LoopContext, list[ToolCall], RunCalls], Awaitable[Sequence[ToolOutput]]]
+
+
+@dataclass(frozen=True, slots=True)
+class LoopMiddleware:
+    handler: LoopHandler
+    name: str
+    config: dict[str, Any]
+
+    def __call__(self, ctx: LoopContext, calls: Sequence[ToolCall], next: RunCalls) -> Any:
+        return self.handler(ctx, list(calls), next)
+
+
+def equip_tool_call_loop_middleware(
+    middleware: LoopHandler, name: str | None = None, config: Mapping[str, Any] | None = None
+) -> None:
+    """Wrap each round of tool calls, first outermost. `name` and `config` show in the trace.
+
+    async def first_only(ctx, calls, next):
+        skipped = [ToolOutput(call.id, "One call at a time.") for call in calls[1:]]
+        return await next(calls[:1]) + skipped
+
+    equip_tool_call_loop_middleware(first_only)
+    """
+    draft = open_draft("equip_tool_call_loop_middleware")
+    label = name or getattr(middleware, "__name__", type(middleware).__name__)
+    settings = copy_json(dict(config or {}), "config")
+    draft.loop_middleware.append(LoopMiddleware(middleware, str(label), settings))

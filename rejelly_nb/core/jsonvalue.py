@@ -1,0 +1,104 @@
+"""JSON values: the one check, the one encoder, and digests of both."""
+
+import json
+import math
+from hashlib import blake2b
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from rejelly_nb.errors import NotJsonError
+
+MAX_NESTING = 100
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+
+
+class _UnfitError(Exception):
+    """Gathers the path on its way out, so that a value which fits pays nothing for it."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.path: list[str | int] = []
+
+
+def copy_json(value: Any, name: str = "value") -> Any:
+    """Return a deep copy made of JSON types, or raise with the path to what doesn't fit."""
+    try:
+        return _copy(value, set())
+    except _UnfitError as unfit:
+        path = "".join(f"[{step!r}]" for step in unfit.path[::-1][:12])
+        raise NotJsonError(
+            f"{name}{path} {unfit.reason}. Only None, bool, int, finite float, str, lists and "
+            "dicts with string keys are allowed: convert it, or pass it as a resource."
+        ) from None
+
+
+def _copy(value: Any, ancestors: set[int]) -> Any:
+    if type(value) in _AS_THEY_ARE:
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise _UnfitError(f"is {value}")
+        return float(value)
+    if isinstance(value, dict | list | tuple):
+        return _copy_container(value, ancestors)
+    if library_of(value) == "numpy" and value.ndim == 0 and value.dtype.kind in "biufU":
+        return _copy(value.item(), ancestors)
+    raise _UnfitError(f"is of type {type(value).__name__}")
+
+
+def _copy_container(
+    value: dict[Any, Any] | list[Any] | tuple[Any, ...], ancestors: set[int]
+) -> Any:
+    if id(value) in ancestors:
+        raise _UnfitError("contains itself")
+    if len(ancestors) >= MAX_NESTING:
+        raise _UnfitError(f"is nested more than {MAX_NESTING} levels deep")
+    ancestors.add(id(value))
+    copy: Any = dict(value) if isinstance(value, dict) else list(value)
+    if type(copy) is dict:
+        for key in copy:
+            if not isinstance(key, str):
+                raise _UnfitError(f"has the key {key!r}, which is not a string")
+    for step, item in copy.items() if type(copy) is dict else enumerate(copy):
+        if type(item) not in _AS_THEY_ARE:
+            try:
+                copy[step] = _copy(item, ancestors)
+            except _UnfitError as unfit:
+                unfit.path.append(step)
+                raise
+    ancestors.remove(id(value))
+    return copy
+
+
+def same_json(a: Any, b: Any) -> bool:
+    """Compare by deep value. Unlike `==`, this tells 1 from True."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same_json(item, b[key]) for key, item in a.items())
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same_json, a, b))
+    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)
+
+
+def library_of(value: object) -> str:
+    """Name the package that defines the value's class, so that it need not be imported."""
+    return type(value).__module__.partition(".")[0]
+
+
+def clean_text(text: str) -> str:
+    """Join surrogate pairs and replace lone halves, so that the text can always be encoded."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def dumps(value: Any) -> bytes:
+    """Encode JSON types compactly, as UTF-8."""
+    try:
+        return to_json(value, inf_nan_mode="null")
+    except (PydanticSerializationError, UnicodeEncodeError):  # a lone surrogate
+        return clean_text(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+def digest(data: bytes) -> str:
+    return blake2b(data, digest_size=16).hexdigest()

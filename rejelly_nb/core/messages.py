@@ -1,0 +1,147 @@
+"""Messages are plain dicts, so that a history can be kept in memory, in a file or in a trace."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NotRequired, TypedDict
+
+from rejelly_nb.core.content import Content, to_content
+from rejelly_nb.core.jsonvalue import copy_json, digest, dumps
+from rejelly_nb.errors import InvalidMessageHistoryError
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+class CallDict(TypedDict):
+    id: str
+    name: str
+    arguments: str
+    extra: NotRequired[dict[str, Any]]
+
+
+class Message(TypedDict):
+    """`extra` holds what a provider wants back in later turns, under that provider's name."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Content
+    tool_calls: NotRequired[list[CallDict]]
+    tool_call_id: NotRequired[str]
+    reasoning: NotRequired[str]
+    extra: NotRequired[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model asked for. `arguments` is JSON text, as the model wrote it."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutput:
+    """What the model is told about one tool call.
+
+    ToolOutput(call.id, "Not allowed.")
+    """
+
+    call_id: str
+    content: Any
+
+
+def calls_of(message: Message) -> tuple[ToolCall, ...]:
+    calls = message.get("tool_calls", ())
+    return tuple([ToolCall(call["id"], call["name"], call["arguments"]) for call in calls])
+
+
+def to_message(value: Any) -> Message:
+    """Check and copy a message. A string is a user's message."""
+    if isinstance(value, str):
+        return {"role": "user", "content": to_content(value)}
+    if not isinstance(value, dict | Mapping) or value.get("role") not in _ROLES:
+        raise InvalidMessageHistoryError(
+            f"{value!r:.80} is not a message: it needs a `role` ({', '.join(_ROLES)}) "
+            "and `content`."
+        )
+    message: Message = {"role": value["role"], "content": to_content(value.get("content") or "")}
+    if calls := value.get("tool_calls"):
+        message["tool_calls"] = [_to_call(call) for call in calls]
+    if message["role"] == "tool":
+        message["tool_call_id"] = str(value.get("tool_call_id"))
+    if reasoning := value.get("reasoning"):
+        message["reasoning"] = str(reasoning)
+    if extra := value.get("extra"):
+        message["extra"] = copy_json(extra, "extra")
+    return message
+
+
+def _to_call(value: Any) -> CallDict:
+    try:
+        named = value.get("function", value)  # OpenAI's form nests the name and arguments
+        arguments = named.get("arguments") or "{}"
+        text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
+        call: CallDict = {"id": value["id"], "name": named["name"], "arguments": text}
+    except (AttributeError, KeyError):
+        raise InvalidMessageHistoryError(
+            f"{value!r:.80} is not a tool call: it needs `id`, `name` and `arguments`."
+        ) from None
+    if extra := value.get("extra"):
+        call["extra"] = copy_json(extra, "extra")
+    return call
+
+
+@dataclass(slots=True)
+class History:
+    """A checked conversation that never changes. `digests[i]` stands for messages 0 to i."""
+
+    messages: tuple[Message, ...] = ()
+    digests: tuple[str, ...] = ()
+    unanswered: frozenset[str] = frozenset()
+
+    def extend(self, new: Iterable[Any]) -> "History":
+        messages = [to_message(message) for message in new]
+        digests, unanswered = [], set(self.unanswered)
+        last = self.digests[-1] if self.digests else ""
+        for message in messages:
+            _pair_up(message, unanswered)
+            last = digest(last.encode() + dumps(message))
+            digests.append(last)
+        return History(
+            (*self.messages, *messages), (*self.digests, *digests), frozenset(unanswered)
+        )
+
+    def replaced(self, messages: Iterable[Any]) -> "History":
+        """Another conversation, without checking again what it shares with this one."""
+        messages, shared = tuple(messages), len(self.messages)
+        if messages[:shared] == self.messages:
+            return self.extend(messages[shared:])
+        return History().extend(messages)
+
+    def check_sendable(self) -> None:
+        if not self.messages:
+            raise InvalidMessageHistoryError(
+                "There is nothing to send. Call equip_instruction(...) before the prompt."
+            )
+        if self.unanswered:
+            raise _unanswered(self.unanswered)
+
+
+def _pair_up(message: Message, unanswered: set[str]) -> None:
+    if message["role"] == "tool":
+        if (call_id := message["tool_call_id"]) not in unanswered:
+            raise InvalidMessageHistoryError(
+                f"The history has a tool reply to {call_id!r}, but no such call is waiting for "
+                "one. Keep each assistant message together with the replies to its calls."
+            )
+        unanswered.remove(call_id)
+    elif unanswered:
+        raise _unanswered(unanswered)
+    elif calls := message.get("tool_calls"):
+        unanswered.update([call["id"] for call in calls])
+
+
+def _unanswered(call_ids: Iterable[str]) -> InvalidMessageHistoryError:
+    return InvalidMessageHistoryError(
+        f"The history has no reply to the tool call {', '.join(sorted(call_ids))}. "
+        "Add a `tool` message for it, or leave the call out."
+    )

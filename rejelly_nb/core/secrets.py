@@ -1,0 +1,83 @@
+"""Keeps keys and passwords out of traces, errors and the store."""
+
+import os
+import re
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from pydantic_core import from_json
+
+from rejelly_nb.core.jsonvalue import dumps
+
+T = TypeVar("T")
+
+MASK = "••••••"
+_SECRET_NAME = re.compile(
+    r"(api|access|private|secret)[-_]?key$|passw(or)?d|passphrase|secret$|credentials?$"
+    r"|authorization$|(^|[-_])token$|(access|auth|api|bearer|refresh|session)token$",
+    re.IGNORECASE,
+)
+_MAX_SEEN = 64
+
+_keys: tuple[str, ...] = ()
+_seen: tuple[str, ...] = ()  # bounded, as a job may bring a new password with every row
+
+
+def _distinctive(value: object) -> bool:
+    """Whether replacing this wherever it occurs is safe: a placeholder may be a common word."""
+    if not isinstance(value, str) or len(value) > 4096:
+        return False
+    return len(value) >= 20 or (len(value) >= 8 and not value.isalpha() and not value.isdigit())
+
+
+def register_secret(key: str) -> None:
+    """From now on, replace this key wherever it turns up in a trace or an error."""
+    global _keys
+    if _distinctive(key) and key not in _keys:
+        _keys = (*_keys, key)
+
+
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def mask(name: str, value: Any) -> Any:
+    """Hide a value that is stored under a name such as `api_key`, here and in later text."""
+    global _seen
+    if value is None or isinstance(value, bool) or not is_secret_name(name):
+        return value
+    if _distinctive(value) and value not in _seen:
+        _seen = (*_seen[1 - _MAX_SEEN :], value)
+    return MASK
+
+
+def scrub(value: T) -> T:
+    """Return a JSON value without known secrets: the same object, if it holds none."""
+    if not (_keys or _seen):
+        return value
+    text = clean = dumps(value).decode()
+    for secret in (*_keys, *_seen):
+        clean = clean.replace(_as_in_json(secret), MASK)
+    return value if clean == text else _replace(from_json(text))
+
+
+@lru_cache(maxsize=256)
+def _as_in_json(secret: str) -> str:
+    return dumps(secret).decode()[1:-1]
+
+
+def _replace(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_replace(key): _replace(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace(item) for item in value]
+    if isinstance(value, str):
+        for secret in (*_keys, *_seen):
+            value = value.replace(secret, MASK)
+    return value
+
+
+for _name, _value in os.environ.items():
+    if _name.upper().endswith(("_API_KEY", "_TOKEN")):
+        register_secret(_value)

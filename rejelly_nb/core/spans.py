@@ -1,0 +1,128 @@
+"""A span while it is open: the source of every trace event."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextvars import ContextVar
+from itertools import count
+from time import time
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from rejelly_nb.core.events import Event, Subscriber, TraceContext, get_event_bus, log
+from rejelly_nb.core.jsonvalue import copy_json
+from rejelly_nb.core.secrets import mask, scrub
+from rejelly_nb.errors import BudgetExceededError
+
+Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
+
+RESERVED_PREFIX = "rejelly."
+_MAX_ERROR_CHARS = 4_000
+_NO_ATTRIBUTES: dict[str, Any] = {}
+_span_ids = count(int.from_bytes(os.urandom(7)) + (1 << 60))
+
+current_span: ContextVar["OpenSpan | None"] = ContextVar("rejelly_span", default=None)
+
+
+def status_of(error: BaseException | None) -> Status:
+    if error is None:
+        return "ok"
+    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit):
+        return "cancelled"
+    if isinstance(error, BaseExceptionGroup):
+        return status_of(error.exceptions[0])
+    return "over_budget" if isinstance(error, BudgetExceededError) else "error"
+
+
+def describe_error(error: BaseException) -> dict[str, str]:
+    return {"type": type(error).__name__, "message": scrub(str(error))[:_MAX_ERROR_CHARS]}
+
+
+class OpenSpan:
+    """Emits `<kind>:start` with `data` on entry, and `<kind>:end` with `result` on exit."""
+
+    __slots__ = ("_token", "agent_id", "data", "kind", "result", "sinks", "start", "trace")
+
+    agent_id: str | None
+    sinks: tuple[Subscriber, ...]
+    trace: TraceContext
+
+    def __init__(self, kind: str, data: dict[str, Any]) -> None:
+        self.kind, self.data = kind, data
+        self.result: dict[str, Any] = {}
+        span_id = hex(next(_span_ids))[2:]
+        if parent := current_span.get():
+            self.sinks, self.agent_id = parent.sinks, parent.agent_id
+            above = parent.trace
+            self.trace = TraceContext(above.trace_id, span_id, above.span_id, _NO_ATTRIBUTES)
+        else:
+            self.sinks, self.agent_id = (get_event_bus().emit,), None
+            self.trace = TraceContext(os.urandom(16).hex(), span_id, None, _NO_ATTRIBUTES)
+
+    def __enter__(self) -> Self:
+        self._token = current_span.set(self)
+        self.start = self.emit(self.kind + ":start", self.data)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.result.setdefault("status", "ok")
+        else:
+            self.fail(error)
+        self.emit(self.kind + ":end", self.result)
+        if kind is not GeneratorExit:  # the collector closes a coroutine from any context
+            current_span.reset(self._token)
+
+    def fail(self, error: BaseException) -> None:
+        self.result["status"] = status_of(error)
+        self.result["error"] = describe_error(error)
+
+    def emit(self, type: str, data: dict[str, Any]) -> Event:
+        event = Event(type, time(), self.agent_id, self.trace, scrub(data))
+        for sink in self.sinks:
+            sink(event)
+        return event
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        """Put one JSON value on this span."""
+        self.set_attributes({key: value})
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Merge JSON values into this span's attributes. Events already sent keep theirs."""
+        self.merge(check_attributes(attributes))
+
+    def merge(self, checked: dict[str, Any]) -> None:
+        if checked:
+            old = self.trace
+            merged = old.attributes | checked
+            self.trace = TraceContext(old.trace_id, old.span_id, old.parent_span_id, merged)
+
+
+def check_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    checked = {}
+    for key, value in copy_json(dict(attributes), "attributes").items():
+        if key.startswith(RESERVED_PREFIX):
+            warn(f"The attribute {key!r} was skipped: the prefix {RESERVED_PREFIX!r} is reserved.")
+        else:
+            checked[key] = mask(key, value)
+    return scrub(checked)
+
+
+def warn(message: str) -> None:
+    """Log a warning, and put it in the trace."""
+    log.warning("%s", scrub(message))
+    if span := current_span.get():
+        span.emit("sys:log", {"level": "warning", "message": message})
+
+
+def custom_span(name: str, attributes: Mapping[str, Any] | None = None) -> OpenSpan:
+    """Time a block of your own code as a span of the trace.
+
+    with custom_span("rank", {"candidates": 40}) as span:
+        span.set_attribute("kept", 5)
+    """
+    span = OpenSpan("custom:span", {"name": name})
+    span.set_attributes(attributes or {})
+    return span

@@ -1,0 +1,74 @@
+"""Task plumbing that keeps the promise: nothing is left running."""
+
+import asyncio
+from collections.abc import Collection, Coroutine, Iterable
+from time import monotonic
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_BREATH_SECONDS = 0.02
+_last_breath = 0.0
+
+
+async def wait_through_cancellation(tasks: Collection["asyncio.Future[Any]"]) -> None:
+    """Wait for the tasks. If cancelled meanwhile, still wait, and raise afterwards."""
+    cancelled = None
+    while not all(task.done() for task in tasks):
+        try:
+            await asyncio.wait(tasks)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+
+
+async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
+    for task in tasks:
+        if not task.cancelling():  # a second cancel would cut its clean-up short
+            task.cancel()
+    try:
+        await wait_through_cancellation(tasks)
+    finally:
+        for task in tasks:
+            if not task.cancelled():
+                task.exception()  # marks it as seen, so that asyncio doesn't log it
+
+
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await cancel_and_wait(tasks)
+        raise
+
+
+def out_of_breath() -> bool:
+    """Whether to yield to the loop. Replayed work never waits, and would starve Stop and views."""
+    global _last_breath
+    if (now := monotonic()) - _last_breath < _BREATH_SECONDS:
+        return False
+    _last_breath = now
+    return True
+
+
+class Children:
+    """The tasks that an agent or a run must see out before it ends."""
+
+    __slots__ = ("closed", "tasks", "unstarted")
+
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.unstarted = 0
+        self.closed = False
+
+    async def close(self) -> None:
+        self.closed = True
+        try:
+            if self.unstarted or self.tasks:
+                await asyncio.sleep(0)  # lets a task that was only just created take its first step
+        finally:
+            if self.tasks:
+                await cancel_and_wait(list(self.tasks))

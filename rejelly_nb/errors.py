@@ -1,0 +1,230 @@
+"""One class per failure, all under `RejellyError`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class RejellyError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments than `args` holds, which breaks the default.
+        return _rebuild, (type(self), self.args), self.__dict__
+
+
+def _rebuild(cls: type[RejellyError], args: tuple[Any, ...]) -> RejellyError:
+    return cls.__new__(cls, *args)
+
+
+class MissingExtraError(RejellyError, ImportError):
+    """A feature needs a package that is not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f"{feature} needs the `{extra}` extra. "
+            f'In your clone of rejelly_nb, run: pip install ".[{extra}]"'
+        )
+
+
+# Misuse of the runtime
+
+
+class HookError(RejellyError):
+    """A hook was used wrongly. Inside a tool this ends the run, as no model can mend it."""
+
+
+class OutsideAgentError(HookError):
+    """A hook was called where no agent is running."""
+
+
+class AfterPromptAgentError(HookError):
+    """A hook that shapes the prompt was called after the prompt, or inside a tool."""
+
+
+class PromptAgentAlreadyCalledError(HookError):
+    """A generation prompted its model twice."""
+
+
+class InvalidPromptRuntimeError(HookError):
+    """A policy's runtime was used after the policy ended, or from another agent."""
+
+
+class RunEndedError(HookError):
+    """A task or thread started work after the agent or tool call that owned it had ended."""
+
+
+class NotJsonError(HookError, TypeError):
+    """A value for memory, a memo, the scope or an attribute is not a JSON value."""
+
+
+class DuplicateToolNameError(HookError):
+    """Two tools of one generation share a name."""
+
+
+class ToolDefinitionError(HookError, TypeError):
+    """A function can't be described to a model as a tool."""
+
+
+class LoopMissingToolOutputError(HookError):
+    """Loop middleware left a tool call without an output."""
+
+
+class ResourceNotFoundError(HookError):
+    """No ancestor exposes the resource, and the run has no such provider."""
+
+
+class ExpectScopeError(HookError):
+    """The scope does not match the type given to `expect_scope`."""
+
+
+class InvalidContentError(RejellyError, TypeError):
+    """An instruction, message or tool result holds something that a model can't be sent."""
+
+
+class InvalidMessageHistoryError(RejellyError, ValueError):
+    """A chat history is empty or malformed, or its tool calls and replies don't pair up."""
+
+
+class InvalidSchemaError(RejellyError, TypeError):
+    """The type asked of a model has no JSON schema."""
+
+
+class AgentExitError(RejellyError):
+    """An agent called `sys.exit` in a task of its own, which would have stopped the event loop."""
+
+
+# Limits
+
+
+class BudgetError(RejellyError):
+    """A cap stopped a request before it was sent."""
+
+
+class BudgetExceededError(BudgetError):
+    """What is left under a cap does not cover the next call.
+
+    `kind` is "usd", "tokens" or "calls"; `limit` and `spent` are in that unit.
+    """
+
+    def __init__(self, message: str, kind: str = "usd", limit: float = 0, spent: float = 0) -> None:
+        super().__init__(message)
+        self.kind, self.limit, self.spent = kind, limit, spent
+
+
+class UnpricedModelError(BudgetError):
+    """A dollar cap can't hold for a model whose price is unknown."""
+
+
+class MaxDepthExceededError(RejellyError):
+    """Agents are nested too deeply."""
+
+
+class MaxRebornsExceededError(RejellyError):
+    """An agent asked for more generations than `max_reborns` allows."""
+
+
+class TurnBudgetExceededError(RejellyError):
+    """A policy asked for more turns than `max_turn_steps` allows."""
+
+
+class ToolLoopExceededError(RejellyError):
+    """The model still asked for tools on the last allowed turn."""
+
+
+class AttemptsExhaustedError(RejellyError):
+    """Every answer was rejected. `last_failure_type` is "parse", "schema" or "validator"."""
+
+    def __init__(
+        self,
+        attempts: int,
+        issues: Sequence[str],
+        last_failure_type: str,
+        last_data: Any,
+        last_raw_text: str,
+    ) -> None:
+        super().__init__(
+            f"No valid answer in {attempts} attempt{'s' * (attempts != 1)}. The last was rejected: "
+            f"{'; '.join(issues)}\nClarify the prompt, loosen the type or raise max_retries."
+        )
+        self.attempts, self.issues = attempts, list(issues)
+        self.last_failure_type = last_failure_type
+        self.last_data, self.last_raw_text = last_data, last_raw_text
+
+
+# Tools
+
+
+class ToolArgumentsError(RejellyError, ValueError):
+    """A tool's arguments don't fit its parameters."""
+
+
+class ToolThreadError(RejellyError):
+    """A sync tool used an object that belongs to another thread."""
+
+
+class ApprovalDeniedError(RejellyError):
+    """A tool call under `require_approval` was not approved."""
+
+
+class CallTimeoutError(RejellyError, TimeoutError):
+    """A tool or agent under the `timeout` middleware took too long."""
+
+
+# Models
+
+
+class ModelConfigError(RejellyError):
+    """A model can't be used as it is set up, so every call to it would fail."""
+
+
+class NoModelError(ModelConfigError):
+    """No model was chosen."""
+
+
+class RealModelForbiddenError(ModelConfigError):
+    """A real model was called under `forbid_real_models`."""
+
+
+class ModelError(RejellyError):
+    """A model call failed.
+
+    An adapter says what should follow: `retries` is how many more attempts are worth making,
+    `retry_after` the seconds to wait in place of the usual back-off, and `billable` whether the
+    provider may charge for the attempt even though nothing came back.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retries: int = 0,
+        retry_after: float | None = None,
+        billable: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.retries = status, retries
+        self.retry_after, self.billable = retry_after, billable
+
+
+class OutputTruncatedError(ModelError):
+    """The reply hit a token limit or the size limit, so it is no answer."""
+
+
+class RefusalError(ModelError):
+    """The model refused, or a content filter stopped its reply."""
+
+
+class ToolChoiceError(ModelError):
+    """The server ignored `tool_choice`."""
+
+
+# Stored data
+
+
+class SnapshotError(RejellyError, ValueError):
+    """A snapshot is malformed, or names a span that the run does not have."""
+
+
+class RunNotFoundError(RejellyError, LookupError):
+    """There is no such run."""
