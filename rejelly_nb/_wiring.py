@@ -1,0 +1,42 @@
+"""Where the layers are joined. Each loads on first use, so importing the package costs little."""
+
+from importlib import import_module
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from rejelly_nb import models, render, tracing
+from rejelly_nb.core.events import get_event_bus
+from rejelly_nb.core.host import host
+from rejelly_nb.tracing.ledger import ledger
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from rejelly_nb.core.model import ModelAdapter
+    from rejelly_nb.core.run import Run
+
+
+class _Services:
+    def resolve_model(self, spec: str) -> "ModelAdapter":
+        return models.resolve_model(spec)
+
+    def build_trace(self, run: "Run") -> "tracing.Span":
+        return tracing.Span.root_of(run.events)
+
+    def show(self, run: "Run") -> dict[str, str]:
+        return render.bundle([run])
+
+    def save(self, run: "Run", path: str | PathLike[str]) -> None:
+        render.save_run(run, path)
+
+
+host.services = _Services()
+get_event_bus().subscribe("budget:update", ledger.add)
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    import_module("rejelly_nb.notebook.extension").load(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    import_module("rejelly_nb.notebook.extension").unload(shell)

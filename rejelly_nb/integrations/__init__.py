@@ -1,0 +1,1 @@
+"""Optional bridges to other ecosystems. Each loads its library only when imported."""

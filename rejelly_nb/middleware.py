@@ -1,0 +1,85 @@
+"""Ready middleware for tools and agents."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from rejelly_nb.core.chain import Middleware, settle
+from rejelly_nb.core.fatal import is_fatal
+from rejelly_nb.core.host import host
+from rejelly_nb.core.spans import warn
+from rejelly_nb.core.tool_call import ToolContext
+from rejelly_nb.errors import ApprovalDeniedError, CallTimeoutError
+
+__all__ = ["require_approval", "retry", "timeout"]
+
+_Next = Callable[[], Awaitable[Any]]
+_LONGEST_DELAY_SECONDS = 60
+
+
+def _name_of(ctx: Any) -> str:
+    return str(getattr(ctx, "tool_name", None) or ctx.agent_id)
+
+
+def retry(
+    retries: int = 3,
+    *,
+    delay: float = 0.5,
+    on: type[Exception] | tuple[type[Exception], ...] = Exception,
+) -> Middleware:
+    """Try again after a failure, doubling `delay` each time. Caps and denials are never retried.
+
+    equip_tool(search, middleware=[retry(3, on=ConnectionError)])
+    """
+
+    async def retrying(ctx: Any, next: _Next) -> Any:
+        for attempt in range(retries):
+            try:
+                return await next()
+            except on as error:
+                if is_fatal(error) or isinstance(error, ApprovalDeniedError):
+                    raise
+                warn(f"{_name_of(ctx)} failed with {error!r}; retry {attempt + 1} of {retries}.")
+            await asyncio.sleep(min(delay * 2**attempt, _LONGEST_DELAY_SECONDS))
+        return await next()
+
+    return retrying
+
+
+def timeout(seconds: float) -> Middleware:
+    """Give up after this long, with `CallTimeoutError`.
+
+    equip_tool(search, middleware=[timeout(10)])
+    """
+
+    async def timed(ctx: Any, next: _Next) -> Any:
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return await next()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise CallTimeoutError(f"{_name_of(ctx)} took more than {seconds:g} s.") from None
+
+    return timed
+
+
+def require_approval(
+    ask: Callable[[ToolContext], bool | Awaitable[bool]] | None = None,
+) -> Middleware:
+    """Run a tool only once it is approved: in the notebook, or by `ask`. With neither, deny it.
+
+    equip_tool(refund, middleware=[require_approval()])
+    """
+
+    async def approving(ctx: ToolContext, next: _Next) -> Any:
+        if ask:
+            approved = await settle(ask(ctx))
+        else:
+            session = host.session
+            approved = session is not None and await session.approve(ctx.tool_name, ctx.input)
+        if approved is not True:
+            raise ApprovalDeniedError(f"{ctx.tool_name} was not approved, and did not run.")
+        return await next()
+
+    return approving

@@ -1,0 +1,29 @@
+"""Prices that the user states."""
+
+from dataclasses import dataclass
+
+from rejelly_nb.core.model import Usage
+from rejelly_nb.core.usage import Costs
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """Dollars per million tokens. Cached tokens cost the same as other input, unless given.
+
+    Price(input=0.25, output=2, cache_read=0.025)
+    """
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def cost(self, usage: Usage) -> Costs:
+        read, written = usage.cache_read_tokens, usage.cache_write_tokens
+        micro_usd = (
+            (usage.prompt_tokens - read - written) * self.input
+            + read * (self.input if self.cache_read is None else self.cache_read)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.completion_tokens * self.output
+        )
+        return {"nano_usd": round(micro_usd * 1000)}

@@ -1,0 +1,23 @@
+"""The names that the author of an adapter needs. The core defines them."""
+
+from rejelly_nb.core.model import (
+    Extra,
+    Finish,
+    ModelAdapter,
+    Reasoning,
+    StreamOptions,
+    Text,
+    ToolCallChunk,
+    Usage,
+)
+
+__all__ = [
+    "Extra",
+    "Finish",
+    "ModelAdapter",
+    "Reasoning",
+    "StreamOptions",
+    "Text",
+    "ToolCallChunk",
+    "Usage",
+]

@@ -1,0 +1,1 @@
+"""The IPython extension: magics, kernel hooks and the view under each cell."""

@@ -1,0 +1,15 @@
+"""The primitives that `prompt_agent` and `prompt_chat` are built on, for policies of your own."""
+
+from rejelly_nb.core.policy import PromptRuntime, create_agent_policy
+from rejelly_nb.core.tool_round import execute_tools
+from rejelly_nb.core.turn import execute_turn
+from rejelly_nb.core.validation import execute_validated_turn, execute_validation
+
+__all__ = [
+    "PromptRuntime",
+    "create_agent_policy",
+    "execute_tools",
+    "execute_turn",
+    "execute_validated_turn",
+    "execute_validation",
+]

@@ -1,0 +1,5 @@
+"""Runs as script-free HTML and as plain text."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

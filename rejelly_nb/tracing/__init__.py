@@ -1,0 +1,5 @@
+"""Runs and their events: span trees, the store, replay and diffs."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,59 @@
+"""Snapshots: the replies and tool results of a run, as JSON for `run_with(snapshot=…)`."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from rejelly_nb.core.context import in_run
+from rejelly_nb.core.events import Event
+from rejelly_nb.core.jsonvalue import copy_json, dumps
+from rejelly_nb.core.replay import SNAPSHOT_VERSION
+from rejelly_nb.core.run import Run
+from rejelly_nb.core.secrets import MASK
+from rejelly_nb.errors import SnapshotError
+
+_ENTRY_FIELDS = ("message", "finish_reason", "usage", "nano_usd", "content", "cut_chars")
+
+
+def dump_snapshot() -> dict[str, Any]:
+    """Return what the outermost run has recorded so far.
+
+    snapshot = dump_snapshot()
+    """
+    return restore_snapshot(in_run("dump_snapshot").run.root.run)
+
+
+def restore_snapshot(
+    source: Run | Iterable[Event],
+    span_id: str | None = None,
+    anchor: Literal["before", "after"] = "after",
+) -> dict[str, Any]:
+    """Make a snapshot of a run: whole, up to a span's end, or up to its start ("before").
+
+    async with run_with(snapshot=restore_snapshot(last_run())):
+        await triage(text)
+    """
+    events = list(source.events if isinstance(source, Run) else source)
+    if anchor not in ("before", "after"):
+        raise SnapshotError(f'anchor must be "before" or "after", not {anchor!r}.')
+    prefix = events[0].data.get("prefix", "") if events else ""
+    if span_id is not None:
+        events = _until(events, span_id, anchor)
+    entries = {
+        event.data["key"].removeprefix(prefix): {
+            name: event.data[name] for name in _ENTRY_FIELDS if name in event.data
+        }
+        for event in events
+        if event.type in ("turn:end", "tool:call:end") and "key" in event.data
+    }
+    # What had a secret masked out of it is not what the model or the tool said.
+    whole = {key: entry for key, entry in entries.items() if MASK.encode() not in dumps(entry)}
+    return {"version": SNAPSHOT_VERSION, "entries": copy_json(whole)}
+
+
+def _until(events: list[Event], span_id: str, anchor: str) -> list[Event]:
+    own = [index for index, event in enumerate(events) if event.trace.span_id == span_id]
+    if not own:
+        raise SnapshotError(f"The run has no span {span_id!r}. Span ids are in span_frame(run).")
+    if anchor == "before":
+        return events[: own[0]]
+    return events[: own[-1] + 1] if events[own[-1]].type.endswith(":end") else events

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the developer's store, default model or keys."""
+    monkeypatch.setenv("REJELLY_HOME", str(tmp_path / ".rejelly"))
+    for name in list(os.environ):
+        if name.endswith("_API_KEY") or name in ("REJELLY_MODEL", "OPENAI_BASE_URL"):
+            monkeypatch.delenv(name)
