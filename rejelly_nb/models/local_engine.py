@@ -1,0 +1,92 @@
+"""Loaded weights, on mistral.rs. All of this blocks, and runs on the local models' one thread."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import mistralrs
+
+from rejelly_nb.core.model import Finish, ModelEvent, Text, Usage
+from rejelly_nb.errors import ModelConfigError, ModelError
+from rejelly_nb.models.local_download import fetch
+from rejelly_nb.models.local_prompt import Prompt
+
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+class Engine:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        try:
+            self._control_tokens = _control_tokens(folder)
+            # No prefix cache: it would let earlier requests change the rounding of this one.
+            self._runner = mistralrs.Runner(
+                mistralrs.Which.Plain(model_id=str(folder)),  # type: ignore[arg-type]
+                max_seqs=1,
+                prefix_cache_n=0,
+                token_source="none",
+            )
+        except (OSError, ValueError) as error:
+            raise ModelConfigError(
+                f"{name} can't be loaded as a local model: {str(error).strip():.300}\n"
+                "It must be a chat model with config.json, tokenizer.json and safetensors weights."
+            ) from None
+
+    def generate(self, prompt: Prompt, sampling: dict[str, Any]) -> Iterator[ModelEvent]:
+        """Dropping the iterator stops the generation."""
+        request = mistralrs.ChatCompletionRequest(
+            messages=[
+                {"role": role, "content": self._as_text(text)} for role, text in prompt.turns
+            ],
+            model="default",
+            stream=True,
+            grammar=prompt.grammar,
+            grammar_type=prompt.grammar and "lark",
+            enable_thinking=False,
+            **sampling,
+        )
+        chunks: Any
+        try:
+            chunks = self._runner.send_chat_completion_request(request)
+            for chunk in chunks:
+                (choice,) = chunk.choices
+                if choice.delta.content:
+                    yield Text(choice.delta.content)
+                if choice.finish_reason:
+                    yield Usage(chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+                    yield Finish(choice.finish_reason)
+        except ValueError as error:
+            raise self._explain(str(error)) from None
+
+    def _as_text(self, text: str) -> str:
+        """Keep a quoted control token, such as <|im_end|>, from ending the turn."""
+        return self._control_tokens.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, text)
+
+    def _explain(self, message: str) -> ModelError:
+        if message.startswith("Prompt sequence length"):
+            return ModelError(
+                f"The prompt is longer than the {self._runner.max_sequence_length():,} tokens "
+                f"that {self.name} can read. Shorten it, or use a larger model."
+            )
+        return ModelError(f"{self.name} could not answer: {message:.500}")
+
+
+_engines: dict[str | Path, Engine] = {}
+
+
+def load(source: str | Path, stop: Event) -> Engine:
+    """The engine of a folder or repository, made once. `stop` ends a download early."""
+    if source not in _engines:
+        folder = source if isinstance(source, Path) else fetch(source, stop)
+        _engines[source] = Engine(str(source), folder)
+    return _engines[source]
+
+
+def _control_tokens(folder: Path) -> re.Pattern[str]:
+    """Matches the first character of each."""
+    added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", ())
+    tokens = [re.escape(token["content"]) for token in added if token["special"]]
+    return re.compile(f"(?={'|'.join(tokens) or '(?!)'}).")

@@ -1,0 +1,119 @@
+"""How often a local model gets small tasks right. The items are model-written and model-labelled.
+
+python tests/benchmarks/local_model.py [repo or folder]
+"""
+
+import asyncio
+import sys
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rejelly_nb import create_agent, equip_instruction, equip_system, equip_tool, prompt_agent
+from rejelly_nb.errors import RejellyError
+from rejelly_nb.models import LocalModel
+
+REVIEWS = {
+    "I love this kettle, it boils in seconds.": "positive",
+    "Broke after two days. Waste of money.": "negative",
+    "Great sound and very comfortable.": "positive",
+    "The screen arrived cracked and support ignored me.": "negative",
+    "Best purchase I have made this year!": "positive",
+    "Terrible battery, I want a refund.": "negative",
+    "Works well and looks lovely.": "positive",
+    "It leaks and smells awful.": "negative",
+}
+PEOPLE = {
+    "Maria is 34 and lives in Lisbon.": ("Maria", "Lisbon", 34),
+    "Tom, a 51-year-old baker from Leeds, won.": ("Tom", "Leeds", 51),
+    "In Osaka I met Kenji, who is 27.": ("Kenji", "Osaka", 27),
+    "My name is Ada. I am 19 and I study in Paris.": ("Ada", "Paris", 19),
+    "Omar moved to Cairo at age 42.": ("Omar", "Cairo", 42),
+    "Lena (63) has a flat in Berlin.": ("Lena", "Berlin", 63),
+}
+QUESTIONS = {  # the call that is needed, and what the answer must mention
+    "What is the weather in Paris?": (("get_weather", "Paris"), "21"),
+    "How warm is it in Oslo today?": (("get_weather", "Oslo"), "21"),
+    "Is it raining in Tokyo?": (("get_weather", "Tokyo"), "sunny"),
+    "Where is order A17?": (("find_order", "A17"), "delayed"),
+    "What is the status of my order B-204?": (("find_order", "B-204"), "delayed"),
+    "Has order 5521 shipped?": (("find_order", "5521"), "delayed"),
+    "What is 17 plus 25?": (("add", 17, 25), "42"),
+    "Add 1203 and 488.": (("add", 1203, 488), "1691"),
+    "What is the sum of 8 and 9?": (("add", 8, 9), "17"),
+}
+calls = []
+
+
+class Person(BaseModel):
+    name: str
+    city: str
+    age: int
+
+
+def get_weather(city: str):
+    """Get the weather in a city."""
+    calls.append(("get_weather", city))
+    return {"sky": "sunny", "celsius": 21}
+
+
+def find_order(order_id: str):
+    """Look an order up by its id."""
+    calls.append(("find_order", order_id))
+    return {"status": "delayed"}
+
+
+def add(a: int, b: int):
+    """Add two numbers."""
+    calls.append(("add", a, b))
+    return a + b
+
+
+TOOLS = {tool.__name__: tool for tool in (get_weather, find_order, add)}
+
+
+@create_agent(model=LocalModel(*sys.argv[1:], max_tokens=120))
+async def ask(text, system=None, schema=None, tools=()):
+    if system:
+        equip_system(system)
+    for tool in tools:
+        equip_tool(tool)
+    equip_instruction(text)
+    try:
+        return await prompt_agent(schema)
+    except RejellyError:
+        return None
+
+
+async def review(text, label):
+    system = "Classify the review as positive or negative."
+    return await ask(text, system, Literal["positive", "negative"]) == label
+
+
+async def person(text, fields):
+    answer = await ask(text, "Extract the person's name, city and age.", Person)
+    return bool(answer) and (answer.name, answer.city, answer.age) == fields
+
+
+async def tool_use(text, expected, tools=None):
+    call, mention = expected
+    calls.clear()
+    answer = await ask(text, tools=tools or [TOOLS[call[0]]])
+    return calls == [call], mention in (answer or "")
+
+
+async def report(name, task, items):
+    results = [await task(*item) for item in items.items()]
+    rows = [result if isinstance(result, tuple) else (result,) for result in results]
+    scores = [f"{sum(column)}/{len(items)}" for column in zip(*rows, strict=True)]
+    print(f"{name}: {', '.join(scores)}", flush=True)
+
+
+async def main():
+    await report("positive or negative", review, REVIEWS)
+    await report("name, city and age", person, PEOPLE)
+    await report("one tool (call, answer)", tool_use, QUESTIONS)
+    await report("three tools", lambda *item: tool_use(*item, TOOLS.values()), QUESTIONS)
+
+
+asyncio.run(main())
