@@ -1,0 +1,2 @@
+from .repricing import reprice as reprice
+from .usage import usage_frame as usage_frame

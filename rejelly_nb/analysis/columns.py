@@ -1,0 +1,58 @@
+"""Python values as columns that Parquet and CSV can hold."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, timedelta
+from typing import Any
+
+import pandas as pd
+
+from rejelly_nb.core.jsonvalue import clean_text, dumps
+from rejelly_nb.core.plain import to_plain
+
+TIME = "datetime64[us, UTC]"
+_DTYPES = {
+    frozenset({bool}): "boolean",
+    frozenset({int}): "Int64",
+    frozenset({float}): "Float64",
+    frozenset({int, float}): "Float64",
+    frozenset({timedelta}): "timedelta64[us]",
+    frozenset({date}): "datetime64[s]",
+}
+
+
+def text_column(values: Sequence[str | None]) -> Any:
+    try:
+        return pd.array(values, dtype="string")
+    except UnicodeEncodeError:  # Arrow refuses a lone surrogate
+        return pd.array([value and clean_text(value) for value in values], dtype="string")
+
+
+def time_column(seconds: Sequence[float | None]) -> Any:
+    micros = (pd.Series(seconds, dtype="float64") * 1e6).round().astype("Int64")
+    return pd.to_datetime(micros, unit="us", utc=True).astype(TIME).array
+
+
+def typed_column(values: Sequence[Any], if_empty: type = str) -> Any:
+    """A column of the one type that the values share. Anything else becomes text or JSON."""
+    kinds = frozenset(map(type, values)) - {type(None)} or frozenset({if_empty})
+    if kinds == {str}:
+        return text_column(values)
+    if kinds == {datetime}:
+        zoned = any(value.tzinfo for value in values if value)
+        return pd.to_datetime(list(values), utc=zoned).array
+    try:
+        if dtype := _DTYPES.get(kinds):
+            return pd.array(list(values), dtype=dtype)
+    except (OverflowError, TypeError, ValueError):  # past 64 bits: text keeps every digit
+        pass
+    return text_column([_as_text(to_plain(value)) for value in values])
+
+
+def _as_text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else dumps(value).decode()
+
+
+def attribute_columns(attributes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One `attr.<key>` column for each of the user's trace attributes."""
+    keys = sorted(key for key in set().union(*attributes) if not key.startswith("rejelly."))
+    return {f"attr.{key}": typed_column([each.get(key) for each in attributes]) for key in keys}

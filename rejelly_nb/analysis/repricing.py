@@ -1,0 +1,66 @@
+"""What the same tokens would cost on another model."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import pandas as pd
+
+from rejelly_nb.analysis.records import Source
+from rejelly_nb.analysis.usage import as_usage_frame
+from rejelly_nb.core.metering import cost_of
+from rejelly_nb.core.model import ModelLike, Usage, to_adapter
+from rejelly_nb.core.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
+from rejelly_nb.errors import UnpricedModelError
+from rejelly_nb.models.price import Price
+
+_TOKENS = [
+    "prompt_tokens",
+    "completion_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+]
+
+
+def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
+    """Return a usage frame as if this model, or price, had served every model call.
+
+    `original_model` and `original_usd` keep what really ran, and what it cost.
+
+        reprice(usage_frame(), "openai:gpt-5-nano").cost_usd.sum()
+    """
+    usage = as_usage_frame(frame)
+    provider, name, cost = _tariff(model)
+
+    @cache
+    def dollars(tokens: tuple[int, ...]) -> float:
+        costs = cost(Usage(*tokens)) if any(tokens) else {}
+        if costs is None or (costs and costs.keys().isdisjoint(NANO_PER_UNIT)):
+            raise UnpricedModelError(
+                f"{name} has no known price in dollars. Give one, per million tokens: "
+                "reprice(frame, Price(input=0.25, output=2))."
+            )
+        return nano_usd(costs) / NANO_PER_USD
+
+    calls = usage["type"].eq("model").to_numpy(bool)
+    reused = usage["reused"].to_numpy(bool)
+    tokens = zip(*(usage.loc[calls, column].tolist() for column in _TOKENS), strict=True)
+    worth = np.zeros(len(usage))
+    worth[calls] = list(map(dollars, tokens))
+    return usage.assign(
+        provider=usage["provider"].astype("string").mask(calls, provider),
+        model=usage["model"].astype("string").mask(calls, name),
+        cost_usd=np.where(calls, worth * ~reused, usage["cost_usd"]),
+        saved_usd=np.where(calls, worth * reused, usage["saved_usd"]),
+        priced=usage["priced"] | calls,
+        original_model=usage.get("original_model", usage["model"]),
+        original_usd=usage.get("original_usd", usage["cost_usd"]),
+    )
+
+
+def _tariff(model: ModelLike | Price) -> tuple[str, str, Callable[[Usage], Costs | None]]:
+    if isinstance(model, Price):
+        return "price", f"${model.input:g} in, ${model.output:g} out", model.cost
+    adapter = to_adapter(model)
+    return adapter.provider, adapter.id, partial(cost_of, adapter)

@@ -1,0 +1,86 @@
+"""Usage as a frame, with one row per model attempt or recorded tool usage."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
+from rejelly_nb.analysis.records import Source, batches_of, row_ids
+from rejelly_nb.core.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
+from rejelly_nb.tracing.ledger import FIELDS, Batch
+
+
+def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataFrame:
+    """Return one row per model attempt or recorded tool usage. An unknown cost is missing.
+
+    `source` is a run, several, a `UsageStats` or a `map_agent` result. Without one, the frame has
+    every run of this process, or with `history=True` all that the store has recorded.
+
+        usage_frame().groupby("agent").cost_usd.sum()
+    """
+    records = _joined(batches_of(source, history))
+    prompt, completion = _counts(records["prompt_tokens"]), _counts(records["completion_tokens"])
+    cost = _dollars([None if costs is None else nano_usd(costs) for costs in records["costs"]])
+    columns = {
+        "time": time_column(records["time"]),
+        "run_id": text_column(row_ids(records)),
+        "cell": _ordinals(records["cell"]),
+        **{name: text_column(records[name]) for name in ("agent", "path")},
+        **{name: _ordinals(records[name]) for name in ("generation", "turn")},
+        **{name: text_column(records[name]) for name in ("type", "provider", "model", "tool")},
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        **{
+            name: _counts(records[name])
+            for name in ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+        },
+        "quantity": np.array(records["quantity"], float),
+        "unit": text_column(records["unit"]),
+        "cost_usd": cost,
+        "saved_usd": _dollars(records["saved_nano_usd"]),
+        "priced": ~np.isnan(cost),
+        **{name: np.array(records[name], bool) for name in ("estimated", "reused")},
+        "status": text_column(records["status"]),
+        **{name: np.array(records[name], float) for name in ("duration_s", "ttft_s")},
+        **_other_units(records["costs"]),
+        **attribute_columns(records["attributes"]),
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def as_usage_frame(source: Source | None, history: bool = False) -> pd.DataFrame:
+    """Let a usage frame through, filtered as the user left it, and make one of anything else."""
+    if isinstance(source, pd.DataFrame) and "cost_usd" in source:
+        return source
+    return usage_frame(source, history)
+
+
+def _joined(batches: Iterable[Batch]) -> Batch:
+    records: dict[str, list[Any]] = {name: [] for name in FIELDS}
+    for batch in batches:
+        for name, values in records.items():
+            values += batch[name]
+    return records
+
+
+def _counts(values: Sequence[int]) -> Any:
+    return np.array(values, np.int64)
+
+
+def _ordinals(values: Sequence[int | None]) -> Any:
+    return pd.array(np.array(values, float), dtype="Int64")
+
+
+def _dollars(nanos: Sequence[int | None]) -> Any:
+    return np.array(nanos, float) / NANO_PER_USD
+
+
+def _other_units(costs: Sequence[Costs | None]) -> dict[str, Any]:
+    units = sorted(set().union(*filter(None, costs)) - NANO_PER_UNIT.keys())
+    return {
+        f"cost_{unit}": pd.array([None if c is None else c.get(unit, 0) for c in costs], "Int64")
+        for unit in units
+    }

@@ -1,0 +1,33 @@
+"""Finding a run again."""
+
+import re
+from contextlib import suppress
+from os import PathLike
+
+from rejelly_nb.core.run import Run
+from rejelly_nb.core.run_with import last_run
+from rejelly_nb.errors import RunNotFoundError
+from rejelly_nb.tracing.store import open_store, scratch_store
+from rejelly_nb.tracing.trace_file import read_events
+
+_RUN_ID = re.compile(r"[0-9a-f]{0,16}")
+
+
+def load_run(run: str | PathLike[str]) -> Run:
+    """Return a run by its id, the start of its id, or the path of a saved `.jsonl` trace.
+
+    load_run(out.run_id.iloc[0])
+    """
+    if not isinstance(run, str | PathLike):
+        raise RunNotFoundError(
+            f"load_run takes a run id or a path, not {run!r:.60}. A row that never ran has no id."
+        )
+    if not isinstance(run, str) or not _RUN_ID.fullmatch(run.strip()):
+        return Run.from_events(read_events(run))
+    run = run.strip()
+    with suppress(RunNotFoundError):
+        if last_run().id == run:
+            return last_run()
+    with suppress(RunNotFoundError):
+        return scratch_store().load_run(run)
+    return open_store().load_run(run)

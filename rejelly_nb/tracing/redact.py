@@ -1,0 +1,37 @@
+"""Traces without prompts, replies, arguments or results."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rejelly_nb.core.events import Event
+
+# What is not listed is dropped, so a field that is added to events later can't leak.
+_KEPT = frozenset(
+    {
+        *("run_id", "name", "path", "cell", "prefix", "cap", "status", "level"),
+        *("generation", "outcome", "policy", "turn", "step", "op", "call_id", "cut_chars"),
+        *("provider", "model", "attempt", "max_tokens", "http_status", "schema_mode"),
+        *("finish_reason", "failure_type", "usage", "nano_usd", "reserved_nano_usd", "reused"),
+    }
+)
+_KEPT_WHOLE = frozenset({"budget:update", "job:progress"})
+
+
+def without_text(events: Iterable[Event]) -> list[Event]:
+    """Keep the structure, names, attributes, times and usage. Errors keep only their type."""
+    return [
+        Event(event.type, event.timestamp, event.agent_id, event.trace, _kept_data(event))
+        for event in events
+    ]
+
+
+def _kept_data(event: Event) -> dict[str, Any]:
+    data = event.data
+    if event.type in _KEPT_WHOLE:
+        return data
+    kept = {key: value for key, value in data.items() if key in _KEPT}
+    if error := data.get("error"):
+        kept["error"] = {"type": error["type"], "message": ""}
+    if event.type == "resource:op:start":  # a resource's name; any other `key` is for replay
+        kept["key"] = data["key"]
+    return kept
