@@ -228,3 +228,46 @@ class SnapshotError(RejellyError, ValueError):
 
 class RunNotFoundError(RejellyError, LookupError):
     """There is no such run."""
+
+
+class PromptTemplateError(HookError):
+    """A `%%prompt` template is malformed, or names something that does not exist."""
+
+
+# Model servers
+
+
+class ApiKeyError(ModelError, ModelConfigError):
+    """The key is missing, or the server refused it."""
+
+
+class UnknownModelError(ModelError, ModelConfigError):
+    """The provider, or its server, has no such model."""
+
+
+class QuotaExceededError(ModelError, ModelConfigError):
+    """The account with the provider has no credit left."""
+
+
+class ServerUnreachableError(ModelError, ModelConfigError):
+    """No model server answers at the URL."""
+
+
+class ContextOverflowError(ModelError):
+    """The prompt does not fit the model's context window."""
+
+
+class RateLimitError(ModelError):
+    """The server, or `with_limit`, allows no more requests for now."""
+
+
+class RequestAdjustedError(ModelError):
+    """The server refused one feature of a request, so the next attempt does without it."""
+
+
+class StreamStalledError(ModelError):
+    """The server sent no part of its reply for longer than the model's `timeout`."""
+
+
+class TraceFileError(RejellyError, ValueError):
+    """A file is not a whole trace. The message names the line."""
