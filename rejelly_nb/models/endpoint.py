@@ -1,0 +1,115 @@
+"""Where a model's requests go, and with which key."""
+
+import os
+from dataclasses import dataclass, field
+from functools import lru_cache
+from ipaddress import ip_address
+from urllib.parse import SplitResult, urlsplit
+
+from rejelly_nb.core.secrets import register_secret
+from rejelly_nb.errors import ApiKeyError, ModelConfigError
+from rejelly_nb.models.presets import CUSTOM, PRESETS, Dialect, Preset
+
+_NO_PRESET = Preset()
+_PRIVATE_SUFFIXES = (".local", ".localhost", ".internal", ".lan", ".home.arpa")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Endpoint:
+    """A server. `url` is safe to show: it has no password and no query.
+
+    `origin` names the server in a message's `extra`, so that what it made returns to it alone.
+    `key_variable` is None for a URL that no key from the environment may go to.
+    """
+
+    provider: str
+    preset: Preset
+    dialect: Dialect
+    url: str
+    origin: str
+    key_variable: str | None
+    needs_key: bool
+    own_server: bool
+    parts: SplitResult = field(repr=False)
+
+    def url_of(self, path: str) -> str:
+        return self.parts._replace(path=self.parts.path + path).geturl()
+
+    def key(self, given: str | None) -> str:
+        """The key to send, which may be none."""
+        if given is None:
+            given = os.environ.get(self.key_variable, "") if self.key_variable else ""
+        key = given.strip()
+        if self.needs_key and not key:
+            raise ApiKeyError(
+                f"There is no key for {self.provider}. Set {self.key_variable}, or pass "
+                "OpenAIModel(..., api_key=…). The model `local` needs no key."
+            )
+        if not (key.isascii() and key.isprintable()):
+            raise ApiKeyError(
+                f"The key for {self.provider} holds a line break or a character that no key has. "
+                "Copy it again."
+            )
+        register_secret(key)
+        return key
+
+
+def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
+    """Reads the environment each time, so that a change to it counts at once."""
+    preset = PRESETS.get(provider, _NO_PRESET)
+    if base_url is not None:
+        return _endpoint(provider, base_url, from_user=True)
+    url = (preset.url_variable and os.environ.get(preset.url_variable)) or preset.url
+    if not url:
+        raise ModelConfigError(
+            f"{provider} needs the URL of your resource. Set {preset.url_variable}, "
+            "or pass OpenAIModel(..., base_url=…)."
+        )
+    return _endpoint(provider, url, from_user=False)
+
+
+@lru_cache(maxsize=256)
+def _endpoint(provider: str, url: str, from_user: bool) -> Endpoint:
+    preset = PRESETS.get(provider, _NO_PRESET)
+    parts = _parse(url.strip(), preset)
+    register_secret(parts.password or "")
+    host, address = parts.hostname or "", parts.netloc.rpartition("@")[2]
+    # Every kind of server stands in for OpenAI, so there the name alone says little.
+    stand_in = provider == "openai" and not f".{host}".endswith(".api.openai.com")
+    return Endpoint(
+        provider,
+        preset,
+        dialect=Dialect() if stand_in else preset.dialect,
+        url=f"{parts.scheme}://{address}{parts.path}",
+        origin=address if stand_in or provider == CUSTOM else provider,
+        key_variable=None if from_user else preset.key_variable,
+        needs_key=not (from_user or stand_in or preset.self_hosted),
+        own_server=preset.self_hosted and _is_private(host),
+        parts=parts,
+    )
+
+
+def _parse(url: str, preset: Preset) -> SplitResult:
+    try:
+        if "://" not in url and preset.self_hosted:  # as OLLAMA_HOST is usually written
+            given, usual = urlsplit(f"//{url}"), urlsplit(str(preset.url))
+            host = given.netloc.removesuffix(f":{given.port}") or usual.hostname
+            url = f"http://{host}:{given.port or usual.port}{given.path}"
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ModelConfigError(
+            f"{url.rpartition('@')[2]!r:.80} is not a server's URL. "
+            "Write it as 'http://localhost:8000/v1'."
+        )
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
+    return parts._replace(path=path or preset.path, fragment="")
+
+
+def _is_private(host: str) -> bool:
+    try:
+        return not ip_address(host).is_global
+    except ValueError:
+        return "." not in host or host.endswith(_PRIVATE_SUFFIXES)

@@ -1,0 +1,69 @@
+"""Following one response to its end, in bounded time and memory."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from rejelly_nb.core.model import ModelEvent
+from rejelly_nb.errors import ModelError, ServerUnreachableError
+from rejelly_nb.models.faults import BrokenConnection
+from rejelly_nb.models.reader import Reader
+from rejelly_nb.models.sse import MAX_EVENT_BYTES, SseDecoder
+
+if TYPE_CHECKING:
+    from rejelly_nb.models.transport import Response
+
+MAX_STREAM_BYTES = 256 * 2**20
+_DRAIN_SECONDS = 0.25
+
+
+async def read_reply(
+    response: "Response", reader: Reader, timeout: float
+) -> AsyncGenerator[list[ModelEvent]]:
+    """Yield the events of each network read. Keep-alive messages don't put off the timeout."""
+    if "html" in response.content_type:
+        raise ServerUnreachableError(
+            f"{reader.request.endpoint.url} answered with a web page. "
+            "Give the base URL of the API, which usually ends in /v1."
+        )
+    decoder, size, deadline = SseDecoder(), 0, monotonic() + timeout
+    try:
+        if response.content_type.startswith("application/json"):
+            reader.read([(b"", await _whole_body(response, timeout))])
+            yield reader.drain()
+        while not reader.done and (block := await response.read()):
+            if (size := size + len(block)) > MAX_STREAM_BYTES:
+                raise ModelError(
+                    f"The server sent over {MAX_STREAM_BYTES >> 20} MB, and was cut off.",
+                    billable=True,
+                )
+            reader.read(decoder.feed(block))
+            if events := reader.drain():
+                yield events
+                deadline = monotonic() + timeout
+            elif monotonic() > deadline:
+                raise BrokenConnection("stalled", stalled=True)
+        if not reader.done and not reader.finish:
+            raise BrokenConnection("the stream just ended")
+    except BrokenConnection:
+        if not reader.finish:
+            raise
+    if reader.done:
+        await _drain(response)
+
+
+async def _whole_body(response: "Response", timeout: float) -> bytes:
+    try:
+        async with asyncio.timeout(timeout):
+            return await response.read_all(MAX_EVENT_BYTES)
+    except TimeoutError:
+        raise BrokenConnection("stalled", stalled=True) from None
+
+
+async def _drain(response: "Response") -> None:
+    """Keep the connection if that is quick: some servers hold it open after the last event."""
+    with suppress(BrokenConnection, TimeoutError):
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            await response.read_all(2**16)

@@ -1,0 +1,224 @@
+"""The adapter for OpenAI, and for every server that speaks one of its two APIs."""
+
+import math
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any, Literal, get_args
+
+from rejelly_nb.core.jsonvalue import copy_json, dumps
+from rejelly_nb.core.messages import Message
+from rejelly_nb.core.model import ModelEvent, Note, StreamOptions, Usage, model_name
+from rejelly_nb.core.secrets import is_secret_name, register_secret
+from rejelly_nb.core.usage import Costs, usd_to_nano
+from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
+from rejelly_nb.models import chat_api, responses_api
+from rejelly_nb.models.endpoint import find_endpoint
+from rejelly_nb.models.exchange import read_reply
+from rejelly_nb.models.faults import BrokenConnection, ServerFault
+from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
+from rejelly_nb.models.price import Price
+from rejelly_nb.models.request import Request, Terms, split_settings
+
+_APIS = {
+    "chat": (chat_api.PATH, chat_api.make_body, chat_api.ChatReader),
+    "responses": (responses_api.PATH, responses_api.make_body, responses_api.ResponsesReader),
+}
+_FREE = Price(0, 0)
+_MAX_ADJUSTMENTS = 12
+_RETRIES_IF_NEVER_REACHED = 1
+
+# The SDK and the price list take longer to import than all the rest, so they wait for a call.
+_load = cache(import_module)
+
+
+class OpenAIModel:
+    """A model on OpenAI, on a preset provider, or on any compatible server.
+
+    OpenAIModel("gpt-5-mini", reasoning_effort="low")
+    OpenAIModel("anthropic:claude-haiku-4-5", max_tokens=2000)
+    OpenAIModel("name", base_url=url, api_key=key, price=Price(input=0.25, output=2))
+
+    Other keywords go into every request. `timeout` is the longest silence, in seconds, and
+    `retries` how often a passing fault is tried again. A key from the environment never goes to
+    a `base_url`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        provider: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        api: Api | None = None,
+        price: Price | None = None,
+        schema_mode: SchemaMode | Literal["auto"] = "auto",
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 300,
+        retries: int = 6,
+        **settings: Any,
+    ) -> None:
+        _check_choice("provider", provider, (None, *PRESETS))
+        _check_choice("api", api, (None, *_APIS))
+        _check_choice("schema_mode", schema_mode, ("auto", *get_args(SchemaMode)))
+        _check(isinstance(name, str) and name.strip(), "name", "a model's name", name)
+        _check(isinstance(price, Price | None), "price", "a Price(input=…, output=…)", price)
+        _check(isinstance(api_key, str | None), "api_key", "a string", type(api_key))
+        _check(type(retries) is int and retries >= 0, "retries", "0 or more", retries)
+        is_time = isinstance(timeout, int | float) and 0 < timeout < math.inf
+        _check(is_time, "timeout", "a number of seconds", timeout)
+        self._base_url = None if base_url is None else str(base_url)
+        self.provider, self.id = _identify(name.strip(), provider, self._base_url)
+        self.price, self.timeout, self.retries = price, timeout, retries
+        self._api, self._api_key, self._headers = api, api_key, _checked_headers(headers or {})
+        self._schema_mode = None if schema_mode == "auto" else schema_mode
+        self._settings, self.max_tokens = split_settings(copy_json(settings, "settings"))
+        self._terms: dict[str, Terms] = {}
+        self._hide_secrets()
+        if self._base_url is not None:
+            find_endpoint(self.provider, self._base_url)
+
+    def __repr__(self) -> str:
+        where = f", base_url={self._current_terms().endpoint.url!r}" if self._base_url else ""
+        return f"OpenAIModel({self.id if self.provider == CUSTOM else model_name(self)!r}{where})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_terms": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._hide_secrets()
+
+    def _hide_secrets(self) -> None:
+        register_secret((self._api_key or "").strip())
+        for name, value in self._headers.items():
+            if is_secret_name(name):
+                register_secret(value.rpartition(" ")[2])
+
+    def _current_terms(self) -> Terms:
+        endpoint = find_endpoint(self.provider, self._base_url)
+        if (terms := self._terms.get(endpoint.url)) is None:
+            terms = Terms(endpoint, self._schema_mode, endpoint.dialect.limit_field)
+            self._terms[endpoint.url] = terms
+        return terms
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that shapes a reply besides the prompt: a stored reply is reused only under these."""
+        url = find_endpoint(self.provider, self._base_url).url
+        chosen = {"api": self._api, "schema_mode": self._schema_mode, "max_tokens": self.max_tokens}
+        return {"endpoint": url, **{k: v for k, v in chosen.items() if v}, **self._settings}
+
+    @property
+    def output_limit(self) -> int | None:
+        return self._current_terms().output_limit
+
+    def price_for(self, prompt_tokens: int = 0) -> Price | None:
+        """The rates for a prompt of this size, or None if they are unknown."""
+        if self.price or (preset := PRESETS.get(self.provider)) is None:
+            return self.price
+        if preset.catalog:
+            look_up, tier = _load("rejelly_nb.models.catalog").list_price, "service_tier"
+            listed: Price | None = look_up(
+                preset.catalog, self.id, prompt_tokens, self._settings.get(tier)
+            )
+            return listed
+        # Ollama hands its cloud models on to a paid service.
+        is_own = find_endpoint(self.provider, self._base_url).own_server
+        return _FREE if is_own and not self.id.endswith((":cloud", "-cloud")) else None
+
+    def calculate_cost(self, usage: Usage) -> Costs | None:
+        if self.price is None and usage.cost_usd is not None:
+            return {"nano_usd": usd_to_nano(usage.cost_usd)}
+        price = self.price_for(usage.prompt_tokens)
+        return price.cost(usage) if price else None
+
+    async def stream(
+        self, messages: Sequence[Message], options: StreamOptions
+    ) -> AsyncIterator[ModelEvent]:
+        terms = self._current_terms()
+        endpoint, request = terms.endpoint, self._request(terms, messages, options)
+        path, make_body, make_reader = _APIS[self._api or endpoint.dialect.api]
+        key, reader = endpoint.key(self._api_key), make_reader(request)
+        headers = {"authorization": f"Bearer {key}", **self._headers} if key else self._headers
+        if request.schema_mode:
+            yield Note({"schema_mode": request.schema_mode})
+        try:
+            response = await _load("rejelly_nb.models.transport").post(
+                endpoint.url_of(path), headers, dumps(make_body(request)), self.timeout
+            )
+            terms.reached, batches = True, read_reply(response, reader, self.timeout)
+            try:
+                yield Note({"http_status": response.status})
+                async for batch in batches:
+                    for event in batch:
+                        yield event
+            finally:
+                await batches.aclose()
+                await response.close()
+        except (ServerFault, BrokenConnection) as fault:
+            failure = self._explain(fault, terms, request, key)
+        else:
+            failure = None
+        for event in reader.drain() if failure else reader.close():
+            yield event
+        if usage := reader.counted():
+            yield usage
+        if failure:
+            raise failure
+
+    def _request(
+        self, terms: Terms, messages: Sequence[Message], options: StreamOptions
+    ) -> Request:
+        settings, limit = self._settings, self.max_tokens
+        if options.additional_options:
+            added, added_limit = split_settings(options.additional_options)
+            settings, limit = settings | added, added_limit or limit
+        return terms.request(self.id, messages, options, settings, limit)
+
+    def _explain(
+        self, fault: ServerFault | BrokenConnection, terms: Terms, request: Request, key: str
+    ) -> ModelError:
+        name, retries = model_name(self), self.retries
+        if isinstance(fault, BrokenConnection):
+            if not fault.sent and not terms.reached:  # more likely a wrong URL than an outage
+                retries = min(retries, _RETRIES_IF_NEVER_REACHED)
+            return fault.to_error(name, terms.endpoint, self.timeout, retries)
+        if fault.status in (400, 422) and (change := terms.concede(request, fault.message)):
+            return RequestAdjustedError(
+                f"{name} refused the request, which is sent again {change}: {fault.message:.300}",
+                status=fault.status,
+                retries=_MAX_ADJUSTMENTS,
+                retry_after=0,
+            )
+        return fault.to_error(name, terms.endpoint, key, retries)
+
+
+def _identify(name: str, provider: str | None, base_url: str | None) -> tuple[str, str]:
+    """The provider and the model's own name."""
+    if provider:
+        return provider, name
+    prefix, _, rest = name.partition(":")
+    # On an unknown server "mistral:7b" is a model's whole name, but "vllm:…" can only be a prefix.
+    if rest and prefix in PRESETS and (base_url is None or PRESETS[prefix].url_variable):
+        return prefix, rest
+    return "openai" if base_url is None else CUSTOM, name
+
+
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not isinstance(value, str) or not (
+            (name + value).isascii() and (name + value).isprintable()
+        ):
+            raise ModelConfigError(f"The header {name!r} must be one line of ASCII text.")
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def _check(holds: object, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise ModelConfigError(f"{name} must be {wanted}, not {value!r:.60}.")
+
+
+def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    _check(value in choices, name, f"one of {', '.join(filter(None, choices))}", value)

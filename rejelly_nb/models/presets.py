@@ -1,0 +1,106 @@
+"""How providers differ, as data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Api = Literal["chat", "responses"]
+SchemaMode = Literal["json_schema", "json_object", "prompt"]
+
+CUSTOM = "custom"
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """What a server accepts. The defaults are safe with one that we know nothing about."""
+
+    api: Api = "chat"
+    limit_field: str = "max_tokens"
+    schema_mode: SchemaMode = "json_schema"
+    schema_with_tools: bool = False  # can a response format stand beside tools?
+    shows_schema: bool = False  # does the model read the schema, or is it only held to it?
+    refused_keywords: frozenset[str] = frozenset()
+    short_call_ids: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Preset:
+    """A provider. `path` completes a URL that names only a host; `catalog` is its price list."""
+
+    url: str | None = None
+    key_variable: str | None = None
+    catalog: str | None = None
+    dialect: Dialect = Dialect()
+    url_variable: str | None = None
+    path: str = ""
+    self_hosted: bool = False
+
+
+_OPENAI_LIMIT = "max_completion_tokens"
+_RANGES = frozenset(
+    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+    | {"minLength", "maxLength", "minItems", "maxItems"}
+)
+
+PRESETS = {
+    "openai": Preset(
+        "https://api.openai.com/v1",
+        "OPENAI_API_KEY",
+        "openai",
+        Dialect("responses", _OPENAI_LIMIT, schema_with_tools=True, shows_schema=True),
+        url_variable="OPENAI_BASE_URL",
+    ),
+    "azure": Preset(
+        None,
+        "AZURE_OPENAI_API_KEY",
+        "azure",
+        Dialect(limit_field=_OPENAI_LIMIT, schema_with_tools=True, shows_schema=True),
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        path="/openai/v1",
+    ),
+    "anthropic": Preset(
+        "https://api.anthropic.com/v1",
+        "ANTHROPIC_API_KEY",
+        "anthropic",
+        Dialect(schema_with_tools=True, shows_schema=True, refused_keywords=_RANGES),
+    ),
+    "gemini": Preset(
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "GEMINI_API_KEY",
+        "google",
+        Dialect(shows_schema=True),
+    ),
+    "openrouter": Preset("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", "openrouter"),
+    "deepseek": Preset(
+        "https://api.deepseek.com/v1",
+        "DEEPSEEK_API_KEY",
+        "deepseek",
+        Dialect(schema_mode="json_object"),
+    ),
+    "groq": Preset(
+        "https://api.groq.com/openai/v1",
+        "GROQ_API_KEY",
+        "groq",
+        Dialect(limit_field=_OPENAI_LIMIT, shows_schema=True),
+    ),
+    "mistral": Preset(
+        "https://api.mistral.ai/v1",
+        "MISTRAL_API_KEY",
+        "mistral",
+        Dialect(shows_schema=True, short_call_ids=True),
+    ),
+    "xai": Preset("https://api.x.ai/v1", "XAI_API_KEY", "x-ai", Dialect(shows_schema=True)),
+    "ollama": Preset(
+        "http://127.0.0.1:11434",
+        "OLLAMA_API_KEY",
+        url_variable="OLLAMA_HOST",
+        path="/v1",
+        self_hosted=True,
+    ),
+    "vllm": Preset(
+        "http://127.0.0.1:8000",
+        "VLLM_API_KEY",
+        url_variable="VLLM_BASE_URL",
+        path="/v1",
+        self_hosted=True,
+    ),
+}

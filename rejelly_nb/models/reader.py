@@ -1,0 +1,130 @@
+"""Reading a streamed reply: what the two APIs have in common."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any
+
+from pydantic_core import from_json
+
+from rejelly_nb.core.model import Extra, Finish, ModelEvent, ToolCallChunk, Usage
+from rejelly_nb.models.faults import ServerFault
+from rejelly_nb.models.prose import Prose
+from rejelly_nb.models.request import Request
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:  # perhaps half a surrogate pair, which only the slower parser takes
+        return json.loads(data.decode(errors="replace"))
+
+
+class Reader(ABC):
+    """Turns a stream's JSON into events. The deltas between two `drain`s become one event.
+
+    `finish` is set once the server has said why the reply ended; `done` once nothing can follow.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+        self.refusal: list[str] = []
+        self.arguments: dict[int, list[str]] = {}
+        self.new_calls: list[ToolCallChunk] = []
+        self.usage: Any = None
+        self.finish: str | None = None
+        self.done = False
+        self._prose = Prose()
+        self._has_calls = False
+
+    @abstractmethod
+    def add(self, chunk: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def keepsakes(self) -> dict[str, Any]:
+        """What this server will want back with the reply."""
+
+    def read(self, events: list[tuple[bytes, bytes]]) -> None:
+        for name, data in events:
+            if data == b"[DONE]":
+                self.done = True
+            if self.done:
+                return
+            if not data or name == b"ping":
+                continue
+            try:
+                chunk = parse_json(data)
+                if name == b"error" or chunk.get("error"):
+                    raise ServerFault(chunk)
+                self.add(chunk)
+            except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+                shown = data[:1000].decode(errors="replace")
+                raise ServerFault(shown if name == b"error" else f"unreadable: {shown}") from None
+
+    def drain(self) -> list[ModelEvent]:
+        events = self._prose.feed("".join(self.reasoning), "".join(self.text))
+        self.text.clear()
+        self.reasoning.clear()
+        if self.new_calls or self.arguments:
+            events += self.new_calls
+            for index, pieces in self.arguments.items():
+                events.append(ToolCallChunk(index, arguments="".join(pieces)))
+            self.new_calls, self.arguments, self._has_calls = [], {}, True
+        return events
+
+    def counted(self) -> Usage | None:
+        return read_usage(self.usage) if isinstance(self.usage, dict) else None
+
+    def close(self) -> list[ModelEvent]:
+        """The last events of a reply that ended well."""
+        finish = Finish(self.finish or "stop")
+        if self.refusal:
+            finish = Finish("refusal", "".join(self.refusal))
+        elif self._has_calls and finish.reason == "stop":
+            finish.reason = "tool_calls"
+        events = self._prose.close(is_answer=finish.reason == "stop")
+        if kept := self.keepsakes():
+            events.append(Extra({self.request.endpoint.origin: kept}))
+        return [*events, finish]
+
+
+def read_usage(raw: dict[str, Any]) -> Usage | None:
+    """Counts in either API's words. None if the server only filled in zeros."""
+    prompt = _count(raw, "prompt_tokens", "input_tokens")
+    completion = _count(raw, "completion_tokens", "output_tokens")
+    inputs = raw.get("prompt_tokens_details") or raw.get("input_tokens_details")
+    outputs = raw.get("completion_tokens_details") or raw.get("output_tokens_details")
+    read = _count(inputs, "cached_tokens") or _count(raw, "prompt_cache_hit_tokens")
+    written = _count(inputs, "cache_write_tokens")
+    if not prompt:
+        return None
+    # Some servers count reasoning outside the completion, and only the total tells.
+    outside = max(0, _count(raw, "total_tokens") - prompt - completion)
+    reasoning = _count(outputs, "reasoning_tokens") or outside
+    read = min(read, prompt)
+    written = min(written, prompt - read)
+    return Usage(prompt, completion + outside, read, written, reasoning, _charge(raw))
+
+
+def _count(counts: Any, *names: str) -> int:
+    if isinstance(counts, dict):
+        for name in names:
+            if _is_amount(value := counts.get(name)):
+                return int(value)
+    return 0
+
+
+def _is_amount(value: Any) -> Any:
+    return type(value) in (int, float) and 0 <= value < 1e12
+
+
+def _charge(raw: dict[str, Any]) -> float | None:
+    if not _is_amount(cost := raw.get("cost")):
+        return None
+    if not raw.get("is_byok"):
+        return float(cost)
+    # With the user's own upstream key, OpenRouter's `cost` is only its fee.
+    details = raw.get("cost_details")
+    upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
+    return float(cost + upstream) if _is_amount(upstream) else None

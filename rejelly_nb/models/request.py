@@ -1,0 +1,190 @@
+"""What to ask of a server, whichever API it speaks, and how to ask again when it objects."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rejelly_nb.core.content import Part, join_content, text_of
+from rejelly_nb.core.jsonvalue import digest, dumps
+from rejelly_nb.core.messages import Message
+from rejelly_nb.core.metering import OUTPUT_LIMIT_OPTIONS
+from rejelly_nb.core.model import StreamOptions, ToolSpec
+from rejelly_nb.errors import ModelConfigError
+from rejelly_nb.models.endpoint import Endpoint
+from rejelly_nb.models.faults import OVERFLOW
+from rejelly_nb.models.presets import SchemaMode
+from rejelly_nb.models.strict_schema import enforceable
+
+_RESERVED = ("model", "messages", "input", "stream", "tools", "tool_choice", "response_format", "n")
+_WEAKER: dict[SchemaMode, SchemaMode] = {"json_schema": "json_object", "json_object": "prompt"}
+_OTHER_LIMIT_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+# The fields that a request can do without, and how a server's objection names each.
+_OPTIONAL_FIELDS = {
+    "stream_options": re.compile("stream_options|include_usage"),
+    "include": re.compile(r"encrypted.content is not supported|\(include\)", re.IGNORECASE),
+    "reasoning_content": re.compile("reasoning_content(?!.*(must be passed|missing))"),
+}
+_FORMAT_REFUSED = re.compile(
+    r"response.?format|text\.format|output.(format|config)|json.(mode|object)|grammar|structured"
+    r"|schema(?! for function)|response.mime.type",
+    re.IGNORECASE,
+)
+_FIELD_REFUSED = re.compile("unsupported|not supported|not permitted|unrecognized|unknown|extra_f")
+_LIMIT_NAMED = re.compile(r"max_?(completion_|output_?|new_)?tokens", re.IGNORECASE)
+_LEAST_OUTPUT_LIMIT = 256
+
+
+@dataclass(slots=True)
+class Request:
+    """`json_schema` is set when the server is to enforce one; `limit` bounds the reply."""
+
+    model: str
+    endpoint: Endpoint
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+    tool_choice: str | None
+    settings: Mapping[str, Any]
+    limit_field: str
+    without: frozenset[str]
+    limit: int | None = None
+    limit_is_ours: bool = False
+    schema_json: bytes = b""
+    schema_mode: SchemaMode | None = None
+    json_schema: dict[str, Any] | None = None
+
+
+def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
+    """Request settings, and apart from them the limit on a reply, however it was spelled."""
+    settings = {**given, **(given.get("extra_body") or {})}
+    settings.pop("extra_body", None)
+    settings = {key: value for key, value in settings.items() if value is not None}
+    for key in _RESERVED:
+        if key in settings and (key, settings.pop(key)) not in (("n", 1), ("stream", True)):
+            raise ModelConfigError(
+                f"`{key}` can't be a model setting, as the runtime sets it. Leave it out: tools go "
+                "in equip_tool, and the answer's type in prompt_agent."
+            )
+    limits = [settings.pop(key) for key in OUTPUT_LIMIT_OPTIONS if key in settings]
+    if any(type(limit) is not int or limit < 1 for limit in limits):
+        raise ModelConfigError(f"max_tokens must be a whole number above 0, not {limits[0]!r}.")
+    return settings, min(limits, default=None)
+
+
+@dataclass(slots=True)
+class Terms:
+    """What one server has turned out to accept for one model."""
+
+    endpoint: Endpoint
+    forced_mode: SchemaMode | None
+    limit_field: str
+    without: frozenset[str] = frozenset()
+    schema_modes: dict[bytes, SchemaMode] = field(default_factory=dict)
+    output_limit: int | None = None
+    overflowing: set[str] = field(default_factory=set)
+    reached: bool = False
+
+    def request(
+        self,
+        model: str,
+        messages: Sequence[Message],
+        options: StreamOptions,
+        settings: Mapping[str, Any],
+        own_limit: int | None,
+    ) -> Request:
+        tools, choice = options.tools, options.tool_choice
+        request = Request(
+            model, self.endpoint, messages, tools, choice, settings, self.limit_field, self.without
+        )
+        if options.schema:
+            self._ask_for_schema(request, options)
+        request.limit = own_limit
+        if (bound := options.max_tokens) and (own_limit is None or bound < own_limit):
+            request.limit, request.limit_is_ours = bound, True
+            if self.overflowing and (key := _fingerprint(request)) in self.overflowing:
+                self.overflowing.remove(key)
+                request.limit, request.limit_is_ours = own_limit, False
+        return request
+
+    def _ask_for_schema(self, request: Request, options: StreamOptions) -> None:
+        dialect, schema = self.endpoint.dialect, dumps(options.schema)
+        mode = self.forced_mode or self.schema_modes.get(schema, dialect.schema_mode)
+        if request.tools and mode != "prompt" and not dialect.schema_with_tools:
+            choice = request.tool_choice or "auto"
+            if choice == "none" or (choice == "auto" and options.answer_now):
+                request.tools = ()
+            else:
+                mode = "prompt"
+        request.schema_json, request.schema_mode = schema, mode
+        if mode == "json_schema":
+            request.json_schema = enforceable(schema, dialect.refused_keywords)
+        # After a miss, assume that the server took the format and ignored it.
+        if mode != "json_schema" or not dialect.shows_schema or options.answer_now:
+            request.messages = _with_schema(request.messages, schema, bool(request.tools))
+
+    def concede(self, request: Request, objection: str) -> str | None:
+        """Learn from a refusal of the request. Returns what the next one will do differently."""
+        for name, pattern in _OPTIONAL_FIELDS.items():
+            if name not in request.without and pattern.search(objection):
+                self.without |= {name}
+                return f"without {name}"
+        if request.limit and (change := self._concede_limit(request, request.limit, objection)):
+            return change
+        weaker = request.schema_mode and not self.forced_mode and _WEAKER.get(request.schema_mode)
+        if weaker and _FORMAT_REFUSED.search(objection) and not OVERFLOW.search(objection):
+            self.schema_modes[request.schema_json] = weaker
+            return f"in schema mode {weaker}"
+        return None
+
+    def _concede_limit(self, request: Request, limit: int, objection: str) -> str | None:
+        if request.limit_field in objection and _FIELD_REFUSED.search(objection.lower()):
+            if request.limit_field != self.endpoint.dialect.limit_field:
+                return None
+            self.limit_field = _OTHER_LIMIT_FIELD[request.limit_field]
+            return f"with {self.limit_field}"
+        numbers = [int(number) for number in re.findall(r"(?<![\w.-])\d{1,9}\b", objection)]
+        if not request.limit_is_ours or not (limit in numbers or _LIMIT_NAMED.search(objection)):
+            return None
+        if OVERFLOW.search(objection):
+            # Less room is left in the window than our bound, so the window is bound enough.
+            self.overflowing.add(_fingerprint(request))
+            return "bounded by the context window"
+        stated = [number for number in numbers if _LEAST_OUTPUT_LIMIT <= number < limit]
+        if (lower := max(stated, default=limit // 2)) < _LEAST_OUTPUT_LIMIT:
+            return None
+        self.output_limit = lower
+        return f"for at most {lower:,} tokens"
+
+
+def _fingerprint(request: Request) -> str:
+    return digest(dumps([request.messages, request.tools, request.limit]))
+
+
+def _with_schema(messages: Sequence[Message], schema: bytes, has_tools: bool) -> list[Message]:
+    """Many chat templates take one system message only, so the schema joins it."""
+    when = "When you need no more tools, answer" if has_tools else "Answer"
+    ask = f"{when} with JSON alone, an instance of this schema:\n{schema.decode()}"
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": ask}, *messages]
+    content = join_content([messages[0]["content"], ask])
+    return [{"role": "system", "content": content}, *messages[1:]]
+
+
+def with_text_only_tools(messages: Sequence[Message]) -> Iterator[Message]:
+    """Move tools' images to a user message, which follows all the replies of their batch."""
+    images: list[Part] = []
+    for message in messages:
+        is_tool = message["role"] == "tool"
+        if images and not is_tool:
+            yield {"role": "user", "content": images}
+            images = []
+        if is_tool and not isinstance(content := message["content"], str):
+            text = text_of(content)
+            if shown := [part for part in content if part["type"] == "image"]:
+                label = f"From the tool call {message['tool_call_id']}:"
+                images += [{"type": "text", "text": label}, *shown]
+                text = f"{text}\n[Its images follow in the next user message.]".lstrip()
+            message = {**message, "content": text}
+        yield message
+    if images:
+        yield {"role": "user", "content": images}
