@@ -53,6 +53,14 @@ class RunEndedError(HookError):
     """A task or thread started work after the agent or tool call that owned it had ended."""
 
 
+class MissingAwaitError(HookError):
+    """A handler called a prompt function, and returned without awaiting it."""
+
+
+class NotAFunctionError(HookError, TypeError):
+    """A callback or middleware can't be called in the way that it will be."""
+
+
 class NotJsonError(HookError, TypeError):
     """A value for memory, a memo, the scope or an attribute is not a JSON value."""
 
@@ -271,3 +279,15 @@ class StreamStalledError(ModelError):
 
 class TraceFileError(RejellyError, ValueError):
     """A file is not a whole trace. The message names the line."""
+
+
+class ExternalToolError(RejellyError):
+    """An MCP or LangChain tool reported that it failed."""
+
+
+class McpServerError(RejellyError):
+    """An MCP server could not be reached, did not answer in time, or refused a request."""
+
+
+class McpToolNotFoundError(HookError):
+    """`equip_mcp` was asked for a tool that the server does not have."""

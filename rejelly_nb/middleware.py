@@ -1,15 +1,16 @@
 """Ready middleware for tools and agents."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rejelly_nb.core.chain import Middleware, settle
+from rejelly_nb.core.chain import Middleware, check_function, settle
 from rejelly_nb.core.fatal import is_fatal
 from rejelly_nb.core.host import host
 from rejelly_nb.core.spans import warn
 from rejelly_nb.core.tool_call import ToolContext
-from rejelly_nb.errors import ApprovalDeniedError, CallTimeoutError
+from rejelly_nb.errors import ApprovalDeniedError, CallTimeoutError, HookError
 
 __all__ = ["require_approval", "retry", "timeout"]
 
@@ -19,6 +20,17 @@ _LONGEST_DELAY_SECONDS = 60
 
 def _name_of(ctx: Any) -> str:
     return str(getattr(ctx, "tool_name", None) or ctx.agent_id)
+
+
+def _check_number(what: str, value: object, kind: Any = int | float) -> None:
+    if callable(value):
+        raise HookError(
+            "Middleware is not a decorator. Write equip_tool(fn, middleware=[...]), "
+            "augment_tool(fn, [...]) or augment_agent(agent, [...])."
+        )
+    if not isinstance(value, kind) or not 0 <= value < math.inf:
+        number = "whole number" if kind is int else "number"
+        raise HookError(f"{what} must be a {number}, 0 or more, not {value!r}.")
 
 
 def retry(
@@ -31,6 +43,8 @@ def retry(
 
     equip_tool(search, middleware=[retry(3, on=ConnectionError)])
     """
+    _check_number("retries", retries, int)
+    _check_number("delay", delay)
 
     async def retrying(ctx: Any, next: _Next) -> Any:
         for attempt in range(retries):
@@ -40,7 +54,7 @@ def retry(
                 if is_fatal(error) or isinstance(error, ApprovalDeniedError):
                     raise
                 warn(f"{_name_of(ctx)} failed with {error!r}; retry {attempt + 1} of {retries}.")
-            await asyncio.sleep(min(delay * 2**attempt, _LONGEST_DELAY_SECONDS))
+            await asyncio.sleep(min(delay * 2 ** min(attempt, 30), _LONGEST_DELAY_SECONDS))
         return await next()
 
     return retrying
@@ -51,6 +65,7 @@ def timeout(seconds: float) -> Middleware:
 
     equip_tool(search, middleware=[timeout(10)])
     """
+    _check_number("seconds", seconds)
 
     async def timed(ctx: Any, next: _Next) -> Any:
         try:
@@ -71,8 +86,12 @@ def require_approval(
 
     equip_tool(refund, middleware=[require_approval()])
     """
+    if ask is not None:
+        check_function("ask", ask)
 
     async def approving(ctx: ToolContext, next: _Next) -> Any:
+        if not isinstance(ctx, ToolContext):
+            raise HookError("require_approval is for tools: equip_tool(agent, middleware=[...]).")
         if ask:
             approved = await settle(ask(ctx))
         else:

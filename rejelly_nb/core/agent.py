@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-from rejelly_nb.core.chain import Middleware
-from rejelly_nb.core.invoke import begin_call
-from rejelly_nb.core.model import ModelLike
+from rejelly_nb.core.call import begin_call
+from rejelly_nb.core.chain import Middleware, checked_middleware
+from rejelly_nb.core.functions import innermost, name_of, signature_of
+from rejelly_nb.core.model import ModelLike, to_adapter
+from rejelly_nb.core.run import AgentCall
 from rejelly_nb.core.sync import run_sync
 
 P = ParamSpec("P")
@@ -31,26 +33,39 @@ class AgentConfig:
     max_turn_steps: int = 10
     max_reborns: int = 100
     middleware: tuple[Middleware, ...] = ()
+    is_copy: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
             value = getattr(self, name)
             if type(value) is not int or value < least:
                 raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        if not isinstance(self.model, str | None):
+            to_adapter(self.model)
 
 
 class Agent(Generic[P, R]):
     """An async function that may use hooks. Await it, or call `run_sync`."""
 
     def __init__(self, handler: Callable[P, Awaitable[R]], config: AgentConfig) -> None:
-        if not inspect.iscoroutinefunction(inspect.unwrap(handler)):
+        if not callable(handler):
+            raise TypeError(
+                f"create_agent takes an async function, not {handler!r:.60}. "
+                'Options go by name: @create_agent(model="…").'
+            )
+        if not any(map(inspect.iscoroutinefunction, (handler, innermost(handler)))):
             raise TypeError(f"An agent is an async function: write `async def {config.id}(...)`.")
         functools.update_wrapper(self, handler, updated=())
         self.handler, self.config, self.id = handler, config, config.id
-        self.signature = inspect.signature(handler)
+        self.__name__, self.signature = config.id, signature_of(handler)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it was made by `fork` or `augment_agent`."""
+        return self.config.is_copy
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        return begin_call(self, args, kwargs)
+        return begin_call(AgentCall(self, args, kwargs))
 
     def run_sync(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the agent without `await`: in a script, a terminal, a kernel or a sync tool."""
@@ -61,7 +76,8 @@ class Agent(Generic[P, R]):
 
         cheap = triage.fork(model="openai:gpt-5-nano")
         """
-        return Agent(self.handler, replace(self.config, **overrides))
+        _check_options("fork", overrides)
+        return Agent(self.handler, replace(self.config, is_copy=True, **overrides))
 
     def __repr__(self) -> str:
         return f"<agent {self.id}{self.signature}>".replace("__main__.", "")
@@ -85,13 +101,17 @@ def create_agent(
         equip_instruction(ticket)
         return await prompt_agent(Triage)
     """
-    if unknown := set(options) - AgentOptions.__optional_keys__:
-        known = ", ".join(sorted(AgentOptions.__optional_keys__))
-        raise TypeError(f"create_agent has no option {min(unknown)!r}. It takes: {known}.")
+    _check_options("create_agent", options)
     if handler is None:
         return functools.partial(create_agent, **options)
-    options.setdefault("id", getattr(handler, "__name__", "agent"))
+    options.setdefault("id", name_of(handler))
     return Agent(handler, AgentConfig(**options))
+
+
+def _check_options(function: str, options: AgentOptions) -> None:
+    if unknown := set(options) - AgentOptions.__optional_keys__:
+        known = ", ".join(sorted(AgentOptions.__optional_keys__))
+        raise TypeError(f"{function} has no option {min(unknown)!r}. It takes: {known}.")
 
 
 def augment_agent(agent: Agent[P, R], middleware: Sequence[Middleware]) -> Agent[P, R]:
@@ -103,5 +123,7 @@ def augment_agent(agent: Agent[P, R], middleware: Sequence[Middleware]) -> Agent
 
     brief = augment_agent(writer, [house_style])
     """
-    layers = (*middleware, *agent.config.middleware)
-    return Agent(agent.handler, replace(agent.config, middleware=layers))
+    if not isinstance(agent, Agent):
+        raise TypeError(f"{name_of(agent)} is not an agent. Put @create_agent on it first.")
+    layers = (*checked_middleware(middleware), *agent.config.middleware)
+    return Agent(agent.handler, replace(agent.config, is_copy=True, middleware=layers))

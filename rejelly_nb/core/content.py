@@ -4,16 +4,18 @@ import base64
 import io
 import mimetypes
 from collections.abc import Iterable, Mapping
+from inspect import iscoroutine
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from rejelly_nb.core.jsonvalue import clean_text, dumps, library_of
 from rejelly_nb.core.plain import to_plain
-from rejelly_nb.errors import InvalidContentError
+from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
 MAX_TOOL_RESULT_CHARS = 200_000
+_MAX_RESULT_CELLS = 1_000_000  # converting more would hold up the event loop for seconds
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 mimetypes.types_map.setdefault(".webp", "image/webp")
@@ -50,25 +52,32 @@ def tool_content(parts: Iterable[Any]) -> ToolContent:
 def to_content(value: Any) -> Content:
     """Check and copy an instruction, or the content of a message."""
     if isinstance(value, str):
-        return clean_text(str(value))
+        return clean_text(str.__str__(value))  # of an enum, this is the value
     return [to_part(part) for part in (value if isinstance(value, list | tuple) else [value])]
 
 
 def to_part(value: Any) -> Part:
     if isinstance(value, str):
-        return {"type": "text", "text": clean_text(str(value))}
+        return {"type": "text", "text": clean_text(str.__str__(value))}
     if isinstance(value, Mapping):
         return _from_dict(value)
     if isinstance(value, Path):
         return _from_file(value)
-    if _is_picture(value):
+    if is_picture(value):
         return _from_picture(value)
     if library_of(value) == "pandas" and hasattr(value, "to_csv"):
         return {"type": "text", "text": table_text(value)}
+    refuse_coroutine(value)
     raise InvalidContentError(
         f"A model can't be sent {value!r:.60} ({type(value).__name__}). Pass text, an image, "
         "a figure, the Path of an image, a small DataFrame, or a list of these."
     )
+
+
+def refuse_coroutine(value: object) -> None:
+    if iscoroutine(value):
+        value.close()
+        raise MissingAwaitError(f"An `await` is missing before {value.__name__}(...).")
 
 
 def table_text(table: Any) -> str:
@@ -109,7 +118,7 @@ def _from_file(path: Path) -> Part:
         return image_part(file.read(MAX_IMAGE_BYTES + 1), media_type)
 
 
-def _is_picture(value: Any) -> bool:
+def is_picture(value: Any) -> bool:
     return (library_of(value) == "PIL" and hasattr(value, "save")) or (
         hasattr(value, "savefig") and not isinstance(value, type)
     )
@@ -138,11 +147,11 @@ def image_part(data: bytes, media_type: str) -> ImagePart:
 def result_content(value: Any) -> tuple[Content, int]:
     """A tool's result as the model gets it, and how many characters were cut from it."""
     if isinstance(value, str):
-        return _cut(clean_text(str(value)), MAX_TOOL_RESULT_CHARS)
-    if _is_picture(value):
+        return _cut(clean_text(str.__str__(value)), MAX_TOOL_RESULT_CHARS)
+    if is_picture(value):
         return [_from_picture(value)], 0
     if not isinstance(value, ToolContent):
-        return _cut(dumps(to_plain(value)).decode(), MAX_TOOL_RESULT_CHARS)
+        return _json_result(value)
     parts: list[Part] = []
     room, dropped = MAX_TOOL_RESULT_CHARS, 0
     for part in value:
@@ -152,6 +161,17 @@ def result_content(value: Any) -> tuple[Content, int]:
             part = {"type": "text", "text": text}
         parts.append(part)
     return parts, dropped
+
+
+def _json_result(value: Any) -> tuple[str, int]:
+    if library_of(value) in ("numpy", "pandas") and getattr(value, "size", 0) > _MAX_RESULT_CELLS:
+        raise InvalidContentError(
+            f"The result has {value.size:,} cells, far more than can be read. Ask for fewer."
+        )
+    try:
+        return _cut(dumps(to_plain(value)).decode(), MAX_TOOL_RESULT_CHARS)
+    except RecursionError:
+        raise InvalidContentError("The result contains itself, or is nested too deeply.") from None
 
 
 def _cut(text: str, room: int) -> tuple[str, int]:
@@ -168,10 +188,10 @@ def join_content(contents: list[Content]) -> Content:
     joined: list[Part] = []
     for content in contents:
         parts = [to_part(content)] if isinstance(content, str) else list(content)
-        if joined and parts and (last := joined[-1])["type"] == "text":
-            if (first := parts[0])["type"] == "text":
-                parts[0] = to_part(f"{last['text']}\n\n{first['text']}")
+        match joined[-1:], parts[:1]:
+            case [{"text": before}], [{"text": after}]:
                 joined.pop()
+                parts[0] = to_part(f"{before}\n\n{after}")
         joined += parts
     return joined
 

@@ -30,6 +30,7 @@ class Invocation:
 
     agent: "Agent[..., Any]"
     parent: "Invocation | None"
+    run: "OpenRun"
     account: "Account"
     path: str
     depth: int
@@ -38,6 +39,7 @@ class Invocation:
     memory: dict[str, Any] = field(default_factory=dict)
     memory_before: dict[str, Any] = field(default_factory=dict)  # of keys this generation changed
     memos: dict[str, Any] = field(default_factory=dict)
+    traced: dict[str, str] = field(default_factory=dict)  # digest → the turn that recorded it
     resources: "Resources | None" = None
     lock: RLock = field(default_factory=RLock)
 
@@ -55,6 +57,8 @@ class Draft:
     attributes: dict[str, Any] = field(default_factory=dict)
     streams: "Streams | None" = None
     prompted: bool = False
+    called_policy: str | None = None  # set even if the call is never awaited
+    called_reborn: bool = False
 
 
 @dataclass(slots=True)
@@ -62,7 +66,9 @@ class Context:
     """There is one per run, generation and tool call.
 
     `scope` is replaced, never changed, so children can share it. `address` names this place in a
-    way that is the same every time the program runs, whatever order its calls finish in.
+    way that is the same every time the program runs, whatever order its calls finish in. It has
+    one segment for each enclosing run, and the last doesn't depend on the others. So a run can be
+    replayed alone, or as a part of those around it.
     """
 
     parent: "Context | None"
@@ -76,6 +82,7 @@ class Context:
     invocation: Invocation | None = None
     draft: Draft | None = None
     in_tool: bool = False
+    opens_run: bool = False
     used_hooks: bool = False
     abandoned: bool = False
     occurrences: dict[str, int] = field(default_factory=dict)
@@ -98,26 +105,40 @@ class Context:
 
     def address_of(self, call: bytes) -> str:
         """Name a call made from here by what it is, and by how many like it came before."""
-        name = digest(self.address.encode() + call)
+        outer, slash, own = self.address.rpartition("/")
+        name = digest(own.encode() + call)
         count = self.occurrences[name] = self.occurrences.get(name, 0) + 1
-        return f"{name}.{count}"
+        if self.opens_run and self.parent:
+            outer, slash = self.parent.address_of(name.encode()), "/"
+        return f"{outer}{slash}{name}.{count}"
+
+    def has_ended(self) -> bool:
+        context: Context | None = self
+        while context:
+            if context.abandoned or context.children.closing:
+                return True
+            context = context.parent
+        return False
 
     def check_alive(self) -> None:
         """Stop a thread or task that outlived its owner from starting anything new."""
-        context: Context | None = self
-        while context:
-            if context.abandoned:
-                raise RunEndedError(
-                    "The run, agent or tool call that started this code has ended, so it can't "
-                    "call agents or models. Await the work before its owner returns."
-                )
-            context = context.parent
+        if self.has_ended():
+            raise RunEndedError(
+                "The run, agent or tool call that started this code has ended, so it can't use "
+                "agents, models or new resources. Await the work before its owner returns."
+            )
 
     def attributes(self) -> dict[str, Any]:
         """The trace attributes of every enclosing run and agent; inner ones win."""
-        merged = self.parent.attributes() if self.parent else {}
-        merged |= self.run.span.trace.attributes if self is self.run.context else {}
-        return merged | self.draft.attributes if self.draft else merged
+        merged: dict[str, Any] = {}
+        context: Context | None = self
+        while context:
+            if context.draft and context.draft.attributes:
+                merged = context.draft.attributes | merged
+            if context.opens_run:
+                merged = context.run.span.trace.attributes | merged
+            context = context.parent
+        return merged
 
 
 current: ContextVar[Context | None] = ContextVar("rejelly_context", default=None)

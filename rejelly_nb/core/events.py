@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
+
+from rejelly_nb.errors import NotAFunctionError
 
 if TYPE_CHECKING:
     from rejelly_nb.core.reply import Reply
@@ -70,6 +73,11 @@ class EventBus:
 
     def subscribe(self, type: str, fn: Subscriber) -> Callable[[], None]:
         """Call `fn` with events of this type, or all for "*". Returns the unsubscriber."""
+        if not callable(fn) or iscoroutinefunction(fn):
+            raise NotAFunctionError(
+                f"A subscriber must be a plain function, not {fn!r:.60}. "
+                "To await something, put the event in a queue."
+            )
         token = object()
         self._subscriptions[token] = type, fn
         self._by_type = {}

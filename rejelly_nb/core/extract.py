@@ -16,26 +16,29 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 def json_candidates(text: str) -> Iterator[str]:
     """Yield what may be the answer: all the text, then fenced blocks, then values amid prose.
 
-    Later ones come first, as an example tends to precede the answer. Nothing inside another value
-    is offered, and nothing at all from a reply that breaks off in the middle of one.
+    Later ones come first, as an example tends to precede the answer. But amid prose, arrays come
+    last and by length, as a short one is often a citation: [1]. Nothing inside another value is
+    offered, and nothing at all from a reply that breaks off in the middle of one.
     """
     text = clean_text(text)
     yield text
     embedded = _embedded(text)
     if embedded is not None:
         yield from reversed(_FENCE.split(text)[1::2])
-        yield from reversed(embedded)
+        yield from (value for value in reversed(embedded) if value[0] == "{")
+        arrays = (value for value in reversed(embedded) if value[0] == "[")
+        yield from sorted(arrays, key=len, reverse=True)
 
 
 def _embedded(text: str) -> list[str] | None:
-    """The outermost bracketed values, or None if the last one is cut short."""
+    """The outermost bracketed values, or None if the last one is, or may be, cut short."""
     found, position, false_starts = [], 0, 0
-    while false_starts < _MAX_FALSE_STARTS and (opener := _OPENER.search(text, position)):
+    while opener := _OPENER.search(text, position):
         start = opener.start()
         if end := _end_of_value(text, start):
             found.append(text[start:end])
             position = end
-        elif _is_json_prefix(text[start:].partition("```")[0]):
+        elif false_starts == _MAX_FALSE_STARTS or _is_json_prefix(text[start:].partition("```")[0]):
             return None
         else:  # prose, such as "[0, 1)"
             position, false_starts = start + 1, false_starts + 1

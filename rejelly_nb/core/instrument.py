@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from wrapt import ObjectProxy
 
-from rejelly_nb.core.spans import OpenSpan, warn
+from rejelly_nb.core.spans import OpenSpan, current_span, warn
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ def instrument(
         db = instrument(db, name="db", ops=["query"], derive=lambda op: {"rows": len(op.result)})
     """
     label = name or type(client).__name__
+    ops = [ops] if isinstance(ops, str) else ops
     methods = {op: staticmethod(_traced(getattr(client, op), label, op, derive)) for op in ops}
     stand_in: T = type("Instrumented", (ObjectProxy,), methods)(client)
     return stand_in
@@ -44,30 +46,44 @@ def instrument(
 def _traced(
     method: Callable[..., Any], name: str, op: str, derive: Derive | None
 ) -> Callable[..., Any]:
-    def open_span() -> OpenSpan:
-        return OpenSpan("instrument:op", {"name": name, "op": op})
-
-    def annotate(span: OpenSpan, operation: Operation) -> Any:
+    def finish(span: OpenSpan, call: Operation) -> Any:
         try:
-            span.set_attributes((derive and derive(operation)) or {})
+            span.set_attributes((derive and derive(call)) or {})
         except Exception as error:
             warn(f"derive failed for {name}.{op}: {error!r}")
-        return operation.result
+        span.end(None)
+        return call.result
 
-    async def finish(pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
-        with open_span() as span:
-            return annotate(span, Operation(op, args, kwargs, await pending))
-
-    @functools.wraps(method)
-    async def traced_async(*args: Any, **kwargs: Any) -> Any:
-        return await finish(method(*args, **kwargs), args, kwargs)
+    async def finish_later(span: OpenSpan, pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
+        with _inside(span):
+            return finish(span, Operation(op, args, kwargs, await pending))
 
     @functools.wraps(method)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        with open_span() as span:
+        span = OpenSpan("instrument:op", {"name": name, "op": op})
+        span.emit("instrument:op:start", span.data)
+        with _inside(span):
             result = method(*args, **kwargs)
-            if inspect.iscoroutine(result):  # a plain method that hands back the real work
-                return finish(result, args, kwargs)
-            return annotate(span, Operation(op, args, kwargs, result))
+            if inspect.iscoroutine(result):  # plain methods too may hand back the real work
+                return finish_later(span, result, args, kwargs)
+            return finish(span, Operation(op, args, kwargs, result))
 
-    return traced_async if inspect.iscoroutinefunction(inspect.unwrap(method)) else traced
+    @functools.wraps(method)
+    async def traced_async(*args: Any, **kwargs: Any) -> Any:
+        return await traced(*args, **kwargs)
+
+    return traced_async if inspect.iscoroutinefunction(method) else traced
+
+
+@contextmanager
+def _inside(span: OpenSpan) -> Iterator[None]:
+    """One stretch of a span that may have a second. Only a failure ends the span."""
+    outside = current_span.get()
+    current_span.set(span)
+    try:
+        yield
+    except BaseException as error:
+        span.end(error)
+        raise
+    finally:
+        current_span.set(outside)

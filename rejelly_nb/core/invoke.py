@@ -1,22 +1,27 @@
 """One call of an agent: its generations, and its orderly end."""
 
 import asyncio
-import inspect
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from inspect import BoundArguments, iscoroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rejelly_nb.core.account import NO_CAP, Account
-from rejelly_nb.core.chain import chain
-from rejelly_nb.core.context import Context, Draft, Invocation, current
+from rejelly_nb.core.chain import run_chain
+from rejelly_nb.core.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.hooks.memory import take_memory_changes
 from rejelly_nb.core.jsonvalue import dumps
 from rejelly_nb.core.plain import preview
-from rejelly_nb.core.run import AgentCall
-from rejelly_nb.core.run_with import OpenRun, RunOptions
+from rejelly_nb.core.rewind import rewinding
 from rejelly_nb.core.spans import OpenSpan
 from rejelly_nb.core.tasks import Children, out_of_breath
-from rejelly_nb.errors import AgentExitError, MaxDepthExceededError, MaxRebornsExceededError
+from rejelly_nb.errors import (
+    HookError,
+    MaxDepthExceededError,
+    MaxRebornsExceededError,
+    MissingAwaitError,
+)
 
 if TYPE_CHECKING:
     from rejelly_nb.core.agent import Agent
@@ -31,7 +36,7 @@ class Reborn:
     changes: dict[str, Any]
 
 
-def reborn(**changes: Any) -> Any:
+def reborn(**changes: Any) -> R:  # type: ignore[type-var]  # it fits any handler's return type
     """Return this from a handler to run it again, with these arguments replaced.
 
     The prompt is cleared; memory, memos, resources and usage are kept.
@@ -39,7 +44,11 @@ def reborn(**changes: Any) -> Any:
         if not draft.good:
             return reborn(feedback=draft.critique)
     """
-    return Reborn(changes)
+    context, _ = in_agent("reborn")
+    if context.in_tool or context.draft is None:
+        raise HookError("reborn() was called inside a tool. Return it from the agent's handler.")
+    context.draft.called_reborn = True
+    return Reborn(changes)  # type: ignore[return-value]
 
 
 @dataclass(slots=True)
@@ -51,85 +60,15 @@ class AgentContext:
     arguments: dict[str, Any]
 
 
-def begin_call(
-    agent: "Agent[..., R]", args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Coroutine[Any, Any, R]:
-    """Check the arguments and note the scope now: the coroutine may be awaited much later."""
-    try:
-        bound = agent.signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"{agent.id}(): {error}") from None
-    bound.apply_defaults()
-    if caller := current.get():
-        caller.children.unstarted += 1
-    late = caller is not None and caller.children.closed
-    coroutine = _call(AgentCall(agent, args, kwargs), bound, caller, caller and caller.scope, late)
-    coroutine.__qualname__ = coroutine.__name__ = agent.id  # for "was never awaited"
-    return coroutine
-
-
-async def _call(
-    call: AgentCall,
-    bound: inspect.BoundArguments,
-    caller: Context | None,
-    scope: Mapping[str, Any] | None,
-    late: bool,
-) -> Any:
-    if caller:
-        caller.children.unstarted -= 1
-    if (parent := current.get()) is None:
-        async with (opened := OpenRun(RunOptions(trace={"name": call.agent.id}))):
-            return await _supervised(call, bound, opened.context, opened.context.scope)
-    if parent.children.closed and not late:  # scheduled in time, but its owner has now ended
-        raise asyncio.CancelledError
-    parent.check_alive()
-    parent.used_hooks = True
-    return await _supervised(
-        call, bound, parent, scope if scope is not None and parent is caller else parent.scope
-    )
-
-
-async def _supervised(
-    call: AgentCall, bound: inspect.BoundArguments, parent: Context, scope: Mapping[str, Any]
-) -> Any:
-    """Run the agent so that its parent can cancel it, and its run learns its value."""
-    opened, task = parent.run, asyncio.current_task()
-    assert task
-    top_level = parent is opened.context
-    if top_level:
-        opened.top_level_calls += 1
-        opened.run.call = call if opened.top_level_calls == 1 else None
-        if parent.task is None or parent.task.done():  # a `with run_with()` around `run_sync`
-            opened.attach(task)
-    detached = task is not parent.task and task not in parent.children.tasks
-    if detached:
-        parent.children.tasks.add(task)
-    try:
-        value = await _invoke(call.agent, bound, parent, scope, task)
-    except SystemExit as stop:
-        if not detached:
-            raise
-        raise AgentExitError(f"{call.agent.id} called sys.exit({stop.code!r}).") from stop
-    finally:
-        if detached:
-            parent.children.tasks.discard(task)
-    if top_level:
-        opened.run.value = value
-    return value
-
-
-async def _invoke(
-    agent: "Agent[..., Any]",
-    bound: inspect.BoundArguments,
-    parent: Context,
-    scope: Mapping[str, Any],
-    task: "asyncio.Task[Any]",
+async def invoke(
+    agent: "Agent[..., Any]", bound: BoundArguments, parent: Context, scope: Mapping[str, Any]
 ) -> Any:
     invocation = _new_invocation(agent, parent, bound.arguments)
     arguments = preview(bound.arguments)
     base = parent.inside(parent.address_of(dumps([agent.id, arguments])))
     base.invocation, base.account, base.draft = invocation, invocation.account, None
-    base.scope, base.children, base.task, base.in_tool = scope, Children(), task, False
+    base.scope, base.children, base.in_tool = scope, Children(), False
+    base.task = asyncio.current_task()
     if agent.config.model is not None:
         base.model = agent.config.model
     span = OpenSpan("agent", {"name": agent.id, "path": invocation.path, "arguments": arguments})
@@ -138,14 +77,7 @@ async def _invoke(
         try:
             value = await _generations(base, invocation, bound, span)
         finally:
-            try:
-                await base.children.close()
-            finally:
-                try:
-                    if invocation.resources:
-                        await invocation.resources.close()
-                finally:
-                    base.abandoned = True
+            await _tear_down(base, invocation)
         span.result["value"] = preview(value)
         return value
 
@@ -161,14 +93,27 @@ def _new_invocation(
             "Give the recursion a way to stop, or loop with reborn()."
         )
     account = Account(f"the agent {agent.id}", parent.account)
-    return Invocation(agent, above, account, path, depth, arguments)
+    return Invocation(agent, above, parent.run, account, path, depth, arguments)
+
+
+async def _tear_down(base: Context, invocation: Invocation) -> None:
+    """Children first, as they may be using the resources."""
+    try:
+        await base.children.close()
+    finally:
+        try:
+            if invocation.resources:
+                await invocation.resources.close()
+        finally:
+            base.abandoned = True
+            invocation.account.listeners, invocation.resources = [], None  # they refer back to it
 
 
 async def _generations(
-    base: Context, invocation: Invocation, bound: inspect.BoundArguments, span: OpenSpan
+    base: Context, invocation: Invocation, bound: BoundArguments, span: OpenSpan
 ) -> Any:
-    agent = invocation.agent
-    for number in range(1, agent.config.max_reborns + 2):
+    agent, number = invocation.agent, 1
+    while True:
         if out_of_breath():
             await asyncio.sleep(0)
         context = base.inside(f"{base.address}#{number}")
@@ -176,55 +121,60 @@ async def _generations(
         invocation.account.cap, invocation.account.listeners = NO_CAP, []
         try:
             result = await _generation(context, invocation, draft, bound)
+            if isinstance(result, Reborn):
+                _prepare_next(agent, number, bound, result.changes)
         except BaseException:
             span.merge(draft.attributes)
             raise
         if not isinstance(result, Reborn):
             span.merge(draft.attributes)
             return result
-        _replace_arguments(agent.id, bound, result.changes)
-        if number <= agent.config.max_reborns:
-            span.emit(
-                "agent:reborn", {"generation": number + 1, "changes": preview(result.changes)}
-            )
-    span.merge(draft.attributes)
-    raise MaxRebornsExceededError(
-        f"{agent.id} was still asking to be reborn after {number} generations. Give it a way to "
-        f"finish, or raise max_reborns (now {agent.config.max_reborns})."
-    )
+        number += 1
+        span.emit("agent:reborn", {"generation": number, "changes": preview(result.changes)})
 
 
 async def _generation(
-    context: Context, invocation: Invocation, draft: Draft, bound: inspect.BoundArguments
+    context: Context, invocation: Invocation, draft: Draft, bound: BoundArguments
 ) -> Any:
     agent = invocation.agent
     ctx = AgentContext(agent.id, draft.generation, dict(bound.arguments))
-
-    async def handle() -> Any:
-        given = inspect.BoundArguments(bound.signature, ctx.arguments)  # type: ignore[arg-type]
-        result = await agent.handler(*given.args, **given.kwargs)
-        # `return prompt_agent(T)` can only have been meant with an `await`.
-        return await result if inspect.iscoroutine(result) else result
-
-    outside = current.get()
+    layers = [partial(rewinding, layer) for layer in agent.config.middleware]
+    outside, drain = current.get(), True
     current.set(context)
     try:
         with OpenSpan("generation", {"generation": draft.generation}) as span:
             try:
-                result = await chain(agent.config.middleware, ctx, handle)()
+                result = await run_chain(layers, ctx, partial(_handle, agent, ctx, draft))
             except BaseException as error:
-                if draft.streams:
-                    await draft.streams.close(drain=isinstance(error, Exception))
+                drain = isinstance(error, Exception)
                 raise
-            else:
-                if draft.streams:
-                    await draft.streams.close(drain=True)
             finally:
                 _describe_generation(span, context, invocation, draft)
+                if draft.streams:
+                    await draft.streams.close(drain)
             span.result["outcome"] = "reborn" if isinstance(result, Reborn) else "return"
             return result
     finally:
         current.set(outside)
+
+
+async def _handle(agent: "Agent[..., Any]", ctx: AgentContext, draft: Draft) -> Any:
+    """Run the handler, and catch the slips that would otherwise pass in silence."""
+    given = BoundArguments(agent.signature, ctx.arguments)
+    try:
+        result = await agent.handler(*given.args, **given.kwargs)
+    except (AttributeError, TypeError) as error:
+        if "'coroutine'" in str(error) and not hasattr(error, "__notes__"):
+            error.add_note("An `await` is missing: agents, prompts, memos and resources need one.")
+        raise
+    if iscoroutine(result):  # `return prompt_agent(T)` can only have been meant with an `await`
+        result = await result
+    if draft.called_policy and not draft.prompted:
+        name = draft.called_policy
+        raise MissingAwaitError(f"{agent.id} never awaited its prompt. Write `await {name}(...)`.")
+    if result is reborn or (result is None and draft.called_reborn):
+        raise HookError(f"{agent.id} must return the call, to start again: `return reborn()`.")
+    return result
 
 
 def _describe_generation(
@@ -239,9 +189,14 @@ def _describe_generation(
         span.result["cap"] = invocation.account.cap.to_json()
 
 
-def _replace_arguments(
-    agent_id: str, bound: inspect.BoundArguments, changes: dict[str, Any]
+def _prepare_next(
+    agent: "Agent[..., Any]", generations: int, bound: BoundArguments, changes: dict[str, Any]
 ) -> None:
+    if generations > agent.config.max_reborns:
+        raise MaxRebornsExceededError(
+            f"{agent.id} was still asking to be reborn after {generations} generations. Give it a "
+            f"way to finish, or raise max_reborns (now {agent.config.max_reborns})."
+        )
     parameters = bound.signature.parameters
     rest = next((name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
     for name, value in changes.items():
@@ -251,6 +206,6 @@ def _replace_arguments(
             bound.arguments[rest] = {**bound.arguments[rest], name: value}
         else:
             raise TypeError(
-                f"reborn({name}=…): {agent_id} has no such parameter. "
+                f"reborn({name}=…): {agent.id} has no such parameter. "
                 f"It takes: {', '.join(parameters) or 'nothing'}."
             )

@@ -3,6 +3,7 @@
 import json
 import math
 from hashlib import blake2b
+from types import CoroutineType
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -11,6 +12,7 @@ from rejelly_nb.errors import NotJsonError
 
 MAX_NESTING = 100
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_CONTAINERS = (dict, list, tuple)
 
 
 class _UnfitError(Exception):
@@ -40,10 +42,12 @@ def _copy(value: Any, ancestors: set[int]) -> Any:
         if not math.isfinite(value):
             raise _UnfitError(f"is {value}")
         return float(value)
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, _CONTAINERS):
         return _copy_container(value, ancestors)
-    if library_of(value) == "numpy" and value.ndim == 0 and value.dtype.kind in "biufU":
+    if is_numpy_scalar(value):
         return _copy(value.item(), ancestors)
+    if isinstance(value, CoroutineType):
+        raise _UnfitError("is a coroutine, so an `await` is missing")
     raise _UnfitError(f"is of type {type(value).__name__}")
 
 
@@ -83,6 +87,13 @@ def same_json(a: Any, b: Any) -> bool:
 def library_of(value: object) -> str:
     """Name the package that defines the value's class, so that it need not be imported."""
     return type(value).__module__.partition(".")[0]
+
+
+def is_numpy_scalar(value: Any) -> bool:
+    """Whether it is one NumPy number, boolean or string, which `.item()` makes a Python one."""
+    if library_of(value) != "numpy" or not hasattr(value, "item"):
+        return False
+    return value.ndim == 0 and value.dtype.kind in "biufU" and value.dtype.char != "g"
 
 
 def clean_text(text: str) -> str:

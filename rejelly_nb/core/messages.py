@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
-from rejelly_nb.core.content import Content, to_content
+from rejelly_nb.core.content import Content, refuse_coroutine, to_content
 from rejelly_nb.core.jsonvalue import copy_json, digest, dumps
 from rejelly_nb.errors import InvalidMessageHistoryError
 
 _ROLES = ("system", "user", "assistant", "tool")
+_MAPPINGS = (dict, Mapping)  # dict first, as the other check is slow
 
 
 class CallDict(TypedDict):
@@ -27,6 +28,9 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]
     reasoning: NotRequired[str]
     extra: NotRequired[dict[str, Any]]
+
+
+Messages = str | Mapping[str, Any] | Iterable[Mapping[str, Any] | str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +62,13 @@ def to_message(value: Any) -> Message:
     """Check and copy a message. A string is a user's message."""
     if isinstance(value, str):
         return {"role": "user", "content": to_content(value)}
-    if not isinstance(value, dict | Mapping) or value.get("role") not in _ROLES:
+    if not isinstance(value, _MAPPINGS) or value.get("role") not in _ROLES:
+        refuse_coroutine(value)
         raise InvalidMessageHistoryError(
             f"{value!r:.80} is not a message: it needs a `role` ({', '.join(_ROLES)}) "
             "and `content`."
         )
-    message: Message = {"role": value["role"], "content": to_content(value.get("content") or "")}
+    message: Message = {"role": value["role"], "content": _content_of(value)}
     if calls := value.get("tool_calls"):
         message["tool_calls"] = [_to_call(call) for call in calls]
     if message["role"] == "tool":
@@ -73,6 +78,20 @@ def to_message(value: Any) -> Message:
     if extra := value.get("extra"):
         message["extra"] = copy_json(extra, "extra")
     return message
+
+
+def _content_of(message: Mapping[str, Any]) -> Content:
+    content = message.get("content")
+    return "" if content is None else to_content(content) or ""
+
+
+def _to_messages(given: Messages) -> list[Message]:
+    """Check and copy one message, or several."""
+    if type(given) is not list and (
+        isinstance(given, str | Mapping) or not hasattr(given, "__iter__")
+    ):
+        return [to_message(given)]
+    return list(map(to_message, given))
 
 
 def _to_call(value: Any) -> CallDict:
@@ -98,8 +117,8 @@ class History:
     digests: tuple[str, ...] = ()
     unanswered: frozenset[str] = frozenset()
 
-    def extend(self, new: Iterable[Any]) -> "History":
-        messages = [to_message(message) for message in new]
+    def extend(self, new: Messages) -> "History":
+        messages = _to_messages(new)
         digests, unanswered = [], set(self.unanswered)
         last = self.digests[-1] if self.digests else ""
         for message in messages:
@@ -109,13 +128,6 @@ class History:
         return History(
             (*self.messages, *messages), (*self.digests, *digests), frozenset(unanswered)
         )
-
-    def replaced(self, messages: Iterable[Any]) -> "History":
-        """Another conversation, without checking again what it shares with this one."""
-        messages, shared = tuple(messages), len(self.messages)
-        if messages[:shared] == self.messages:
-            return self.extend(messages[shared:])
-        return History().extend(messages)
 
     def check_sendable(self) -> None:
         if not self.messages:

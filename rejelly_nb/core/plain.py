@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from rejelly_nb.core.jsonvalue import library_of
-from rejelly_nb.core.secrets import mask
+from rejelly_nb.core.jsonvalue import clean_text, library_of
+from rejelly_nb.core.secrets import mask, scrub
 
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
 PREVIEW_DEPTH = 12
 _SCALARS = frozenset({str, int, bool, type(None)})
-_COLLECTIONS = (list, tuple, set, frozenset)
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def to_plain(value: Any) -> Any:
@@ -31,7 +32,7 @@ def to_plain(value: Any) -> Any:
         return float(value) if math.isfinite(value) else None
     if library_of(value) in ("numpy", "pandas"):
         return _array_to_plain(value)
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return to_plain(_fields(value))
     if isinstance(value, BaseModel):
         return to_plain(value.model_dump(mode="json", fallback=to_plain))
@@ -56,7 +57,7 @@ def _array_to_plain(value: Any) -> Any:
         return to_plain(frame.to_dict("records"))
     if kind == "Series":
         return to_plain(value.to_dict() if value.index.is_unique else list(value.items()))
-    if library_of(value) == "numpy" and value.dtype.kind in "mM":
+    if library_of(value) == "numpy" and hasattr(value, "astype") and value.dtype.kind in "mM":
         # At nanosecond precision, tolist() gives bare integers.
         value = value.astype(f"{value.dtype.kind}8[us]")
     if hasattr(value, "tolist"):
@@ -66,8 +67,10 @@ def _array_to_plain(value: Any) -> Any:
 
 def preview(value: Any) -> Any:
     """Describe a value in bounded time and space, with secrets masked. This never raises."""
-    if value is None or (type(value) is str and len(value) <= PREVIEW_CHARS):
-        return value
+    if value is None:
+        return None
+    if type(value) is str and len(value) <= PREVIEW_CHARS:
+        return clean_text(value)
     return _Preview().of(value, 0)
 
 
@@ -79,8 +82,8 @@ class _Preview:
 
     def of(self, value: Any, depth: int) -> Any:
         self.values -= 1
-        if type(value) is str:
-            return self._text(value)
+        if isinstance(value, str):
+            return self._text(str.__str__(value))
         if type(value) is int and value.bit_length() > 4096:
             return f"<int of {value.bit_length():,} bits>"
         if type(value) in _SCALARS:
@@ -93,15 +96,17 @@ class _Preview:
     def _text(self, text: str) -> str:
         room = max(self.chars, 200)
         self.chars -= len(text)
-        return text if len(text) <= room else f"{text[:room]}… {len(text) - room:,} more characters"
+        if len(text) > room:  # scrubbed first, as a secret that is cut in two would be missed
+            text = f"{scrub(text[: room + 4096])[:room]}… {len(text) - room:,} more characters"
+        return clean_text(text)
 
     def _object(self, value: Any, depth: int) -> Any:
-        if isinstance(value, dict | Mapping):
+        if type(value) is dict or isinstance(value, Mapping):
             return self._mapping(value, depth)
         if isinstance(value, _COLLECTIONS):
             return self._collection(value, depth)
         if isinstance(value, BaseModel):
-            return self._mapping(dict(value), depth)
+            return self._mapping(dict(iter(value)), depth)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return self._mapping(_fields(value), depth)
         if isinstance(value, bytes | bytearray):
@@ -121,7 +126,7 @@ class _Preview:
             if self.values <= 0:
                 shown["…"] = f"{len(value) - len(shown):,} more"
                 break
-            name = _key(key)[:200]
+            name = clean_text(_key(key)[:200])
             shown[name] = self.of(mask(name, item), depth)
         return shown
 

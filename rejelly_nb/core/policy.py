@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from rejelly_nb.core.content import Content, join_content
+from rejelly_nb.core.content import Content, join_content, to_content
 from rejelly_nb.core.context import Context, Draft, current, in_agent
 from rejelly_nb.core.hooks.tool import ToolTurn
-from rejelly_nb.core.messages import History, Message
+from rejelly_nb.core.messages import History, Message, Messages, to_message
 from rejelly_nb.core.model import ModelAdapter, ModelLike
 from rejelly_nb.core.plain import preview
 from rejelly_nb.core.spans import OpenSpan, warn
-from rejelly_nb.core.tool import Tool, augment_tool
+from rejelly_nb.core.tool import Tool, to_tool
 from rejelly_nb.errors import (
     DuplicateToolNameError,
     InvalidPromptRuntimeError,
@@ -31,10 +31,10 @@ class Prompt:
     draft: Draft
     max_turn_steps: int
     max_retries: int
+    traced: dict[str, str]  # digest → the turn that recorded it
     used_turn_steps: int = 0
     turns: int = 0  # retries too
     tool_turns: list[ToolTurn] = field(default_factory=list)
-    traced: dict[str, str] = field(default_factory=dict)  # digest → the turn that recorded it
     validated: bool = False
     ended: bool = False
 
@@ -50,7 +50,8 @@ class PromptRuntime:
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        return self.history.messages
+        """Copies: to send changed ones, pass them to `fork`."""
+        return tuple(map(to_message, self.history.messages))
 
     @property
     def tools(self) -> tuple[Tool, ...]:
@@ -62,7 +63,7 @@ class PromptRuntime:
 
     @property
     def instruction(self) -> Content:
-        return join_content(self.prompt.draft.instructions)
+        return to_content(join_content(self.prompt.draft.instructions))
 
     @property
     def used_turn_steps(self) -> int:
@@ -76,7 +77,7 @@ class PromptRuntime:
     def max_retries(self) -> int:
         return self.prompt.max_retries
 
-    def extend(self, messages: Iterable[Message | str]) -> "PromptRuntime":
+    def extend(self, messages: Messages) -> "PromptRuntime":
         """Return a fork with these messages added."""
         history = self.history.extend(messages)
         return PromptRuntime(self.prompt, history, self.tools_by_name, self.model)
@@ -84,14 +85,14 @@ class PromptRuntime:
     def fork(
         self,
         *,
-        messages: Iterable[Message | str] | None = None,
+        messages: Messages | None = None,
         tools: Iterable[Callable[..., Any] | Tool] | None = None,
         model: ModelLike | None = None,
     ) -> "PromptRuntime":
         """Return a copy with these replaced. All forks draw on one turn budget."""
         return PromptRuntime(
             self.prompt,
-            self.history if messages is None else self.history.replaced(messages),
+            self.history if messages is None else History().extend(messages),
             self.tools_by_name if tools is None else _by_name(tools),
             self.model if model is None else self.prompt.context.run.resolve(model),
         )
@@ -108,7 +109,7 @@ class PromptRuntime:
 
 
 def _by_name(tools: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
-    definitions = [augment_tool(fn, ()) for fn in tools]
+    definitions = [to_tool(fn) for fn in tools]
     by_name = {definition.name: definition for definition in definitions}
     if len(by_name) < len(definitions):
         raise DuplicateToolNameError(f"Two tools share a name: {[d.name for d in definitions]}.")
@@ -127,7 +128,12 @@ def create_agent_policy(
     name = id or getattr(handler, "__name__", "policy")
 
     @functools.wraps(handler)
-    async def policy(*args: P.args, **kwargs: P.kwargs) -> R:
+    def policy(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        if (context := current.get()) and context.draft:
+            context.draft.called_policy = name
+        return carry_out(*args, **kwargs)
+
+    async def carry_out(*args: P.args, **kwargs: P.kwargs) -> R:
         runtime = _freeze(name)
         prompt, draft = runtime.prompt, runtime.prompt.draft
         data: dict[str, Any] = {"policy": name}
@@ -144,6 +150,7 @@ def create_agent_policy(
                 warn(f"The policy {name} skipped the validators. Call execute_validation in it.")
             return result
 
+    carry_out.__name__ = carry_out.__qualname__ = name  # for "was never awaited"
     return policy
 
 
@@ -162,6 +169,7 @@ def _freeze(policy: str) -> PromptRuntime:
         messages.append({"role": "system", "content": "\n\n".join(draft.systems)})
     if draft.instructions:
         messages.append({"role": "user", "content": join_content(draft.instructions)})
-    prompt = Prompt(context, draft, config.max_turn_steps, config.max_retries)
+    traced = invocation.traced if context.run is invocation.run else {}  # each run stands alone
+    prompt = Prompt(context, draft, config.max_turn_steps, config.max_retries, traced)
     model = context.run.resolve(context.model)
     return PromptRuntime(prompt, History().extend(messages), draft.tools, model)

@@ -1,10 +1,10 @@
 """The two ready policies, written on the same primitives as a user's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
-from rejelly_nb.core.messages import Message, to_message
+from rejelly_nb.core.messages import Message
 from rejelly_nb.core.policy import PromptRuntime, create_agent_policy
 from rejelly_nb.core.tool_round import execute_tools
 from rejelly_nb.core.validation import execute_validated_turn
@@ -23,8 +23,9 @@ class ChatResult(Generic[T]):
     delta: list[Message]
 
 
-async def _tool_loop(runtime: PromptRuntime, schema: Any, chat: Sequence[Any]) -> ChatResult[Any]:
-    runtime = runtime.extend(chat) if chat else runtime
+async def _chat(runtime: PromptRuntime, schema: Any, chat: Chat) -> ChatResult[Any]:
+    if chat is not None:
+        runtime = runtime.extend(chat)
     delta: list[Message] = []
     while True:
         turn = await execute_validated_turn(runtime, schema=schema)
@@ -40,8 +41,12 @@ async def _tool_loop(runtime: PromptRuntime, schema: Any, chat: Sequence[Any]) -
         delta += new
 
 
-_prompt_agent = create_agent_policy(_tool_loop, id="prompt_agent")
-_prompt_chat = create_agent_policy(_tool_loop, id="prompt_chat")
+async def _answer(runtime: PromptRuntime, schema: Any) -> Any:
+    return (await _chat(runtime, schema, None)).data
+
+
+_prompt_agent = create_agent_policy(_answer, id="prompt_agent")
+_prompt_chat = create_agent_policy(_chat, id="prompt_chat")
 
 
 @overload
@@ -50,12 +55,12 @@ async def prompt_agent(schema: None = None) -> str: ...
 async def prompt_agent(schema: type[T]) -> T: ...
 @overload
 async def prompt_agent(schema: Any) -> Any: ...
-async def prompt_agent(schema: Any = None) -> Any:
+def prompt_agent(schema: Any = None) -> Coroutine[Any, Any, Any]:
     """Send what is equipped, run the tools that the model calls, and return its typed answer.
 
     triage = await prompt_agent(Triage)
     """
-    return (await _prompt_agent(schema, ())).data
+    return _prompt_agent(schema)
 
 
 @overload
@@ -64,14 +69,12 @@ async def prompt_chat(message: Chat = None, *, schema: None = None) -> ChatResul
 async def prompt_chat(message: Chat = None, *, schema: type[T]) -> ChatResult[T]: ...
 @overload
 async def prompt_chat(message: Chat = None, *, schema: Any) -> ChatResult[Any]: ...
-async def prompt_chat(message: Chat = None, *, schema: Any = None) -> ChatResult[Any]:
+def prompt_chat(
+    message: Chat = None, *, schema: Any = None
+) -> Coroutine[Any, Any, ChatResult[Any]]:
     """Like `prompt_agent`, with a message or a history after the instruction.
 
     reply = await prompt_chat([*history, question])
     history += [question, *reply.delta]
     """
-    chat = [message] if isinstance(message, str | Mapping) else message or ()
-    result = await _prompt_chat(schema, chat)
-    return ChatResult(
-        result.data, [to_message(new) for new in result.delta]
-    )  # the trace's are its own
+    return _prompt_chat(schema, message)

@@ -35,7 +35,9 @@ class SnapshotSource:
 
     def __init__(self, snapshot: Mapping[str, Any]) -> None:
         match snapshot:
-            case {"version": version, "entries": dict(entries)} if version == SNAPSHOT_VERSION:
+            case {"version": version, "entries": dict(entries)} if (
+                version == SNAPSHOT_VERSION and all(map(_is_entry, entries.values()))
+            ):
                 self._entries: dict[str, Entry] = entries
             case _:
                 raise SnapshotError(
@@ -53,19 +55,33 @@ class SnapshotSource:
         pass
 
 
+def _is_entry(entry: object) -> bool:
+    match entry:
+        case {"message": {"content": _}, "finish_reason": str(), "usage": dict(), "nano_usd": _}:
+            return True
+        case {"content": str() | list()}:
+            return True
+    return False
+
+
+def relative_key(key: str, depth: int) -> str:
+    """A key as the run at this depth knows it: without the segments of the runs around it."""
+    return key.split("/", depth)[-1]
+
+
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """A source, and the prefix of the run that brought it. Inner runs add to the prefix."""
+    """A source, and the depth of the run that brought it."""
 
     source: ReplaySource
-    prefix: str
+    depth: int
 
     def get(self, key: str) -> Entry | None:
-        return self.source.get(key.removeprefix(self.prefix))
+        return self.source.get(relative_key(key, self.depth))
 
     def put(self, key: str, entry: Entry) -> None:
         if scrub(entry) is entry:  # it can't be stored with a secret, nor served without
-            self.source.put(key.removeprefix(self.prefix), entry)
+            self.source.put(relative_key(key, self.depth), entry)
 
     def discard(self, keys: Iterable[str]) -> None:
-        self.source.discard([key.removeprefix(self.prefix) for key in keys])
+        self.source.discard([relative_key(key, self.depth) for key in keys])

@@ -12,6 +12,7 @@ from rejelly_nb.core.usage import UsageRecord, UsageStats
 
 if TYPE_CHECKING:
     from rejelly_nb.core.agent import Agent
+    from rejelly_nb.core.run_with import RunOptions
     from rejelly_nb.tracing.tree import Span
 
 
@@ -26,7 +27,7 @@ class Run:
 
     `value` is what its last top-level agent returned, and `error` what ended it. In a run that was
     loaded, `value` is the JSON that the trace recorded. `call` is its top-level agent call, if it
-    made exactly one.
+    made exactly one, and `options` what it was opened with.
     """
 
     def __init__(self, id: str, account: Account) -> None:
@@ -36,6 +37,7 @@ class Run:
         self.value: Any = None
         self.error: BaseException | None = None
         self.call: AgentCall | None = None
+        self.options: RunOptions | None = None
         self.on_cancel: Callable[[], object] | None = None
 
     @classmethod

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
@@ -17,7 +17,7 @@ from rejelly_nb.core.host import host
 from rejelly_nb.core.model import ModelAdapter, ModelLike, to_adapter
 from rejelly_nb.core.plain import preview
 from rejelly_nb.core.replay import Replay, ReplaySource, SnapshotSource
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.run import AgentCall, Run
 from rejelly_nb.core.spans import OpenSpan, status_of
 from rejelly_nb.core.tasks import Children
 from rejelly_nb.core.usage import UsageStats
@@ -63,10 +63,9 @@ def enclosing_account() -> Account | None:
 class OpenRun:
     """A run for as long as it lasts: a context manager, async or not."""
 
-    context: Context
-    root: "OpenRun"
+    context: Context  # only while the run is open
     span: OpenSpan
-    prefix: str  # of the replay keys made in this run
+    depth: int  # how many runs enclose it
     replay: Replay | None
     providers: Mapping[str, Any]
     registry: Mapping[str, ModelLike]
@@ -74,9 +73,15 @@ class OpenRun:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
-        self.top_level_calls = 0
         self.own = UsageStats()  # booked under the run itself, outside any agent
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self._calls = 0
+        self._root: OpenRun | None = None
+        self._watch: AbstractContextManager[object] | None = None
+
+    @property
+    def root(self) -> "OpenRun":
+        """The outermost run."""
+        return self._root or self
 
     def __enter__(self) -> Run:
         return self._open(None)
@@ -101,59 +106,72 @@ class OpenRun:
         run = self.run
         run.status, run.error, run.on_cancel = status_of(error), error, None
         self.context.abandoned = True
+        # Without these cycles, a run's events are freed with the last reference to it.
+        run.account.listeners = []
+        del self.context
         self.span.result["value"] = preview(run.value)
-        self._exits.__exit__(type(error) if error else None, error, traceback)
+        self.span.__exit__(kind, error, traceback)
         if kind is not GeneratorExit:
             current.reset(self._token)
+        del self._token
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.__exit__(type(error) if error else None, error, traceback)
 
     def _open(self, task: "asyncio.Task[Any] | None") -> Run:
         global _last_run
         options, outer = self.options, current.get()
         account = options.account or Account("this run", enclosing_account(), options.cap)
         self.run = run = Run(os.urandom(8).hex(), account)
+        run.options = options
         self.context = self._inherit(outer, task) if outer else self._begin(task)
+        self.context.opens_run = True
         self._apply_options()
         self.span = self._make_span(outer)
         if task:
             self.attach(task)
-        with ExitStack() as exits:
-            if not outer:
-                if host.session:
-                    exits.enter_context(host.session.watch(run))
-                _last_run = run
-            exits.enter_context(self.span)
-            self._exits = exits.pop_all()
+        if not outer:
+            if host.session:
+                self._watch = host.session.watch(run)
+                self._watch.__enter__()
+            _last_run = run
+        self.span.__enter__()
         self._token = current.set(self.context)
         return run
 
+    def note_call(self, call: AgentCall, task: "asyncio.Task[Any]") -> None:
+        """Record that an agent is called directly under this run."""
+        self._calls += 1
+        self.run.call = call if self._calls == 1 else None
+        if self.context.task is None or self.context.task.done():  # a plain `with run_with()`
+            self.attach(task)
+
     def attach(self, task: "asyncio.Task[Any]") -> None:
         """Make this the task that `Run.cancel` stops."""
-        self.loop = task.get_loop()
         self.context.task = task
-        self.run.on_cancel = partial(self.loop.call_soon_threadsafe, self._cancel, task)
+        self.run.on_cancel = partial(task.get_loop().call_soon_threadsafe, self._cancel, task)
 
     def _cancel(self, task: "asyncio.Task[Any]") -> None:
-        if self.run.status == "running" and not task.cancelling():
+        if self.run.status == "running":
             task.cancel()
 
     def _begin(self, task: "asyncio.Task[Any] | None") -> Context:
-        self.root, self.prefix, self.registry = self, "", {}
+        self.depth, self.registry = 0, {}
         self.providers, self.cell, self.replay = {}, None, None
         context = Context(None, self, self.run.account, Children(), task, None, {}, "")
         if session := host.session:
             context.model, context.scope = session.model, session.scope
             self.providers, self.cell = session.providers, session.cell
             if source := session.replay_source():
-                self.replay = Replay(source, "")
+                self.replay = Replay(source, 0)
         return context
 
     def _inherit(self, outer: Context, task: "asyncio.Task[Any] | None") -> Context:
         outer.check_alive()
         outer.used_hooks = True
         above = outer.run
-        self.root, self.registry, self.providers = above.root, above.registry, above.providers
-        self.cell, self.replay, self.loop = above.cell, above.replay, above.loop
-        self.prefix = f"{above.prefix}{outer.address_of(b'run')}/"
+        self._root, self.registry, self.providers = above.root, above.registry, above.providers
+        self.cell, self.replay, self.depth = above.cell, above.replay, above.depth + 1
         context = outer.inside("")
         context.run, context.account = self, self.run.account
         context.children, context.task = Children(), task
@@ -163,14 +181,14 @@ class OpenRun:
         options, context = self.options, self.context
         if options.model is not None:
             context.model = options.model
-        if options.scope:
+        if options.scope is not None:
             context.scope = with_layer(context.scope, options.scope)
         if options.providers:
             self.providers = {**self.providers, **options.providers}
         if options.model_registry:
             self.registry = {**self.registry, **options.model_registry}
-        if options.source:
-            self.replay = Replay(options.source, self.prefix)
+        if options.source is not None:
+            self.replay = Replay(options.source, self.depth)
 
     def _make_span(self, outer: Context | None) -> OpenSpan:
         trace, cap = self.options.trace or {}, self.run.account.cap
@@ -178,7 +196,7 @@ class OpenRun:
             "run_id": self.run.id,
             "name": trace.get("name", "run"),
             "cell": self.cell,
-            "prefix": self.prefix,
+            "depth": self.depth,
             "cap": cap.to_json(),
         }
         span = OpenSpan("runWith", data)
@@ -221,6 +239,8 @@ def run_with(
     if unknown := set(trace or ()) - TraceOptions.__optional_keys__:
         known = ", ".join(sorted(TraceOptions.__optional_keys__))
         raise TypeError(f"trace has no option {min(unknown)!r}. It takes: {known}.")
+    if not isinstance(model, str | None):
+        to_adapter(model)
     cap = NO_CAP if budget is None else Cap.of(usd=budget)
     source = None if snapshot is None else SnapshotSource(snapshot)
     return OpenRun(

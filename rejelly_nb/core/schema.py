@@ -1,14 +1,14 @@
 """The type of an answer: its JSON schema, and reading a reply as that type."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from rejelly_nb.core.extract import json_candidates
 from rejelly_nb.core.jsonvalue import digest, dumps
+from rejelly_nb.core.memoize import cached_by_spelling
 from rejelly_nb.errors import InvalidSchemaError
 
 WRAPPER_KEY = "value"
@@ -49,10 +49,11 @@ class AnswerType:
         try:
             self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             schema = self.adapter.json_schema()
-        except (PydanticUserError, NameError, TypeError, SyntaxError) as error:
+        except Exception as error:  # pydantic has a different one for each kind of non-type
+            reason = str(error).partition("\n")[0]
             raise InvalidSchemaError(
                 f"{annotation!r:.80} is not a type that pydantic can describe: "
-                f"{str(error).splitlines()[0]}\nPass a type such as a BaseModel, list[str] or int; "
+                f"{reason}\nPass a type such as a BaseModel, list[str] or int; "
                 "the text of a prompt goes in equip_instruction()."
             ) from None
         if list(schema) == ["$defs", "$ref"]:  # a recursive model
@@ -107,15 +108,6 @@ def _wrap(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": [WRAPPER_KEY], **definitions}
 
 
-@lru_cache(maxsize=512)
-def _cached(annotation: Any, spelling: str) -> AnswerType:
-    return AnswerType(annotation)
-
-
+@cached_by_spelling
 def answer_type(annotation: Any) -> AnswerType:
-    try:
-        hash(annotation)
-    except TypeError:
-        return AnswerType(annotation)
-    # Unions and literals that differ only in order are equal, but their schemas are not.
-    return _cached(annotation, "" if isinstance(annotation, type) else repr(annotation))
+    return AnswerType(annotation)

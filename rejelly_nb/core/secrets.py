@@ -5,8 +5,6 @@ import re
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from pydantic_core import from_json
-
 from rejelly_nb.core.jsonvalue import dumps
 
 T = TypeVar("T")
@@ -47,7 +45,10 @@ def mask(name: str, value: Any) -> Any:
     global _seen
     if value is None or isinstance(value, bool) or not is_secret_name(name):
         return value
-    if _distinctive(value) and value not in _seen:
+    if type(value) is dict:  # `credentials`, say, with a `password` among them
+        for key, item in value.items():
+            mask(str(key), None if type(item) is dict else item)
+    elif _distinctive(value) and value not in _seen:
         _seen = (*_seen[1 - _MAX_SEEN :], value)
     return MASK
 
@@ -56,24 +57,25 @@ def scrub(value: T) -> T:
     """Return a JSON value without known secrets: the same object, if it holds none."""
     if not (_keys or _seen):
         return value
-    text = clean = dumps(value).decode()
-    for secret in (*_keys, *_seen):
-        clean = clean.replace(_as_in_json(secret), MASK)
-    return value if clean == text else _replace(from_json(text))
+    encoded = dumps(value)
+    for secret in _keys + _seen:
+        if encoded.find(_as_in_json(secret)) >= 0:
+            return _replace(value)  # type: ignore[no-any-return]
+    return value
 
 
 @lru_cache(maxsize=256)
-def _as_in_json(secret: str) -> str:
-    return dumps(secret).decode()[1:-1]
+def _as_in_json(secret: str) -> bytes:
+    return dumps(secret)[1:-1]
 
 
 def _replace(value: Any) -> Any:
     if isinstance(value, dict):
         return {_replace(key): _replace(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_replace(item) for item in value]
     if isinstance(value, str):
-        for secret in (*_keys, *_seen):
+        for secret in sorted(_keys + _seen, key=len, reverse=True):  # one may hold another
             value = value.replace(secret, MASK)
     return value
 

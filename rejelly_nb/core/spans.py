@@ -10,9 +10,10 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from rejelly_nb.core.events import Event, Subscriber, TraceContext, get_event_bus, log
-from rejelly_nb.core.jsonvalue import copy_json
-from rejelly_nb.core.secrets import mask, scrub
-from rejelly_nb.errors import BudgetExceededError
+from rejelly_nb.core.jsonvalue import clean_text, copy_json
+from rejelly_nb.core.plain import preview
+from rejelly_nb.core.secrets import scrub
+from rejelly_nb.errors import BudgetExceededError, NotJsonError
 
 Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
 
@@ -35,7 +36,11 @@ def status_of(error: BaseException | None) -> Status:
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
-    return {"type": type(error).__name__, "message": scrub(str(error))[:_MAX_ERROR_CHARS]}
+    try:
+        message = clean_text(scrub(str(error))[:_MAX_ERROR_CHARS])
+    except Exception:  # a broken __str__ must not take the place of the error
+        message = ""
+    return {"type": type(error).__name__, "message": message}
 
 
 class OpenSpan:
@@ -67,13 +72,16 @@ class OpenSpan:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self.end(error)
+        if kind is not GeneratorExit:  # the collector closes a coroutine from any context
+            current_span.reset(self._token)
+
+    def end(self, error: BaseException | None) -> None:
         if error is None:
             self.result.setdefault("status", "ok")
         else:
             self.fail(error)
         self.emit(self.kind + ":end", self.result)
-        if kind is not GeneratorExit:  # the collector closes a coroutine from any context
-            current_span.reset(self._token)
 
     def fail(self, error: BaseException) -> None:
         self.result["status"] = status_of(error)
@@ -101,18 +109,21 @@ class OpenSpan:
 
 
 def check_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    checked = {}
+    if not isinstance(attributes, Mapping):
+        raise NotJsonError(f"Attributes are a dict, such as {{'user': 7}}, not {attributes!r:.60}.")
+    checked: dict[str, Any] = {}
     for key, value in copy_json(dict(attributes), "attributes").items():
         if key.startswith(RESERVED_PREFIX):
             warn(f"The attribute {key!r} was skipped: the prefix {RESERVED_PREFIX!r} is reserved.")
         else:
-            checked[key] = mask(key, value)
+            checked |= preview({key: value})
     return scrub(checked)
 
 
 def warn(message: str) -> None:
     """Log a warning, and put it in the trace."""
-    log.warning("%s", scrub(message))
+    message = clean_text(scrub(message)[:_MAX_ERROR_CHARS])
+    log.warning("%s", message)
     if span := current_span.get():
         span.emit("sys:log", {"level": "warning", "message": message})
 

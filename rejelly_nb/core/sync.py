@@ -35,8 +35,9 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
         nest_asyncio2.apply(loop)
         return loop.run_until_complete(coroutine)
     context = current.get()
-    if context and (home := context.run.loop) and home.is_running():  # a sync tool's thread
-        return asyncio.run_coroutine_threadsafe(coroutine, home).result()
+    owner = context.task if context and (context.invocation or context.in_tool) else None
+    if owner and not owner.done():  # a sync tool's thread: the agent's own loop does the work
+        return asyncio.run_coroutine_threadsafe(coroutine, owner.get_loop()).result()
     if host.session and (idle := host.session.idle_loop()):
         return idle.run_until_complete(coroutine)
     if not hasattr(_local, "loop"):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+GRACE_SECONDS = 5.0
 _BREATH_SECONDS = 0.02
 _last_breath = 0.0
 
@@ -24,12 +25,21 @@ async def wait_through_cancellation(tasks: Collection["asyncio.Future[Any]"]) ->
 
 
 async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
+    """Cancel the tasks, and see them out.
+
+    One that is cancelled already gets some time, as a second cancel would cut its clean-up short.
+    It does get one: a task that has swallowed a cancel looks just the same.
+    """
+    later = asyncio.get_running_loop().call_later
+    timers = [later(GRACE_SECONDS, task.cancel) for task in tasks if task.cancelling()]
     for task in tasks:
-        if not task.cancelling():  # a second cancel would cut its clean-up short
+        if not task.cancelling():
             task.cancel()
     try:
         await wait_through_cancellation(tasks)
     finally:
+        for timer in timers:
+            timer.cancel()
         for task in tasks:
             if not task.cancelled():
                 task.exception()  # marks it as seen, so that asyncio doesn't log it
@@ -38,11 +48,23 @@ async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    if len(tasks) == 1:  # the usual case, at half the cost
+        return [await _lone(tasks[0])]
     try:
         return await asyncio.gather(*tasks)
     except BaseException:
         await cancel_and_wait(tasks)
         raise
+
+
+async def _lone(task: "asyncio.Task[T]") -> T:
+    waiter = asyncio.current_task()
+    assert waiter
+    cancels = waiter.cancelling()
+    result = await task
+    if waiter.cancelling() > cancels:  # passed on to the task, which swallowed it
+        raise asyncio.CancelledError
+    return result
 
 
 def out_of_breath() -> bool:
@@ -57,18 +79,19 @@ def out_of_breath() -> bool:
 class Children:
     """The tasks that an agent or a run must see out before it ends."""
 
-    __slots__ = ("closed", "tasks", "unstarted")
+    __slots__ = ("closing", "tasks", "unstarted")
 
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
         self.unstarted = 0
-        self.closed = False
+        self.closing = False
 
     async def close(self) -> None:
-        self.closed = True
+        self.closing = True
         try:
-            if self.unstarted or self.tasks:
-                await asyncio.sleep(0)  # lets a task that was only just created take its first step
-        finally:
             if self.tasks:
                 await cancel_and_wait(list(self.tasks))
+            if self.unstarted:
+                await asyncio.sleep(0)  # in which a task that was only just created ends itself
+        finally:
+            self.closing = False

@@ -4,16 +4,16 @@ import asyncio
 import contextvars
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from rejelly_nb.core.chain import chain
+from rejelly_nb.core.chain import run_chain
 from rejelly_nb.core.content import Content, result_content
 from rejelly_nb.core.context import Context, current
 from rejelly_nb.core.fatal import is_fatal
@@ -22,13 +22,14 @@ from rejelly_nb.core.messages import ToolCall
 from rejelly_nb.core.plain import preview
 from rejelly_nb.core.schema import describe_faults
 from rejelly_nb.core.spans import OpenSpan, describe_error
-from rejelly_nb.core.tool import Tool, augment_tool
+from rejelly_nb.core.tool import Tool, to_tool
 from rejelly_nb.errors import ToolArgumentsError, ToolThreadError
 
 MAX_THREADS = 1024
 _threads = ThreadPoolExecutor(MAX_THREADS, "rejelly-tool")  # each is started only when needed
 _WRONG_THREAD = re.compile(
-    r"same thread|main thread|different thread|no (running|current) event loop"
+    "in that same thread|only works in main thread|main thread is not in main loop"
+    "|switch to a different thread|no (running|current) event loop"
 )
 
 
@@ -46,9 +47,10 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
 
     order = await call_tool(find_order, order_id="A-17")
     """
-    definition = augment_tool(fn, ())
+    definition = to_tool(fn)
     if (outer := current.get()) is None:
         return await _run(definition, _validated(definition, arguments))
+    outer.check_alive()
     shown = preview(arguments)
     context = _tool_context(outer, outer.address_of(dumps([definition.name, shown])))
     with OpenSpan("tool:call", {"name": definition.name, "arguments": shown}) as span:
@@ -65,18 +67,18 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
 async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall) -> Content:
     """Run a call that the model made, or serve its recorded result. Failures become content."""
     definition = tools.get(call.name)
-    arguments: Any = call.arguments
-    with suppress(ValueError):
-        arguments = from_json(call.arguments)
+    try:
+        arguments = from_json(call.arguments, allow_inf_nan=False)
+    except ValueError:
+        arguments = call.arguments
     version = definition.version if definition else ""
     address = outer.address_of(dumps([call.name, version, call.arguments]))
     data = {"name": call.name, "call_id": call.id, "arguments": preview(arguments)}
     with OpenSpan("tool:call", data) as span:
         try:
             if definition is None:
-                raise ToolArgumentsError(
-                    f"There is no tool named {call.name!r}. The tools: {', '.join(tools) or 'none'}."
-                )
+                known = ", ".join(tools) or "none"
+                raise ToolArgumentsError(f"There is no tool {call.name!r}. The tools: {known}.")
             await _recorded_or_run(outer, address, definition, call, span.result)
         except BaseException as error:
             if is_fatal(error):
@@ -91,15 +93,15 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
 
 
 async def _recorded_or_run(
-    outer: Context, address: str, definition: Tool, call: ToolCall, result: dict[str, Any]
+    outer: Context, key: str, definition: Tool, call: ToolCall, result: dict[str, Any]
 ) -> None:
     """Fill `result` with the content, and with its `key` if it may be served again."""
-    key, replay, reuse = outer.run.prefix + address, outer.run.replay, definition.reuse
-    if replay and (replay.source.serves_tools if reuse is None else reuse):
-        if entry := replay.get(key):
-            result.update(entry, key=key, reused=True)
-            return
-    context = _tool_context(outer, address)
+    replay, reuse = outer.run.replay, definition.reuse
+    may_serve = replay and (replay.source.serves_tools if reuse is None else reuse)
+    if replay and may_serve and (entry := replay.get(key)):
+        result.update(entry, key=key, reused=True)
+        return
+    context = _tool_context(outer, key)
     current.set(context)
     try:
         value = await _run(definition, _validated(definition, call.arguments))
@@ -110,7 +112,7 @@ async def _recorded_or_run(
         result["cut_chars"] = cut
     if reuse or (reuse is None and not context.used_hooks):
         if replay:
-            replay.put(key, dict(result))
+            replay.put(key, {**result, "reuse": True} if reuse else dict(result))
         result["key"] = key
 
 
@@ -123,33 +125,37 @@ def _tool_context(outer: Context, address: str) -> Context:
 def _validated(definition: Tool, arguments: str | dict[str, Any]) -> dict[str, Any]:
     adapter = definition.interface.parameters.adapter
     try:
-        if isinstance(arguments, str):
-            return dict(adapter.validate_json(arguments))
-        return dict(adapter.validate_python(arguments))
+        validate = adapter.validate_json if isinstance(arguments, str) else adapter.validate_python
+        valid = validate(arguments)  # type: ignore[arg-type]
     except ValidationError as error:
         faults = "; ".join(describe_faults(error))
         raise ToolArgumentsError(f"Invalid arguments for {definition.name}: {faults}") from None
+    return valid if type(valid) is dict else dict(iter(valid))
 
 
-async def _run(definition: Tool, arguments: dict[str, Any]) -> Any:
+def _run(definition: Tool, arguments: dict[str, Any]) -> Awaitable[Any]:
     ctx = ToolContext(definition.name, arguments, definition)
+    return run_chain(definition.middleware, ctx, partial(_handle, definition, ctx))
 
-    async def handle() -> Any:
-        interface, kwargs = definition.interface, dict(ctx.input)
-        args = [kwargs.pop(name) for name in interface.parameters.positional if name in kwargs]
-        if interface.is_async or not definition.thread:
-            value = definition.handler(*args, **kwargs)
-        else:
-            value = await _in_thread(definition, args, kwargs)
-        return await value if inspect.isawaitable(value) else value
 
-    return await chain(definition.middleware, ctx, handle)()
+async def _handle(definition: Tool, ctx: ToolContext) -> Any:
+    interface, kwargs = definition.interface, dict(ctx.input)
+    args = [kwargs.pop(name) for name in interface.parameters.positional if name in kwargs]
+    if interface.is_async or not definition.thread:
+        value = definition.handler(*args, **kwargs)
+    else:
+        value = await _in_thread(definition, args, kwargs)
+    while inspect.isawaitable(value):  # `return child(x)` can only have been meant with an `await`
+        value = await value
+    return value
 
 
 async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
     outer = current.get()
     # A context of its own, to be abandoned on a timeout while a retry carries on.
     context = outer and outer.inside(outer.address)
+    if outer and context:
+        context.occurrences = outer.occurrences
 
     def work() -> Any:
         current.set(context)

@@ -6,9 +6,8 @@ from typing import Any
 
 from rejelly_nb.core.booking import book, new_record, notify
 from rejelly_nb.core.content import text_of
-from rejelly_nb.core.context import Context
 from rejelly_nb.core.jsonvalue import copy_json, dumps
-from rejelly_nb.core.messages import Message, ToolCall, calls_of
+from rejelly_nb.core.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.metering import fill_record
 from rejelly_nb.core.model import Reasoning, StreamOptions, Text, ToolCallChunk, Usage
 from rejelly_nb.core.model_call import ModelCall
@@ -76,7 +75,9 @@ def make_options(
         if tool_choice not in choices:
             raise ValueError(f"tool_choice must be one of {choices}, not {tool_choice!r}.")
     specs = [definition.interface.spec for definition in tools.values()]
-    return StreamOptions(answer and answer.schema, specs, tool_choice, additional_options or {})
+    return StreamOptions(
+        answer.schema if answer else None, specs, tool_choice, additional_options or {}
+    )
 
 
 def use_step(runtime: PromptRuntime) -> None:
@@ -96,9 +97,9 @@ async def take_turn(
     context, prompt, model = runtime.context(), runtime.prompt, runtime.model
     number = prompt.turns = prompt.turns + 1
     setup = _setup_of(runtime, options, answer)
-    key = context.run.prefix + context.address_of(runtime.history.digests[-1].encode() + setup)
-    stream = prompt.draft.streams and TurnStream(prompt.draft.streams, number - 1, answer)
-    call = ModelCall(context, model, runtime.messages, options, number, stream)
+    key = context.address_of(runtime.history.digests[-1].encode() + setup)
+    stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
+    call = ModelCall(context, model, runtime.history.messages, options, number, stream)
     span = OpenSpan("turn", {"turn": number, "provider": model.provider, "model": model.id})
     _describe_request(span, runtime, options, setup)
     with span:
@@ -114,7 +115,7 @@ async def take_turn(
         span.result.update(entry, key=key)
         assert call.record
         notify(context, call.record)
-    message = entry["message"]
+    message = to_message(entry["message"])  # a copy: the trace has the first
     turn = Turn(
         message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key
     )
@@ -147,7 +148,7 @@ def _describe_request(
     kept = len(digests)
     while kept and digests[kept - 1] not in traced:
         kept -= 1
-    data["messages"] = list(runtime.messages[kept:])
+    data["messages"] = list(runtime.history.messages[kept:])
     if kept:
         data["continues"] = traced[digests[kept - 1]]
     traced.setdefault(digests[-1], span.trace.span_id)
@@ -178,7 +179,7 @@ async def _ask(call: ModelCall) -> Entry:
 
 def _serve(call: ModelCall, entry: Entry) -> None:
     """Book a recorded reply at no cost, and play it to the stream's consumers."""
-    context: Context = call.context
+    context = call.context
     usage, message = Usage(**entry["usage"]), entry["message"]
     record = call.record = new_record(context, "model")
     fill_record(record, call.model, usage, call.turn)

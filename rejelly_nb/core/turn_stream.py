@@ -46,9 +46,9 @@ class TurnStream:
         self._unparsed.append(delta)
         self._chars += len(delta)
         grown = (self._chars - self._parsed_chars) * _PARTIAL_GROWTH >= self._chars
-        if grown or monotonic() - self._parsed_at >= _PARTIAL_SECONDS:
-            if (data := self._partial()) is not None:
-                self._structured(data, "partial")
+        due = grown or monotonic() - self._parsed_at >= _PARTIAL_SECONDS
+        if due and (data := self._partial()) is not None:
+            self._structured(data, "partial")
 
     def _partial(self) -> Any:
         self._parser.feed("".join(self._unparsed))

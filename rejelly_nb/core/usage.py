@@ -1,6 +1,8 @@
 """Usage: one record per attempt, and totals over records."""
 
+import json
 from collections.abc import Hashable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal, TypedDict
@@ -121,7 +123,7 @@ class UsageItem:
                 self.costs[unit] = self.costs.get(unit, 0) + amount
 
     def copy(self) -> "UsageItem":
-        details = self.details and dict(self.details)
+        details = self.details and deepcopy(self.details)
         return replace(self, costs=dict(self.costs), tokens=replace(self.tokens), details=details)
 
 
@@ -141,7 +143,8 @@ class UsageStats:
     def add(self, record: UsageRecord) -> None:
         name, details = record["model"] or record["tool"] or "", record["details"]
         provider, unit = record["provider"], record["unit"]
-        key = (record["type"], provider, name, unit, details and repr(sorted(details.items())))
+        detailed = json.dumps(details, sort_keys=True) if details else None
+        key = (record["type"], provider, name, unit, detailed)
         if (item := self._items.get(key)) is None:
             item = self._items[key] = UsageItem(record["type"], name, provider, unit, details)
         item.add(record)

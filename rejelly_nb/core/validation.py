@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rejelly_nb.core.chain import settle
+from rejelly_nb.core.jsonvalue import clean_text, is_numpy_scalar
 from rejelly_nb.core.messages import Message, ToolCall
 from rejelly_nb.core.policy import PromptRuntime
 from rejelly_nb.core.schema import Validation
 from rejelly_nb.core.spans import current_span
 from rejelly_nb.core.turn import make_options, take_turn, to_answer_type, use_step
-from rejelly_nb.errors import AttemptsExhaustedError
+from rejelly_nb.errors import AttemptsExhaustedError, HookError
+
+CORRECTION = "That answer was rejected:"
 
 
 async def execute_validation(
@@ -38,9 +41,15 @@ async def execute_validation(
 
 
 def _issue_of(result: Any) -> str | None:
-    if isinstance(result, str):
-        return result or "The answer was rejected."
-    return None if result is None or result else "The answer was rejected."
+    verdict = result.item() if is_numpy_scalar(result) else result
+    if verdict is True or verdict is None:
+        return None
+    if verdict is False or isinstance(verdict, str):
+        return clean_text(verdict or "The answer was rejected.")
+    raise HookError(  # a list of faults is truthy, and must not pass for that
+        f"A validator returned {result!r:.60}. Return True or None to accept the answer, and a "
+        "string or False to reject it."
+    )
 
 
 @dataclass(slots=True)
@@ -85,6 +94,6 @@ async def execute_validated_turn(
             )
         faults = "".join(f"\n- {issue}" for issue in verdict.issues)
         ask = "Reply again with corrected JSON only." if answer else "Reply again, corrected."
-        delta.append({"role": "user", "content": f"That answer was rejected:{faults}\n{ask}"})
+        delta.append({"role": "user", "content": f"{CORRECTION}{faults}\n{ask}"})
         runtime = runtime.extend(delta[-2:])
         options = replace(options, answer_now=verdict.failure_type != "validator")

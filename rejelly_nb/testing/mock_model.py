@@ -18,6 +18,7 @@ from rejelly_nb.core.metering import estimate_usage, prompt_tokens
 from rejelly_nb.core.model import Finish, ModelEvent, StreamOptions, Text, ToolCallChunk, Usage
 from rejelly_nb.core.plain import to_plain
 from rejelly_nb.core.usage import Costs
+from rejelly_nb.core.validation import CORRECTION
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.price import Price
 
@@ -35,9 +36,14 @@ class MockCall:
 
     @property
     def input(self) -> str:
-        """The text of the last user message."""
-        said = (message for message in reversed(self.messages) if message["role"] == "user")
-        return next((text_of(message["content"]) for message in said), "")
+        """The text of the last user message, with any corrections that the runtime has added."""
+        texts = []
+        for message in reversed(self.messages):
+            if message["role"] == "user":
+                texts.append(text_of(message["content"]))
+                if not texts[-1].startswith(CORRECTION):
+                    break
+        return "\n\n".join(reversed(texts))
 
 
 @dataclass(frozen=True, slots=True)

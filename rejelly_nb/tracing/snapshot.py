@@ -6,7 +6,7 @@ from typing import Any, Literal
 from rejelly_nb.core.context import in_run
 from rejelly_nb.core.events import Event
 from rejelly_nb.core.jsonvalue import copy_json, dumps
-from rejelly_nb.core.replay import SNAPSHOT_VERSION
+from rejelly_nb.core.replay import SNAPSHOT_VERSION, relative_key
 from rejelly_nb.core.run import Run
 from rejelly_nb.core.secrets import MASK
 from rejelly_nb.errors import SnapshotError
@@ -15,11 +15,11 @@ _ENTRY_FIELDS = ("message", "finish_reason", "usage", "nano_usd", "content", "cu
 
 
 def dump_snapshot() -> dict[str, Any]:
-    """Return what the outermost run has recorded so far.
+    """Return what the current run has recorded so far.
 
     snapshot = dump_snapshot()
     """
-    return restore_snapshot(in_run("dump_snapshot").run.root.run)
+    return restore_snapshot(in_run("dump_snapshot").run.run)
 
 
 def restore_snapshot(
@@ -35,11 +35,11 @@ def restore_snapshot(
     events = list(source.events if isinstance(source, Run) else source)
     if anchor not in ("before", "after"):
         raise SnapshotError(f'anchor must be "before" or "after", not {anchor!r}.')
-    prefix = events[0].data.get("prefix", "") if events else ""
+    depth = events[0].data.get("depth", 0) if events else 0
     if span_id is not None:
         events = _until(events, span_id, anchor)
     entries = {
-        event.data["key"].removeprefix(prefix): {
+        relative_key(event.data["key"], depth): {
             name: event.data[name] for name in _ENTRY_FIELDS if name in event.data
         }
         for event in events
@@ -54,6 +54,8 @@ def _until(events: list[Event], span_id: str, anchor: str) -> list[Event]:
     own = [index for index, event in enumerate(events) if event.trace.span_id == span_id]
     if not own:
         raise SnapshotError(f"The run has no span {span_id!r}. Span ids are in span_frame(run).")
+    if (start := events[own[0]]).type == "model:call:start":  # its reply is recorded by its turn
+        return _until(events, start.trace.parent_span_id or "", anchor)
     if anchor == "before":
         return events[: own[0]]
     return events[: own[-1] + 1] if events[own[-1]].type.endswith(":end") else events

@@ -9,6 +9,7 @@ from rejelly_nb.core.account import Cap
 from rejelly_nb.core.booking import book, new_record, notify
 from rejelly_nb.core.context import Context, in_run, open_draft
 from rejelly_nb.core.jsonvalue import copy_json
+from rejelly_nb.core.plain import preview
 from rejelly_nb.core.usage import UsageRecord, UsageStats
 from rejelly_nb.errors import HookError
 
@@ -66,7 +67,7 @@ def equip_budget(
 
     def listener(record: UsageRecord) -> None:
         state = _state(context)
-        update = BudgetUpdate(state.own, state.aggregate, UsageStats([record]))
+        update = BudgetUpdate(state.own, state.aggregate, UsageStats([record]).copy())
         variables.copy().run(on_update, update)
 
     account.listeners.append(listener)
@@ -85,6 +86,8 @@ def record_tool_usage(
     record_tool_usage("search", costs={"micro_usd": 5_000}, unit="query")
     """
     context = in_run("record_tool_usage")
+    if not isinstance(costs, Mapping | None):
+        raise HookError(f"costs is a dict, such as {{'micro_usd': 5000}}, not {costs!r:.60}.")
     amounts, quantity = copy_json([dict(costs or {}), quantity], "record_tool_usage")
     if any(type(amount) is not int or amount < 0 for amount in amounts.values()) or (
         "usd" in map(str.lower, amounts)
@@ -98,6 +101,6 @@ def record_tool_usage(
     record = new_record(context, "tool")
     record["tool"], record["costs"] = name, amounts
     record["quantity"], record["unit"] = quantity, unit
-    record["details"] = copy_json(dict(details), "details") if details else None
+    record["details"] = preview(copy_json(dict(details), "details")) if details else None
     book(context, record)
     notify(context, record)

@@ -3,7 +3,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from rejelly_nb.core.chain import settle
+from rejelly_nb.core.chain import check_function, settle
 from rejelly_nb.core.context import in_agent
 from rejelly_nb.core.jsonvalue import copy_json, same_json
 
@@ -25,6 +25,7 @@ async def equip_memo(
     profile = await equip_memo("profile", lambda: fetch(user_id), [user_id])
     """
     _, invocation = in_agent("equip_memo")
+    check_function("The factory of equip_memo", factory)
     wanted = [copy_json(deps, f"deps of memo[{key!r}]")]
     memo = invocation.memos.setdefault(key, _Memo())
     async with memo.lock:

@@ -4,6 +4,7 @@ from typing import Any, TypeVar, overload
 from rejelly_nb.core.context import Invocation, current, in_agent
 from rejelly_nb.core.jsonvalue import copy_json, same_json
 from rejelly_nb.core.plain import preview
+from rejelly_nb.core.secrets import mask
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], No
 
     def write(value: Any) -> None:
         value = copy_json(value, name)
+        mask(str(key), value)  # so that it is known before a prompt can quote it
         invocation.memory_before.setdefault(key, memory.get(key, _NEW))
         memory[key] = value
 

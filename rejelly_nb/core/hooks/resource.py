@@ -4,10 +4,10 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
-from rejelly_nb.core.chain import settle
+from rejelly_nb.core.chain import check_function, settle
 from rejelly_nb.core.context import Invocation, in_agent, in_run
-from rejelly_nb.core.jsonvalue import library_of
-from rejelly_nb.core.spans import OpenSpan, warn
+from rejelly_nb.core.jsonvalue import is_numpy_scalar
+from rejelly_nb.core.spans import OpenSpan, current_span, warn
 from rejelly_nb.core.tasks import wait_through_cancellation
 from rejelly_nb.errors import HookError, ResourceNotFoundError, RunEndedError
 
@@ -28,11 +28,13 @@ class _Resource:
     value: Any = None
     error: BaseException | None = None
     made: bool = False
+    released_in: OpenSpan | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
     task: "asyncio.Task[None]" = field(init=False)
 
     async def release(self) -> None:
+        self.released_in = current_span.get()
         self.released.set()
         if not self.settled.is_set():
             self.task.cancel()
@@ -74,6 +76,7 @@ class Resources:
         finally:
             resource.made = False
             if destroy or enter:
+                current_span.set(resource.released_in or current_span.get())
                 await _destroy(resource.key, exits)
 
     async def close(self) -> None:
@@ -101,7 +104,7 @@ async def _destroy(key: str, exits: AsyncExitStack) -> None:
 
 def _same(a: Any, b: Any) -> bool:
     """JavaScript's `Object.is`: plain values by value, and all else by identity."""
-    a, b = (v.item() if library_of(v) == "numpy" and v.ndim == 0 else v for v in (a, b))
+    a, b = (v.item() if is_numpy_scalar(v) else v for v in (a, b))
     if a is b:
         return True
     if type(a) in (int, float) and type(b) in (int, float):
@@ -145,7 +148,9 @@ async def equip_resource(
 
         db = await equip_resource("db", create=connect, destroy=lambda db: db.close(), deps=[url])
     """
-    _, invocation = in_agent("equip_resource")
+    context, invocation = in_agent("equip_resource")
+    context.check_alive()
+    _check_arguments(create, destroy, deps)
     resources = invocation.resources = invocation.resources or Resources()
     deps = tuple(deps)
     if (held := resources.by_key.get(key)) and held.task is asyncio.current_task():
@@ -167,6 +172,14 @@ async def equip_resource(
     if not held.made:
         raise held.error or asyncio.CancelledError
     return held.value
+
+
+def _check_arguments(create: object, destroy: object, deps: object) -> None:
+    check_function("create", create)
+    if destroy is not None:
+        check_function("destroy", destroy)
+    if not isinstance(deps, list | tuple):
+        raise HookError(f"deps is a list, not {type(deps).__name__}. Write deps=[value].")
 
 
 def expect_resource(key: str, optional: bool = False) -> Any:

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from rejelly_nb.core.context import in_run
 from rejelly_nb.core.jsonvalue import copy_json, dumps
+from rejelly_nb.core.plain import preview
 from rejelly_nb.core.schema import adapter_for, describe_faults
 from rejelly_nb.errors import ExpectScopeError, NotJsonError
 
@@ -29,7 +30,9 @@ def with_layer(scope: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, 
         raise NotJsonError(f"A scope is a mapping or keywords, not {type(layer).__name__}.")
     given = {key: value for key, value in layer.items() if value is not UNSET}
     kept = {key: value for key, value in scope.items() if layer.get(key) is not UNSET}
-    return kept | copy_json(given, "scope")  # type: ignore[no-any-return]
+    checked: dict[str, Any] = copy_json(given, "scope")
+    preview(checked)  # learns its secrets, before a prompt or an argument can quote them
+    return kept | checked
 
 
 def equip_scope(mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
@@ -39,7 +42,7 @@ def equip_scope(mapping: Mapping[str, Any] | None = None, /, **values: Any) -> N
     """
     context = in_run("equip_scope")
     layered = context.scope if mapping is None else with_layer(context.scope, mapping)
-    context.scope = with_layer(layered, values)
+    context.scope = with_layer(layered, values) if values else layered
 
 
 class Scope(Mapping[str, Any]):
@@ -84,6 +87,10 @@ def expect_scope(schema: Any = None) -> Any:
     scope = in_run("expect_scope").scope
     if schema is None:
         return Scope(scope)
+    if isinstance(schema, str):
+        raise ExpectScopeError(
+            f"expect_scope takes a type. For one key: expect_scope()[{schema!r}]."
+        )
     try:
         return adapter_for(schema).validate_json(dumps(scope), extra="ignore")
     except ValidationError as error:

@@ -3,6 +3,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rejelly_nb.core.chain import check_function
 from rejelly_nb.core.context import in_run, open_draft
 from rejelly_nb.core.messages import ToolCall
 from rejelly_nb.core.model import ToolCallChunk, Usage
@@ -42,48 +43,57 @@ class StreamEvent:
 Consumer = Callable[[AsyncIterator[StreamEvent]], Awaitable[object]]
 
 
+_Queue = asyncio.Queue[StreamEvent | None]
+
+
+@dataclass(slots=True)
+class _Running:
+    queue: _Queue
+    task: "asyncio.Task[None]"
+    awaited: bool
+
+
 class Streams:
     """The consumers of one generation. Each has its own queue, so none can hold up another."""
 
     def __init__(self) -> None:
-        self._queues: list[asyncio.Queue[StreamEvent | None]] = []
-        self._awaited: list[asyncio.Task[None]] = []
+        self.consumers: list[_Running] = []
 
     def start(self, consumer: Consumer, awaited: bool) -> "asyncio.Task[None]":
-        queue: asyncio.Queue[StreamEvent | None] = asyncio.Queue()
-        self._queues.append(queue)
-        task = asyncio.create_task(self._consume(consumer, queue))
-        if awaited:
-            self._awaited.append(task)
+        queue = _Queue()
+        task = asyncio.create_task(_consume(consumer, queue))
+        self.consumers.append(_Running(queue, task, awaited))
         return task
 
-    async def _consume(
-        self, consumer: Consumer, queue: "asyncio.Queue[StreamEvent | None]"
-    ) -> None:
-        try:
-            await consumer(_Events(queue))
-        except (Exception, SystemExit) as error:
-            warn(f"A stream consumer failed: {error!r}")
-        finally:
-            self._queues.remove(queue)
+    def publish(self, event: StreamEvent) -> None:
+        for consumer in self.consumers:
+            if not consumer.task.done():
+                consumer.queue.put_nowait(event)
 
-    def publish(self, event: StreamEvent | None) -> None:
-        for queue in self._queues:
-            queue.put_nowait(event)
-
-    async def close(self, drain: bool) -> None:
-        self.publish(None)
+    async def close(self, drain: bool, keep: int = 0) -> None:
+        """End the stream for all but the first `keep` consumers."""
+        self.consumers, ending = self.consumers[:keep], self.consumers[keep:]
+        for consumer in ending:
+            consumer.queue.put_nowait(None)
+        awaited = [consumer.task for consumer in ending if consumer.awaited]
         try:
-            if drain and self._awaited:
-                await asyncio.wait(self._awaited)
+            if drain:  # those that aren't awaited get one step, to read what is queued
+                await (asyncio.wait(awaited) if awaited else asyncio.sleep(0))
         finally:
-            await cancel_and_wait(self._awaited)
+            await cancel_and_wait(awaited)
+
+
+async def _consume(consumer: Consumer, queue: _Queue) -> None:
+    try:
+        await consumer(_Events(queue))
+    except (Exception, SystemExit) as error:
+        warn(f"A stream consumer failed: {error!r}")
 
 
 class _Events:
     """Not a generator, which a consumer that stops early would leave for a new task to close."""
 
-    def __init__(self, queue: "asyncio.Queue[StreamEvent | None]") -> None:
+    def __init__(self, queue: _Queue) -> None:
         self._queue = queue
 
     def __aiter__(self) -> "_Events":
@@ -110,6 +120,7 @@ def on_stream(consumer: Consumer, await_on_end: bool = True) -> None:
         on_stream(echo)
     """
     draft = open_draft("on_stream")
+    check_function("A stream consumer", consumer)
     draft.streams = draft.streams or Streams()
     task = draft.streams.start(consumer, await_on_end)
     tasks = in_run("on_stream").children.tasks

@@ -1,3 +1,4 @@
+from rejelly_nb.core.content import refuse_coroutine
 from rejelly_nb.core.context import open_draft
 from rejelly_nb.core.jsonvalue import clean_text
 from rejelly_nb.errors import InvalidContentError
@@ -10,7 +11,8 @@ def equip_system(text: str) -> None:
     """
     draft = open_draft("equip_system")
     if not isinstance(text, str):
+        refuse_coroutine(text)
         raise InvalidContentError(
             f"equip_system takes text, not {type(text).__name__}. Use equip_instruction for images."
         )
-    draft.systems.append(clean_text(text))
+    draft.systems.append(clean_text(str.__str__(text)))

@@ -2,9 +2,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.chain import Middleware
+from rejelly_nb.core.chain import Middleware, checked_middleware
 from rejelly_nb.core.content import Content
 from rejelly_nb.core.context import open_draft
+from rejelly_nb.core.functions import name_of
 from rejelly_nb.core.jsonvalue import copy_json
 from rejelly_nb.core.messages import ToolCall, ToolOutput
 from rejelly_nb.core.tool import Tool, augment_tool
@@ -74,6 +75,6 @@ def equip_tool_call_loop_middleware(
     equip_tool_call_loop_middleware(first_only)
     """
     draft = open_draft("equip_tool_call_loop_middleware")
-    label = name or getattr(middleware, "__name__", type(middleware).__name__)
+    checked_middleware([middleware], ("ctx", "calls", "next"))
     settings = copy_json(dict(config or {}), "config")
-    draft.loop_middleware.append(LoopMiddleware(middleware, str(label), settings))
+    draft.loop_middleware.append(LoopMiddleware(middleware, name or name_of(middleware), settings))

@@ -1,6 +1,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from rejelly_nb.core.chain import check_function
 from rejelly_nb.core.context import open_draft
 
 Verdict = bool | str | None
@@ -11,4 +12,6 @@ def expect_validator(fn: Callable[[Any], Verdict | Awaitable[Verdict]]) -> None:
 
     expect_validator(lambda plan: len(plan.steps) <= 5 or "Use five steps at most.")
     """
-    open_draft("expect_validator").validators.append(fn)
+    draft = open_draft("expect_validator")
+    check_function("A validator", fn)
+    draft.validators.append(fn)
