@@ -2,11 +2,13 @@
 
 from importlib import import_module
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from rejelly_nb import models, render, tracing
 from rejelly_nb.core.events import get_event_bus
 from rejelly_nb.core.host import host
+from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.tracing.breakdown import everything
 from rejelly_nb.tracing.ledger import ledger
 
 if TYPE_CHECKING:
@@ -23,8 +25,8 @@ class _Services:
     def build_trace(self, run: "Run") -> "tracing.Span":
         return tracing.Span.root_of(run.events)
 
-    def show(self, run: "Run") -> dict[str, str]:
-        return render.bundle([run])
+    def show(self, value: Any) -> dict[str, str]:
+        return render.bundle(value)
 
     def save(self, run: "Run", path: str | PathLike[str]) -> None:
         render.save_run(run, path)
@@ -32,6 +34,7 @@ class _Services:
 
 host.services = _Services()
 get_event_bus().subscribe("budget:update", ledger.add)
+get_event_bus().subscribe("budget:update", lambda e: everything.add(cast(UsageRecord, e.data)))
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

@@ -7,3 +7,4 @@ from .load import load_run as load_run
 from .snapshot import dump_snapshot as dump_snapshot
 from .snapshot import restore_snapshot as restore_snapshot
 from .tree import Span as Span
+from .store import open_store as open_store

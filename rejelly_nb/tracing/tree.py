@@ -15,7 +15,7 @@ class Span:
     """A start event and its end, with all that happened between them.
 
     `kind` is the events' type without `:start`, `data` is their data merged, and `events` holds the
-    point events. `usage` includes the children's.
+    point events. `usage`, `size` (in spans) and `failures` include all that is below it.
     """
 
     id: str
@@ -31,6 +31,8 @@ class Span:
     children: list["Span"] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     usage: UsageStats = field(default_factory=UsageStats)
+    size: int = 0
+    failures: int = 0
 
     @staticmethod
     def root_of(events: Iterable[Event]) -> "Span":
@@ -57,6 +59,10 @@ class Span:
     @property
     def status(self) -> str:
         return str(self.data.get("status", "running"))
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("error", "over_budget")
 
     @property
     def error(self) -> str | None:
@@ -95,9 +101,26 @@ class Span:
             yield (span := stack.pop())
             stack += reversed(span.children)
 
+    def lineage(self) -> Iterator["Span"]:
+        """This span, then each one above it."""
+        span: Span | None = self
+        while span:
+            yield span
+            span = span.parent
+
     def find(self, kind: str) -> list["Span"]:
         """Every span of this kind, from here down."""
         return [span for span in self.walk() if span.kind == kind]
+
+    def own(self, kind: str) -> list["Span"]:
+        """The spans of this kind below this one, without those of sub-agents."""
+        found = []
+        for child in self.children:
+            if child.kind == kind:
+                found.append(child)
+            elif child.kind != "agent":
+                found += child.own(kind)
+        return found
 
     def __repr__(self) -> str:
         return f"<Span {self.kind} {self.name!r} {self.status}>"
@@ -109,24 +132,35 @@ class SpanTree:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.spans: dict[str, Span] = {}
         self.roots: list[Span] = []
+        self.failed_tools: list[Span] = []
+        self.streaming: dict[str, Span] = {}
+        self.fed = 0
         for event in events:
             self.feed(event)
 
     def feed(self, event: Event) -> None:
+        self.fed += 1
         kind, _, phase = event.type.rpartition(":")
         if phase == "start":
             self._open(kind, event)
-        elif (span := self.spans.get(event.trace.span_id)) is None:
-            return
-        elif phase == "end":
-            span.end, span.attributes = event.timestamp, event.trace.attributes
-            span.data = span.data | event.data
-        else:
-            span.events.append(event)
-            above: Span | None = span if event.type == "budget:update" else None
-            while above:
+        elif span := self.spans.get(event.trace.span_id):
+            (self._close if phase == "end" else self._note)(span, event)
+
+    def _close(self, span: Span, event: Event) -> None:
+        span.end, span.attributes = event.timestamp, event.trace.attributes
+        span.data = span.data | event.data
+        self.streaming.pop(span.id, None)
+        if span.failed:
+            for above in span.lineage():
+                above.failures += 1
+            if span.kind == "tool:call":
+                self.failed_tools.append(span)
+
+    def _note(self, span: Span, event: Event) -> None:
+        span.events.append(event)
+        if event.type == "budget:update":
+            for above in span.lineage():
                 above.usage.add(cast(UsageRecord, event.data))
-                above = above.parent
 
     def _open(self, kind: str, event: Event) -> None:
         trace = event.trace
@@ -143,3 +177,7 @@ class SpanTree:
             event,
         )
         (parent.children if parent else self.roots).append(span)
+        for above in span.lineage():
+            above.size += 1
+        if kind == "model:call":
+            self.streaming[span.id] = span

@@ -1,0 +1,11 @@
+from .approval import ask_at_keyboard as ask_at_keyboard
+from .define import checked_model as checked_model
+from .define import define_agent as define_agent
+from .define import define_prompt as define_prompt
+from .export import export_agent as export_agent
+from .replay import replay_run as replay_run
+from .reports import describe_model as describe_model
+from .reports import describe_values as describe_values
+from .reports import kernel_budget as kernel_budget
+from .reports import list_agents as list_agents
+from .view import CellView as CellView

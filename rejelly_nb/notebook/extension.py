@@ -1,0 +1,61 @@
+"""Loading and unloading. All that loading does is undone in one place."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from rejelly_nb.core.events import get_event_bus
+from rejelly_nb.core.host import host
+from rejelly_nb.errors import RejellyError
+from rejelly_nb.notebook.completion import make_matcher
+from rejelly_nb.notebook.magics.agents import AgentMagics
+from rejelly_nb.notebook.magics.base import SessionMagics
+from rejelly_nb.notebook.magics.setup import SetupMagics
+from rejelly_nb.notebook.magics.traces import TraceMagics
+from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.notebook.tracebacks import render_traceback
+from rejelly_nb.notebook.transform import AwaitMagics, keep_body_as_typed
+
+_undo = ExitStack()
+
+
+def load(shell: InteractiveShell) -> None:
+    unload(shell)
+    # The session outlives a reload: the cap, and what was spent under it, must not be lost.
+    if "rejelly" not in shell.meta:
+        shell.meta.rejelly = NotebookSession(shell)
+    session = host.session = shell.meta.rejelly
+    _undo.callback(setattr, host, "session", None)
+    _undo.callback(get_event_bus().subscribe("budget:update", session.note_usage))
+    _undo.callback(session.follow_cells())
+    for magics in (AgentMagics, SetupMagics, TraceMagics):
+        _register(shell, magics(session))
+    _insert(shell.configurables, session.settings)
+    _insert(shell.input_transformers_cleanup, keep_body_as_typed)
+    _insert(shell.input_transformers_post, AwaitMagics(session))
+    _insert(shell.Completer.custom_matchers, make_matcher(session))
+    RejellyError._render_traceback_ = render_traceback  # type: ignore[attr-defined]
+    _undo.callback(delattr, RejellyError, "_render_traceback_")
+
+
+def unload(shell: InteractiveShell) -> None:
+    _undo.close()
+
+
+def _insert(items: list[Any], item: object) -> None:
+    def remove() -> None:
+        with suppress(ValueError):
+            items.remove(item)
+
+    items.insert(0, item)
+    _undo.callback(remove)
+
+
+def _register(shell: InteractiveShell, magics: SessionMagics) -> None:
+    manager = shell.magics_manager
+    manager.register(magics)
+    _undo.callback(manager.registry.pop, type(magics).__name__, None)
+    for kind, functions in magics.magics.items():
+        for name in functions:
+            _undo.callback(manager.magics[kind].pop, name, None)

@@ -1,0 +1,45 @@
+"""The magic that shows runs."""
+
+from IPython.core.error import UsageError
+from IPython.core.magic import line_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from rejelly_nb import tracing, widgets
+from rejelly_nb.core.run import Run
+from rejelly_nb.notebook.lines import Flags
+from rejelly_nb.notebook.magics.base import SessionMagics
+
+TRACE_FLAGS = Flags("%trace").add("run", nargs="?").add("--diff", nargs="?", const="")
+TRACE_FLAGS.switch("--explore")
+
+
+@magics_class
+class TraceMagics(SessionMagics):
+    @no_var_expand
+    @line_magic
+    def trace(self, line: str) -> None:
+        """Show a run: the last, or one given as a variable, an id or a .jsonl file.
+
+          %trace
+          %trace --diff
+
+        --diff [OTHER]    what changed since OTHER; by default, the same agent's run before
+        --explore         all of it, with search and a failures-only filter
+        """
+        flags = TRACE_FLAGS.read(line)
+        if flags.diff is not None and flags.explore:
+            raise UsageError("%trace: choose --diff or --explore.")
+        run = self.find_run("%trace", flags.run)
+        if flags.diff is not None:
+            other = self.find_run("%trace", flags.diff) if flags.diff else self._before(run)
+            ordered = sorted([other, run], key=lambda each: each.events[0].timestamp)
+            display(tracing.diff_runs(*ordered))
+        else:
+            display(widgets.TraceWidget(run) if flags.explore and self.session.in_kernel else run)
+
+    def _before(self, run: Run) -> Run:
+        began = run.events[0].timestamp
+        earlier = [other for other in self.session.recent if other.events[0].timestamp < began]
+        if not earlier:
+            raise UsageError("%trace: no earlier run to compare with. Name one: --diff OTHER")
+        return ([other for other in earlier if other.name == run.name] or earlier)[-1]

@@ -1,0 +1,84 @@
+"""`%replay`: a run's call again, on today's code, with its recorded replies."""
+
+import inspect
+import re
+from dataclasses import replace
+from typing import Any
+
+from IPython.core.error import UsageError
+from pydantic import TypeAdapter
+
+from rejelly_nb.core.agent import Agent
+from rejelly_nb.core.jsonvalue import dumps
+from rejelly_nb.core.replay import SnapshotSource
+from rejelly_nb.core.run import AgentCall, Run
+from rejelly_nb.core.run_with import OpenRun, RunOptions
+from rejelly_nb.core.secrets import MASK
+from rejelly_nb.tracing.snapshot import restore_snapshot
+
+# How a trace marks a value that it did not record whole.
+_ABRIDGED = re.compile(rf'{MASK}|"…|… [\d,]+ more|"<[^"<>]+>"')
+
+
+async def replay_run(run: Run, before: str | None, namespace: dict[str, Any]) -> Any:
+    agent, args, kwargs = _call_today(run, namespace)
+    snapshot = restore_snapshot(run, before and _span_id(run, before), "before")
+    options = run.options or RunOptions(trace={"name": run.name})
+    async with OpenRun(replace(options, source=SnapshotSource(snapshot))):
+        return await agent(*args, **kwargs)
+
+
+def _span_id(run: Run, wanted: str) -> str:
+    spans = list(run.trace.walk())
+    for span in spans:
+        if wanted in (span.id, span.name, span.name.replace(" ", "")):
+            return span.id
+    shown = ("agent", "generation", "turn", "tool:call")
+    names = list(dict.fromkeys(span.name for span in spans if span.kind in shown))
+    raise UsageError(
+        f"%replay: the run has no span {wanted!r}. Give a span's id, or a name: "
+        f"{', '.join(map(repr, names[:12]))}."
+    )
+
+
+def _call_today(run: Run, namespace: dict[str, Any]) -> AgentCall:
+    if run.call:
+        return run.call._replace(agent=_today(run.call.agent, namespace))
+    calls = run.trace.own("agent")
+    if len(calls) != 1:
+        raise UsageError(
+            "%replay repeats one agent call, and this run is not one. Repeat its code under "
+            "`async with run_with(snapshot=restore_snapshot(run)):`, or run a job's cell again."
+        )
+    name, arguments = calls[0].name, calls[0].data.get("arguments")
+    if not isinstance(agent := namespace.get(name), Agent):
+        raise UsageError(f"%replay: there is no agent {name}. Run the cell that defines it first.")
+    if arguments is None or _ABRIDGED.search(dumps(arguments).decode()):
+        raise UsageError(
+            f"%replay: the stored trace does not hold the whole arguments of {name}. Call it under "
+            "`async with run_with(snapshot=restore_snapshot(run)):` yourself."
+        )
+    bound = inspect.BoundArguments(agent.signature, _typed(agent.signature, arguments))  # type: ignore[arg-type]
+    return AgentCall(agent, bound.args, bound.kwargs)
+
+
+def _today(then: Agent[..., Any], namespace: dict[str, Any]) -> Agent[..., Any]:
+    """The agent that has its name now. A fork keeps the options that made it one."""
+    now = namespace.get(then.id)
+    if not isinstance(now, Agent):
+        return then
+    return Agent(now.handler, then.config) if then.is_copy else now
+
+
+def _typed(signature: inspect.Signature, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Make recorded JSON the annotated type again, such as a pydantic model or a date."""
+    typed = {}
+    for name, value in arguments.items():
+        if (parameter := signature.parameters.get(name)) is None:
+            raise UsageError(f"%replay: the agent no longer has the parameter `{name}`.")
+        plain = parameter.annotation is parameter.empty or value is None
+        many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        typed[name] = (
+            value if plain or many else TypeAdapter(parameter.annotation).validate_python(value)
+        )
+    return typed

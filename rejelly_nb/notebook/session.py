@@ -1,0 +1,130 @@
+"""A notebook's state. It lives on an object, as context variables don't outlast a cell."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+
+from rejelly_nb import notebook, tracing
+from rejelly_nb.core.account import Account
+from rejelly_nb.core.events import Event
+from rejelly_nb.core.run import Run
+from rejelly_nb.core.usage import UsageRecord, nano_usd
+from rejelly_nb.notebook.cache import CellCache
+from rejelly_nb.notebook.cell import Cell
+from rejelly_nb.notebook.settings import Rejelly
+from rejelly_nb.notebook.tracebacks import shorten
+from rejelly_nb.tracing.breakdown import everything
+
+if TYPE_CHECKING:
+    from rejelly_nb.core.model import ModelLike
+
+_RECENT_RUNS = 20  # older ones are read from the store
+
+
+class NotebookSession:
+    """The `Session` that the core asks for its defaults, and tells of each outermost run."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
+        self.in_kernel = hasattr(shell, "kernel")
+        self.settings = Rejelly(parent=shell)
+        self.model: ModelLike | None = None
+        self.scope: dict[str, Any] = {}
+        self.providers: dict[str, Any] = {}
+        self.account = Account("this kernel")
+        self.account.spent[0] = sum(nano_usd(item.costs) for item in everything.items())
+        self.caching = False
+        self.recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
+        self.active: dict[str, Cell | None] = {}  # by run id
+        self.cells: list[Cell] = []  # more than one under %run or %%capture
+        self.depth = 0
+
+    @property
+    def current(self) -> Cell | None:
+        return self.cells[-1] if self.cells else None
+
+    @property
+    def cell(self) -> int | None:
+        return self.cells[0].number if self.cells else None
+
+    @property
+    def keeps_text(self) -> bool:
+        return self.settings.keep_text
+
+    def replay_source(self) -> CellCache | None:
+        return CellCache(self.cells[0].requests) if self.caching and self.cells else None
+
+    def idle_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The terminal's own loop, which the user's connections and queues belong to."""
+        if self.current is None or not self.current.owns_thread or self.in_kernel:
+            return None
+        return cast(asyncio.AbstractEventLoop, get_asyncio_loop())
+
+    @contextmanager
+    def watch(self, run: Run) -> Iterator[None]:
+        if cell := self.current:
+            cell.begin(run)
+        self.recent.append(run)
+        self.active[run.id] = cell
+        try:
+            yield
+        finally:
+            del self.active[run.id]
+            if run.error:
+                shorten(run.error)
+            tracing.open_store().save_run(run)
+            if cell:
+                cell.end(run)
+
+    def note_usage(self, event: Event) -> None:
+        record = cast(UsageRecord, event.data)
+        tracing.open_store().add_usage(record)
+        if (cell := self.active.get(record["root_id"])) and cell.view:
+            cell.view.note_usage(record)
+
+    async def approve(self, name: str, arguments: Mapping[str, Any]) -> bool:
+        if (cell := self.current) is None or not cell.attended:
+            return False
+        if cell.view and cell.view.live and cell.clickable:
+            return await cell.view.ask(name, arguments)
+        return await notebook.ask_at_keyboard(name, arguments, self.in_kernel)
+
+    def follow_cells(self) -> Callable[[], None]:
+        """Listen to IPython's events, and return the function that stops."""
+        names = ("pre_execute", "post_execute", "pre_run_cell", "post_run_cell")
+        for name in names:
+            self.shell.events.register(name, getattr(self, name))
+        # The cell that loads the extension has begun, and may go on to run an agent.
+        if result := self.shell.displayhook.exec_result:
+            self.pre_run_cell(result.info)
+
+        def stop() -> None:
+            for name in names:
+                self.shell.events.unregister(name, getattr(self, name))
+            while self.cells:
+                self.post_run_cell(None)
+            self.depth = 0
+
+        return stop
+
+    def pre_execute(self) -> None:
+        self.depth += 1
+
+    def post_execute(self) -> None:
+        self.depth = max(self.depth - 1, 0)
+
+    def pre_run_cell(self, info: ExecutionInfo) -> None:
+        self.cells.append(Cell(self, info))
+
+    def post_run_cell(self, result: ExecutionResult | None) -> None:
+        # IPython reports the end of an empty cell, but not its start.
+        if self.cells and (result is None or result.info is self.cells[-1].info):
+            try:
+                self.cells[-1].close()
+            finally:
+                self.cells.pop()

@@ -1,0 +1,35 @@
+"""How much of a run a view shows."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Detail:
+    """Limits for one rendering, and whether it met any.
+
+    With `opened` set, only those rows get their contents; with `only`, only those spans get rows.
+    """
+
+    rows: int
+    chars: int
+    image_size: int = 480
+    opened: frozenset[str] | None = None
+    only: frozenset[str] | None = None
+    thumbnails: dict[tuple[str, int], str | None] = field(default_factory=dict)
+    blocks: bool = True
+    one_run: bool = True
+    left_out: bool = False
+
+    def clip(self, text: str, chars: int | None = None) -> str:
+        """Keep the start and the end: the end of a text is where a stream is, or an error."""
+        room = self.chars if chars is None else chars
+        if len(text) <= room + 40:
+            return text
+        self.left_out = True
+        head, tail = text[: room * 2 // 3], text[len(text) - room // 3 :]
+        return f"{head}\n… {len(text) - len(head) - len(tail):,} characters left out …\n{tail}"
+
+
+# Tried in order until a view fits its size.
+LEVELS = ((400, 20_000, 480), (200, 4_000, 480), (120, 1_000, 320), (70, 400, 160), (40, 200, 0))
+LAST_RESORT = (12, 60, 0)

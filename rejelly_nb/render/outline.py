@@ -1,0 +1,111 @@
+"""Which spans get a row, and under which: agent → generation → turn → tool call → sub-agent."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from rejelly_nb.render.detail import Detail
+from rejelly_nb.tracing.tree import Span
+
+_PLUMBING = ("promptAgent", "model:call", "tools:execute")
+_FOLDING = ("agent", "runWith")
+_SPANS_PER_ROW = 1.5  # roughly, as plumbing has no rows
+_LAST_FEW = 3
+
+
+@dataclass(slots=True)
+class Node:
+    """A span and the rows under it. With no span, it stands for `skipped` rows."""
+
+    span: Span | None
+    children: list["Node"] = field(default_factory=list)
+    skipped: int = 0
+    rounds: list[Span] = field(default_factory=list)  # for a turn, the tool rounds that followed
+
+    @property
+    def spans(self) -> list[Span]:
+        return [self.span, *self.rounds] if self.span else []
+
+
+def folds(span: Span) -> bool:
+    """Whether its row hides the rows under it. Other rows hide only their own contents."""
+    return span.kind in _FOLDING
+
+
+def outline(roots: list[Span], detail: Detail) -> list[Node]:
+    """At most `detail.rows` rows. What failed or still runs is the last to be left out."""
+    # A run that is one agent's call needs no row of its own.
+    tops = [root.children[0] if len(root.children) == 1 else root for root in roots]
+    return _share([Node(top) for top in tops], detail.rows, detail)
+
+
+def _below(spans: list[Span]) -> list[Node]:
+    nodes: list[Node] = []
+    for child in (child for span in spans for child in span.children):
+        last = nodes[-1] if nodes else None
+        if child.kind == "tools:execute" and last and last.span and last.span.kind == "turn":
+            last.rounds.append(child)
+        elif child.kind in _PLUMBING:
+            nodes += _below([child])
+        else:
+            nodes.append(Node(child))
+    return nodes
+
+
+def _share(nodes: list[Node], room: int, detail: Detail) -> list[Node]:
+    if detail.only is not None:
+        nodes = [node for node in nodes if any(span.id in detail.only for span in node.spans)]
+    needs = [_need(node, detail) for node in nodes]
+    # When not all fits, a few rows with what is under them say more than many bare ones.
+    count = len(nodes) if sum(needs) <= room else min(len(nodes), max(room // 3, min(room, 6)))
+    chosen = sorted(range(len(nodes)), key=lambda index: _rank(nodes, index))[:count]
+    spare = room - count
+    by_need = sorted(chosen, key=lambda index: (_urgent(nodes[index]), needs[index]))
+    for done, index in enumerate(by_need):
+        fair = spare // (count - done)
+        given = min(needs[index] - 1, spare, max(fair, 6 * _urgent(nodes[index])))
+        if needs[index] > 1:
+            nodes[index].children = _share(_below(nodes[index].spans), given, detail)
+        spare -= _rows_in(nodes[index].children)
+    return _with_gaps(nodes, set(chosen), detail)
+
+
+def _need(node: Node, detail: Detail) -> int:
+    assert node.span
+    if folds(node.span) and detail.opened is not None and not is_open(node.span, detail):
+        return 1
+    below = sum(span.size for span in node.spans) - 1
+    return 1 + (below if below < 20 else int(below / _SPANS_PER_ROW))
+
+
+def is_open(span: Span, detail: Detail) -> bool:
+    """Whether a folding row starts unfolded."""
+    if detail.only is not None or span.id in (detail.opened or ()):
+        return True
+    above = [other for other in span.lineage() if other.kind == "agent"]
+    small = span.tree.roots[0].size <= 60
+    return bool(span.failures) or (detail.one_run and (len(above) <= 1 or small))
+
+
+def _urgent(node: Node) -> bool:
+    return any(span.failures or span.end is None for span in node.spans)
+
+
+def _rank(nodes: list[Node], index: int) -> tuple[bool, bool, bool, int]:
+    failed = any(span.failures for span in nodes[index].spans)
+    at_an_end = index == 0 or index >= len(nodes) - _LAST_FEW
+    return not failed, not _urgent(nodes[index]), not at_an_end, index
+
+
+def _rows_in(nodes: list[Node]) -> int:
+    return sum(1 + _rows_in(node.children) for node in nodes if node.span)
+
+
+def _with_gaps(nodes: list[Node], chosen: set[int], detail: Detail) -> list[Node]:
+    shown: list[Node] = []
+    for kept, indexes in groupby(range(len(nodes)), key=chosen.__contains__):
+        if kept:
+            shown += [nodes[index] for index in indexes]
+        else:
+            shown.append(Node(None, skipped=len(list(indexes))))
+            detail.left_out = True
+    return shown

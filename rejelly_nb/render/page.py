@@ -1,0 +1,160 @@
+"""The one renderer: views as HTML and as text, within a size."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from rejelly_nb.core.host import host
+from rejelly_nb.core.run import Run
+from rejelly_nb.render.board import Board, View
+from rejelly_nb.render.budget import BudgetTable
+from rejelly_nb.render.changes import diff_view
+from rejelly_nb.render.detail import LAST_RESORT, LEVELS, Detail
+from rejelly_nb.render.figures import printable
+from rejelly_nb.tracing.diff import RunDiff
+from rejelly_nb.tracing.trace_file import write_atomically, write_events
+
+SAVED_BYTES = 170_000  # a notebook's JSON escapes, and the plain text, take it to about 200 KB
+LIVE_BYTES = 60_000
+FILE_BYTES = 20_000_000
+_TEXT_ROWS = 60
+_FILE_LEVELS = ((20_000, 200_000, 960), (8_000, 4_000, 320), *LEVELS)
+
+
+@cache
+def _css(name: str) -> str:
+    text = files(__package__).joinpath("templates", name).read_text("utf-8")
+    return re.sub(r"\s*([:;{},])\s+", r"\1", re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL))
+
+
+def stylesheet() -> str:
+    """All the styles, for a page that keeps them."""
+    return _css("layout.css") + _css("polish.css")
+
+
+@cache
+def _layout() -> dict[str, str]:
+    return dict(re.findall(r"\.rj-([\w-]+)\{(.*?);?\}", _css("layout.css")))
+
+
+@lru_cache(maxsize=1024)
+def _attributes(names: str, inline: bool, extra: str) -> Markup:
+    """An untrusted notebook drops style sheets, so a saved view repeats the layout inline."""
+    styles = [_layout().get(name, "") for name in names.split()] if inline else []
+    classes = " ".join(f"rj-{name}" for name in names.split())
+    style = ";".join(filter(None, [*styles, extra]))
+    return Markup('class="{}" style="{}"' if style else 'class="{}"').format(classes, style)
+
+
+@cache
+def _environment(inline: bool) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals |= {
+        "look": lambda names, extra="": _attributes(names, inline, extra),
+        "saved": inline,
+        "css": Markup(_css("polish.css")),
+    }
+    return environment
+
+
+def _render(template: str, inline: bool = True, **values: Any) -> str:
+    text = _environment(inline).get_template(template).render(values)
+    return printable(text).strip()
+
+
+def _fitted(
+    draw: Callable[[Detail], str], limit: int, levels: Iterable[tuple[int, int, int]] = LEVELS
+) -> str:
+    for level in levels:
+        if len((html := draw(Detail(*level))).encode()) <= limit:
+            return html
+    return draw(Detail(*LAST_RESORT))
+
+
+def _keeps_text() -> bool:
+    return host.session is None or host.session.keeps_text
+
+
+def _saved_view(board: Board, detail: Detail) -> View:
+    view = board.view(detail, _keeps_text())
+    if not _keeps_text():
+        view.footnote = "Prompts and replies are left out, as Rejelly.keep_text is off."
+    elif detail.left_out:
+        which = f"%trace {view.run_id} --explore" if view.run_id else "%trace RUN_ID --explore"
+        ids = "" if view.run_id else "; usage_frame() has the ids"
+        view.footnote = f"Shortened to keep the notebook small. For all of it: {which}{ids}"
+    return view
+
+
+def board_bundle(board: Board) -> dict[str, str]:
+    """What a notebook saves: script-free HTML, and text that is the same for the same work."""
+    html = _fitted(lambda d: _render("view.html", view=_saved_view(board, d)), SAVED_BYTES)
+    return {"text/html": html, "text/plain": board_text(board)}
+
+
+def board_text(board: Board) -> str:
+    view = board.view(Detail(_TEXT_ROWS, 400, blocks=False), _keeps_text())
+    return _render("view.txt", view=view)
+
+
+def live_html(board: Board, detail: Detail | None = None, **controls: Any) -> str:
+    """The view for a widget, which brings the style sheet and may add controls."""
+
+    def draw(detail: Detail) -> str:
+        return _render("view.html", inline=False, view=board.view(detail), **controls)
+
+    return draw(detail) if detail else _fitted(draw, LIVE_BYTES, LEVELS[2:])
+
+
+def budget_html(table: BudgetTable, inline: bool = True) -> str:
+    return _render("budget.html", inline, table=table)
+
+
+def budget_bundle(table: BudgetTable) -> dict[str, str]:
+    return {"text/html": budget_html(table), "text/plain": _render("budget.txt", table=table)}
+
+
+def bundle(value: Run | RunDiff) -> dict[str, str]:
+    if isinstance(value, Run):
+        return board_bundle(Board([value]))
+
+    def draw(template: str, detail: Detail) -> str:
+        return _render(template, diff=diff_view(value, detail, _keeps_text()))
+
+    return {
+        "text/html": _fitted(lambda detail: draw("diff.html", detail), SAVED_BYTES),
+        "text/plain": _fitted(lambda detail: draw("diff.txt", detail), SAVED_BYTES // 8),
+    }
+
+
+def save_run(run: Run, path: str | PathLike[str]) -> None:
+    suffix = Path(path).suffix.lower()
+    if suffix == ".jsonl":
+        write_events(run.events, path)
+    elif suffix in (".html", ".htm"):
+        write_atomically(path, [_page(Board([run])).encode()])
+    else:
+        raise ValueError(f"A run is saved as .jsonl (its events) or .html (its view), not {path}.")
+
+
+def _page(board: Board) -> str:
+    def draw(detail: Detail) -> str:
+        view = board.view(detail)
+        view.footnote = "Shortened. Save the run as .jsonl for all of it." * detail.left_out
+        return _render("page.html", inline=False, view=view, sheet=Markup(stylesheet()))
+
+    return _fitted(draw, FILE_BYTES, _FILE_LEVELS)

@@ -1,0 +1,24 @@
+"""The explorer's filters."""
+
+from rejelly_nb.core.jsonvalue import dumps
+from rejelly_nb.render.blocks import rejection
+from rejelly_nb.tracing.tree import Span
+
+
+def matching(roots: list[Span], query: str, failures_only: bool) -> frozenset[str] | None:
+    """The ids of the spans that match, and of all above them. None means no filter."""
+    needle = dumps(query.strip()).decode()[1:-1].casefold()
+    if not needle and not failures_only:
+        return None
+    found: set[str] = set()
+    for span in (span for root in roots for span in root.walk()):
+        if failures_only and not (span.failed or (span.kind == "turn" and rejection(span))):
+            continue
+        if not needle or needle in _text_of(span):
+            found.update(above.id for above in span.lineage())
+    return frozenset(found)
+
+
+def _text_of(span: Span) -> str:
+    values = [value for key, value in span.data.items() if key not in ("key", "setup", "usage")]
+    return dumps([span.name, span.id, span.attributes, values]).decode().casefold()

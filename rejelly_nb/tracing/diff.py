@@ -1,0 +1,112 @@
+"""What changed between two runs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from rejelly_nb.core.content import Content
+from rejelly_nb.core.host import host
+from rejelly_nb.core.jsonvalue import digest, same_json
+from rejelly_nb.core.run import Run
+from rejelly_nb.tracing.breakdown import source_name
+from rejelly_nb.tracing.tree import Span
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """`where` is "run", or an agent's path and generation. A side that lacks the field is None."""
+
+    where: str
+    field: str
+    before: Any
+    after: Any
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class RunDiff:
+    """The `changes` from one run to another. As the result of a cell, it shows them."""
+
+    before: Run
+    after: Run
+    changes: list[Change]
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return host.services.show(self)
+
+    def __repr__(self) -> str:
+        return f"<RunDiff of {len(self.changes)} changes>"
+
+
+def diff_runs(before: Run, after: Run) -> RunDiff:
+    """Compare two runs' prompts, tools, schemas, answers, tokens and cost.
+
+    [change.field for change in diff_runs(first, last_run()).changes]
+    """
+    old, new = _facts(before), _facts(after)
+    changes = []
+    for where in {**new, **old}:
+        if where not in old or where not in new:
+            ran = ["ran" if where in side else None for side in (old, new)]
+            changes.append(Change(where, "generation", *ran))
+            continue
+        for field in {**new[where], **old[where]}:
+            if not same_json(was := old[where].get(field), now := new[where].get(field)):
+                changes.append(Change(where, field, was, now))
+    return RunDiff(before, after, changes)
+
+
+def _facts(run: Run) -> dict[str, dict[str, Any]]:
+    root, usage = run.trace, run.usage
+    facts = {
+        "run": {
+            "status": root.status,
+            "error": root.error,
+            "answer": root.data.get("value"),
+            "tokens": usage.total_tokens,
+            "cost": usage.cost_usd,
+        }
+    }
+    calls: Counter[str] = Counter()
+    for agent in root.find("agent"):
+        calls[path := agent.data["path"]] += 1
+        name = path if calls[path] == 1 else f"{path} #{calls[path]}"
+        for generation in agent.children:
+            if generation.kind == "generation":
+                facts[f"{name} · {generation.name}"] = _generation_facts(generation)
+    return facts
+
+
+def _generation_facts(generation: Span) -> dict[str, Any]:
+    facts = {"scope": generation.data.get("scope")}
+    if not (turns := generation.own("turn")):
+        return facts
+    first, last = turns[0], turns[-1]
+    system = [m["content"] for m in first.messages if m["role"] == "system"]
+    rest = [m["content"] for m in first.messages if m["role"] != "system"]
+    calls = generation.own("tool:call")
+    return facts | {
+        "model": source_name(first.data["provider"], first.data["model"]),
+        "settings": first.setup.get("settings") or None,
+        "system": _as_text(system),
+        "instruction": _as_text(rest),
+        "tools": list(first.setup.get("tools", ())) or None,
+        "schema": first.setup.get("schema"),
+        "tool calls": [{call.name: call.data.get("arguments")} for call in calls] or None,
+        "tool results": _as_text([call.data.get("content", "") for call in calls]),
+        "reply": last.data.get("message", {}).get("content"),
+    }
+
+
+def _as_text(contents: list[Content]) -> str | None:
+    """An image becomes a digest, which is enough to tell that it changed."""
+    pieces = []
+    for content in contents:
+        if isinstance(content, str):
+            pieces.append(content)
+            continue
+        for part in content:
+            if part["type"] == "text":
+                pieces.append(part["text"])
+            else:
+                pieces.append(f"[image {digest(part['image']['url'].encode())[:8]}]")
+    return "\n\n".join(pieces) or None

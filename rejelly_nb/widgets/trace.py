@@ -1,0 +1,85 @@
+"""A run's trace, as a widget."""
+
+from threading import RLock
+from typing import Any
+
+import traitlets
+
+from rejelly_nb.core.run import Run
+from rejelly_nb.render.board import Board
+from rejelly_nb.render.detail import Detail
+from rejelly_nb.render.page import live_html
+from rejelly_nb.render.search import matching
+from rejelly_nb.widgets.base import HtmlWidget
+from rejelly_nb.widgets.ticker import Ticker
+
+_FIRST_ROWS = 300
+_MAX_ROWS = 5_000
+_MAX_OPENED = 40
+_CHARS = 250_000
+
+
+class TraceWidget(HtmlWidget):
+    """A trace to explore: with search, a failures-only filter, and details loaded on demand.
+
+    It follows a run that is still going on. Assign to `run` to show another.
+
+        ipywidgets.VBox([TraceWidget(last_run()), BudgetWidget()])
+    """
+
+    run = traitlets.Instance(Run, allow_none=True)
+    query = traitlets.Unicode()
+    failures_only = traitlets.Bool(False)
+
+    def __init__(self, run: Run | None = None, **kwargs: Any) -> None:
+        self._lock = RLock()
+        self._board, self._rows = Board(), _FIRST_ROWS
+        self._opened: list[str] = []
+        self._ticker: Ticker | None = None
+        super().__init__(self._act, **kwargs)
+        self.run = run
+
+    @traitlets.observe("run")
+    def _follow(self, _change: object) -> None:
+        self._stop_following()
+        self._board = Board([self.run] if self.run else [])
+        self._rows, self._opened = _FIRST_ROWS, []
+        if self._draw() is not None:
+            self._ticker = Ticker(self._draw)
+
+    @traitlets.observe("query", "failures_only")
+    def _filter(self, _change: object) -> None:
+        self._draw()
+
+    def _draw(self) -> int | None:
+        with self._lock:
+            if not self._board.runs:
+                self.show("")
+                return None
+            going_on = bool(self.run and self.run.on_cancel)
+            only = matching(self._board.roots(), self.query, self.failures_only)
+            detail = Detail(self._rows, _CHARS, 960, frozenset(self._opened), only)
+            filters = {"query": self.query, "failures_only": self.failures_only}
+            sent = self.show(live_html(self._board, detail, explore=filters, stoppable=going_on))
+            return sent if going_on else None
+
+    def _act(self, message: dict[str, Any]) -> None:
+        match message:
+            case {"action": "filter", "query": str(query), "failures_only": bool(failures_only)}:
+                self.query, self.failures_only = query, failures_only
+                return
+            case {"action": "open", "id": str(key)}:
+                self._opened = [*self._opened[1 - _MAX_OPENED :], key]
+            case {"action": "more"}:
+                self._rows = min(self._rows * 2, _MAX_ROWS)
+            case {"action": "stop"} if self.run:
+                self.run.cancel()
+        self._draw()
+
+    def _stop_following(self) -> None:
+        if self._ticker:
+            self._ticker.stop()
+
+    def close(self) -> None:
+        self._stop_following()
+        super().close()

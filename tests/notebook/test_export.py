@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+NOTEBOOK = [
+    'import json, pandas as pd\nTeam = Literal["billing", "other"]\nLIMITS = {"refund": 50}',
+    "class Triage(BaseModel):\n    team: Team\n\n"
+    "def limit(kind: str):\n    return json.dumps(LIMITS[kind])\n\n"
+    "def unused(): pass",
+    "def reply(call):\n"
+    "    if len(call.messages) < 3:\n        return calls_tool('limit', kind='refund')\n"
+    "    return {'team': 'billing' if call.messages[-1]['content'] == '50' else 'other'}\n"
+    "scripted = MockModel(reply)",
+    "%model scripted\n%equip_scope company='Acme'",
+    "%%prompt sort(ticket) -> Triage --tools limit --system {{company}}\n{{ ticket }}",
+    "# Sorts a ticket.\n%%agent triage(ticket: str) --budget 1 --max-retries 1\n"
+    "# the scope is carried too\n(await sort(ticket)).team, expect_scope()['company']",
+]
+
+
+def run_in_fresh_process(kernel, code):
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=kernel.folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_an_exported_module_runs_in_a_fresh_process(kernel):
+    for cell in NOTEBOOK:
+        kernel.run(cell)
+    assert kernel.run("%agent_export triage desk.py").stdout == "Wrote desk.py.\n"
+    code = "import desk; print(desk.triage.run_sync('x'), desk.triage.config.max_retries)"
+    assert run_in_fresh_process(kernel, code) == "('billing', 'Acme') 1\n"
+    source = (kernel.folder / "desk.py").read_text()
+    assert "# the scope is carried too" in source and "max_usd=1.0" in source
+    assert "unused" not in source and "pandas" not in source
+
+
+def test_data_and_secrets_are_named_and_left_behind(kernel):
+    kernel.run("import pandas as pd\norders = pd.DataFrame({'a': [1]})\napi_key = 'hunter2'")
+    kernel.run("%%agent count()\nlen(orders), api_key")
+    said = kernel.run("%agent_export count").stdout
+    assert "api_key (str), orders (DataFrame)" in said
+    assert "hunter2" not in (kernel.folder / "count.py").read_text()
+    code = "import count as m; m.orders, m.api_key = 'ab', 1; print(m.count.run_sync())"
+    assert run_in_fresh_process(kernel, code) == "(2, 1)\n"
+
+
+def test_a_file_is_never_overwritten_unasked(kernel):
+    kernel.run("%%agent one()\n1")
+    (kernel.folder / "one.py").write_text("mine")
+    assert "Add --force" in kernel.attempt("%agent_export one one.py").error
+    assert (kernel.folder / "one.py").read_text() == "mine"
+    kernel.run("%agent_export one one.py --force")
+    assert run_in_fresh_process(kernel, "import one; print(one.one.run_sync())") == "1\n"

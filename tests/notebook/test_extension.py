@@ -1,0 +1,99 @@
+import subprocess
+import sys
+
+import nbformat
+import pexpect
+import pytest
+
+from tests.notebook.test_stopping import REFUND, SETUP
+from tests.support.kernel import kernel_environment, start_kernel
+
+MAGICS = ["%agent", "%%agent", "%%prompt", "%equip_scope", "%equip_resource", "%model", "%budget"]
+MAGICS += ["%trace", "%replay", "%cache", "%agent_export"]
+STATE = """(lambda s: [
+    len(s.input_transformers_cleanup), len(s.input_transformers_post), len(s.configurables),
+    len(s.Completer.custom_matchers), sum(map(len, s.events.callbacks.values())),
+    "agent" in s.magics_manager.magics["cell"], [n for n in s.user_ns if n[0] != "_"],
+])(get_ipython())"""
+
+
+def test_loading_is_light_and_unloading_leaves_nothing(tmp_path):
+    with start_kernel(tmp_path) as kernel:
+        before = kernel.eval(STATE)
+        kernel.run("%load_ext rejelly_nb")
+        loaded = kernel.eval(STATE)
+        heavy = "{'openai', 'pandas', 'anywidget', 'jinja2', 'genai_prices', 'mistralrs'}"
+        assert kernel.eval(f"{heavy} & set(__import__('sys').modules)") == "set()"
+        kernel.run("%reload_ext rejelly_nb")
+        assert kernel.eval(STATE) == loaded != before
+        kernel.run("%unload_ext rejelly_nb")
+        assert kernel.eval(STATE) == before
+        assert not (tmp_path / ".rejelly").exists()
+
+
+def test_every_magic_has_help_with_an_example(kernel):
+    for magic in MAGICS:
+        [page] = kernel.run(f"{magic}?").reply["payload"]
+        assert f"    {magic} " in page["data"]["text/plain"], magic
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("%%agent f() --max-ret", "--max-retries"),
+        ("%%prompt --to", "--tools"),
+        ("%model ope", "openai:"),
+        ("%%agent --model ec", "echo"),
+        ("%cache cl", "clear"),
+        ("%trace --d", "--diff"),
+        ("%agent_export wri", "writer"),
+        ("%%agent f()\nequip_sy", "equip_system"),
+    ],
+)
+def test_tab_completes_flags_models_agents_and_hooks(kernel, typed, expected):
+    kernel.run("%%agent writer()\n1")
+    assert expected in kernel.complete(typed)
+
+
+def test_nbconvert_runs_a_notebook_and_exports_a_readable_page(tmp_path):
+    cells = [
+        "%load_ext rejelly_nb\nfrom rejelly_nb.testing import MockModel\n"
+        "m = MockModel('<b>$5 to $9</b>', delay=0.3)\n%model m",
+        "%%prompt --out price\nHow much?",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbformat.write(notebook, tmp_path / "n.ipynb")
+    command = [sys.executable, "-m", "nbconvert", "--execute", "--to", "html", "n.ipynb"]
+    subprocess.run(command, cwd=tmp_path, env=kernel_environment(tmp_path), check=True)
+    page = (tmp_path / "n.html").read_text()
+    assert "generation 1" in page and "&lt;b&gt;$5 to $9&lt;/b&gt;" in page
+    assert "widget-view+json" not in page.partition("<body")[2]
+
+
+def test_in_a_terminal_magics_run_approval_is_typed_and_ctrl_c_stops(tmp_path):
+    imports = "import asyncio, rejelly_nb as rj\nfrom rejelly_nb.testing import *\n"
+    (tmp_path / "agents.py").write_text(
+        f"{imports}from rejelly_nb.models import Price\n{SETUP}{REFUND}"
+    )
+    arguments = ["-m", "IPython", "--simple-prompt", "--colors=nocolor", "--ext=rejelly_nb"]
+    environment = kernel_environment(tmp_path) | {"PROMPT_TOOLKIT_NO_CPR": "1"}
+    shell = pexpect.spawn(
+        sys.executable, arguments, cwd=tmp_path, env=environment, encoding="utf-8"
+    )
+
+    def enter(line, *expected):
+        shell.sendline(line)
+        for text in expected:
+            shell.expect_exact(text, timeout=60)
+
+    try:
+        enter("from agents import *", "In [2]")
+        enter("%agent clerk()", "[y/N]")
+        enter("y", "Done: clerk", "In [3]")
+        for cell in ("%agent parent()", "await parent()"):
+            enter(cell, "streaming", "streaming")
+            shell.sendintr()
+            shell.expect_exact("Stopped: parent", timeout=10)
+        enter("paid, sorted(closed), len(slow.calls)", "([5], [1, 1, 2, 2], 4)")
+    finally:
+        shell.close(force=True)

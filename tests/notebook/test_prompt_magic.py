@@ -1,0 +1,51 @@
+def sent(kernel):
+    return kernel.run("print(echo.calls[-1].input, end='')").stdout
+
+
+def test_names_come_from_parameters_then_the_scope_then_the_notebook(kernel):
+    kernel.run("a = b = c = 'variable'\n%equip_scope a='scope' b='scope'")
+    kernel.run("%%prompt ask(a)\n{{ a }} {{ b }} {{ c }}")
+    kernel.run("c = 'edited'")
+    assert kernel.eval("%agent ask('parameter')") == "'parameter scope edited'"
+
+
+def test_the_text_is_sent_as_typed(kernel):
+    text = '>>> 1 + 1\n... {"a": {"b": [1]}} {#id} $x %s \\n\n  indented\nIn [1]: x'
+    kernel.run(f"%%prompt\n{text}\n")
+    assert sent(kernel) == text
+
+
+def test_values_are_never_read_as_templates(kernel):
+    kernel.run("hostile = '{{ secret }} {% for %}'; secret = 'leak'")
+    kernel.run("%%prompt\n{{ hostile }}")
+    assert sent(kernel) == "{{ secret }} {% for %}"
+
+
+def test_an_unknown_name_is_an_error_before_any_call(kernel):
+    assert "'nobody' is undefined" in kernel.attempt("%%prompt\nHi {{ nobody }}").error
+    assert "Line 2 of the prompt" in kernel.attempt("%%prompt\nok\n{{ 1 + }}").error
+    assert kernel.eval("len(echo.calls)") == "0"
+
+
+def test_a_frame_or_array_is_rendered_whole_or_refused(kernel):
+    kernel.run("import numpy as np, pandas as pd\ndf = pd.DataFrame({'n': range(500)})")
+    kernel.run("%%prompt\n{{ df }} {{ np.arange(2000) }}")
+    assert "\n250,250\n" in sent(kernel) and ",1000," in sent(kernel)
+    assert "50,000 cells" in kernel.attempt("%%prompt\n{{ np.arange(50000) }}").error
+
+
+def test_an_image_is_sent_as_an_image(kernel):
+    kernel.run("import PIL.Image\npicture = PIL.Image.new('RGB', (8, 8))")
+    kernel.run("%%prompt\nBefore {{ picture }} after")
+    kinds = kernel.eval("[part['type'] for part in echo.calls[-1].messages[0]['content']]")
+    assert kinds == "['text', 'image', 'text']"
+
+
+def test_the_header_gives_the_schema_the_system_prompt_and_the_tools(kernel):
+    kernel.run(
+        "def double(n: int): return 2 * n\ndef other(): pass\n"
+        "m = MockModel(lambda c: c.messages[-1]['content']).sequence(calls_tool('double', n=4))"
+    )
+    header = '%%prompt -> int --model m --tools double,other --system "You are #{{ 1 + 1 }}."'
+    assert kernel.eval(f"{header}\nDouble four.") == "8"
+    assert kernel.eval("m.calls[0].messages[0]['content']") == "'You are #2.'"

@@ -1,0 +1,81 @@
+from tests.support.kernel import WIDGET
+
+WRITER = "%%agent write(topic)\nequip_system({!r})\nequip_instruction(topic)\nawait prompt_agent()"
+TWO_STEPS = "%%agent both(a, b)\n[await write(a), await write(b){}]"
+
+
+def test_trace_shows_the_last_run_or_a_named_one(kernel):
+    kernel.run(WRITER.format("Be brief."))
+    kernel.run("first = %agent write('cats ' * 2)\nrun = rj.last_run()\nawait write('dogs')")
+    assert "dogs" in kernel.run("%trace").view["text/plain"]
+    kernel.run("run.save('saved.jsonl')")
+    for name in ("run", "first", kernel.eval("run.id")[1:9], "saved.jsonl"):
+        assert "cats" in kernel.run(f"%trace {name}").view["text/plain"]
+    assert "is not a run" in kernel.attempt("%trace nonsense").error
+
+
+def test_the_plain_text_of_a_view_is_the_same_every_time(kernel):
+    kernel.run(WRITER.format("Be brief."))
+    texts = {kernel.run("await write('x')").view["text/plain"] for _ in range(2)}
+    assert len(texts) == 1
+
+
+def test_diff_compares_with_the_same_agents_run_before(kernel):
+    kernel.run(WRITER.format("Be brief."))
+    kernel.run("await write('cats')")
+    kernel.run("%%agent\n1")
+    kernel.run(WRITER.format("Be kind."))
+    kernel.run("await write('cats')")
+    text = kernel.run("%trace --diff").view["text/plain"]
+    assert "- Be brief.\n+ Be kind." in text and "instruction" not in text
+
+
+def test_the_explorer_is_a_widget(kernel):
+    kernel.run("%%agent\n1")
+    assert WIDGET in kernel.run("%trace --explore").view
+
+
+def test_replay_runs_todays_code_and_pays_only_for_what_changed(any_kernel):
+    any_kernel.run(WRITER.format("Be brief."))
+    any_kernel.run(TWO_STEPS.format(""))
+    any_kernel.run("await both('a', 'b')")
+    any_kernel.run(TWO_STEPS.format(", await write('c')"))
+    result = any_kernel.run("%replay")
+    assert result.value == "['a', 'b', 'c']"
+    assert "2 calls reused, saving $0.0004" in result.view["text/plain"]
+    assert any_kernel.eval("[call.input for call in echo.calls]") == "['a', 'b', 'c']"
+
+
+def test_replay_before_a_span_runs_live_from_there(kernel):
+    kernel.run(WRITER.format("Be brief."))
+    kernel.run(TWO_STEPS.format(""))
+    kernel.run("await both('a', 'b')\nsecond = rj.last_run().trace.find('turn')[1].id")
+    kernel.run(f"%replay --before {kernel.eval('second')}")
+    assert kernel.eval("[call.input for call in echo.calls]") == "['a', 'b', 'b']"
+    assert "'generation 1'" in kernel.attempt("%replay --before nowhere").error
+
+
+def test_replay_keeps_the_settings_of_the_run_and_of_a_fork(kernel):
+    kernel.run(WRITER.format("Be brief."))
+    kernel.run(
+        "m = MockModel('theirs', id='m')\nasync with rj.run_with(model=m):\n    await write('a')"
+    )
+    assert kernel.eval("%replay") == "'theirs'"
+    kernel.run("await write.fork(model=m)('a')")
+    assert kernel.eval("%replay") == "'theirs'"
+    assert kernel.eval("len(m.calls), len(echo.calls)") == "(2, 0)"
+
+
+def test_a_saved_run_is_replayed_with_its_typed_arguments(kernel):
+    kernel.run("class Topic(BaseModel):\n    name: str")
+    kernel.run("%%agent ask(topic: Topic)\nequip_instruction(topic.name)\nawait prompt_agent()")
+    kernel.run("await ask(Topic(name='cats'))\nrj.last_run().save('typed.jsonl')")
+    assert kernel.eval("%replay typed.jsonl") == "'cats'"
+    assert kernel.eval("len(echo.calls)") == "1"
+
+
+def test_a_saved_run_whose_arguments_were_abridged_is_refused(kernel):
+    kernel.run("%%agent size(items)\nlen(items)")
+    kernel.run("await size(list(range(5000)))\nrj.last_run().save('long.jsonl')")
+    assert "whole arguments" in kernel.attempt("%replay long.jsonl").error
+    assert kernel.eval("%replay") == "5000"
