@@ -291,3 +291,22 @@ class McpServerError(RejellyError):
 
 class McpToolNotFoundError(HookError):
     """`equip_mcp` was asked for a tool that the server does not have."""
+
+
+# Jobs
+
+
+class JobInputError(RejellyError, ValueError):
+    """The data of a job, or one row of it, doesn't fit the agent's parameters."""
+
+
+class PilotError(RejellyError):
+    """An estimate's pilot did not give enough to go on."""
+
+
+class ClusterError(RejellyError):
+    """A job can't run on this Dask cluster."""
+
+
+class WorkerLostError(RejellyError):
+    """The Dask worker that ran a row died."""

@@ -25,9 +25,14 @@ def fetch(repo: str, stop: Event) -> Path:
     except (OSError, HFValidationError) as error:
         raise ModelConfigError(
             f"{repo!r} is not a folder, and could not be downloaded from Hugging Face: "
-            f"{str(error).strip().splitlines()[0]:.300}\nCheck the name, which reads "
+            f"{_reason(error):.300}\nCheck the name, which reads "
             "owner/model, and the network. A private or gated model needs `hf auth login`."
         ) from None
+
+
+def _reason(error: BaseException) -> str:
+    """The hub wraps a network failure in a paragraph about its cache."""
+    return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
 def _cached(repo: str) -> Path | None:
@@ -54,14 +59,15 @@ def _snapshot(repo: str, **options: Any) -> Any:
 
 
 def _bar(stop: Event, label: str | None = None) -> Any:
-    """A bar that shows only with a label. It is text: a widget would not survive in a saved file."""
+    """A bar that shows only with a label. It is text, as a widget is lost in a saved notebook."""
     hidden = label is None or are_progress_bars_disabled()
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"desc": label, "disable": hidden})
+            options.update(desc=label, disable=hidden)
+            super().__init__(*args, **options)
 
-        def update(self, n: float | None = 1) -> bool | None:
+        def update(self, n: float = 1) -> bool | None:
             if stop.is_set():
                 raise CancelledError
             return super().update(n)

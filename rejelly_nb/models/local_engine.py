@@ -10,7 +10,7 @@ from typing import Any
 import mistralrs
 
 from rejelly_nb.core.model import Finish, ModelEvent, Text, Usage
-from rejelly_nb.errors import ModelConfigError, ModelError
+from rejelly_nb.errors import ContextOverflowError, ModelConfigError, ModelError
 from rejelly_nb.models.local_download import fetch
 from rejelly_nb.models.local_prompt import Prompt
 
@@ -67,7 +67,7 @@ class Engine:
 
     def _explain(self, message: str) -> ModelError:
         if message.startswith("Prompt sequence length"):
-            return ModelError(
+            return ContextOverflowError(
                 f"The prompt is longer than the {self._runner.max_sequence_length():,} tokens "
                 f"that {self.name} can read. Shorten it, or use a larger model."
             )

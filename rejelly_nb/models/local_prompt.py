@@ -15,6 +15,7 @@ from rejelly_nb.core.model import ModelEvent, StreamOptions, Text, ToolCallChunk
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models.local_grammar import CALL_MARK, make_grammar
 
+_REJECTION = "That answer was rejected"  # how the runtime asks again
 _EXAMPLE_CALLS = (
     ("user", "Who wrote Emma?"),
     ("assistant", CALL_MARK + 'find_author {"title": "Emma"}'),
@@ -57,9 +58,15 @@ def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool
         return "none"
     if options.tool_choice and options.tool_choice != "auto":
         return options.tool_choice
-    if options.answer_now or (force_tool and messages[-1]["role"] == "tool"):
+    if options.answer_now or (force_tool and _has_called(messages)):
         return "none"
     return "required" if force_tool else "auto"
+
+
+def _has_called(messages: Sequence[Message]) -> bool:
+    """Whether this question has had its call. A rejected answer must not repeat a side effect."""
+    last = messages[-1]
+    return last["role"] == "tool" or _text(last).startswith(_REJECTION)
 
 
 def _offer(tools: Sequence[ToolSpec], may_answer: bool) -> str:

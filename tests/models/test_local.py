@@ -14,6 +14,7 @@ from rejelly_nb import (
     equip_instruction,
     equip_system,
     equip_tool,
+    expect_validator,
     on_stream,
     prompt_agent,
     run_with,
@@ -22,7 +23,7 @@ from rejelly_nb import (
 from rejelly_nb.errors import MissingExtraError, ModelConfigError, ModelError, OutputTruncatedError
 from rejelly_nb.models import LocalModel, StreamOptions, Text, ToolCallChunk, Usage
 
-# The worker has one thread, so these gain nothing from running apart, and each process loads 800 MB.
+# Each process that runs these loads 800 MB of weights.
 pytestmark = pytest.mark.xdist_group("local")
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -84,7 +85,7 @@ async def test_text_streams_a_token_at_a_time_with_true_counts():
 
 
 @pytest.mark.parametrize(
-    ("review", "label"), [("I love it!", "positive"), ("It broke at once. Awful.", "negative")]
+    ("review", "label"), [("I love it!", "positive"), ("It leaks and smells awful.", "negative")]
 )
 async def test_a_bare_literal_is_an_answer(review, label):
     system = "Classify the review as positive or negative."
@@ -114,6 +115,25 @@ async def test_a_tool_is_called_and_its_result_becomes_a_typed_answer():
         return a + b
 
     assert await local("Add 1203 and 488.", int, tools=[add]) == 1691
+
+
+async def test_a_rejected_answer_does_not_repeat_the_forced_call():
+    calls, verdicts = [], iter(["Try again.", True])
+
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        calls.append((a, b))
+        return a + b
+
+    @create_agent(model=LocalModel())
+    async def picky():
+        equip_tool(add)
+        equip_instruction("Add 2 and 3.")
+        expect_validator(lambda _: next(verdicts))
+        return await prompt_agent(int)
+
+    await picky()
+    assert calls == [(2, 3)]
 
 
 @pytest.mark.parametrize(

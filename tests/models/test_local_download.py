@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
@@ -64,7 +65,11 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def send_file(self, file):
-        self.begin(200, file.stat().st_size, {"ETag": file.name, "X-Repo-Commit": COMMIT})
+        self.begin(
+            200,
+            file.stat().st_size,
+            {"ETag": sha1(file.name.encode()).hexdigest(), "X-Repo-Commit": COMMIT},
+        )
         if self.command == "GET":
             with file.open("rb") as source:
                 shutil.copyfileobj(source, self.wfile)

@@ -1,0 +1,123 @@
+"""The names and attributes of spans. Nothing here holds a prompt or a reply, unless asked to."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from opentelemetry.trace import SpanKind
+
+from rejelly_nb.core.events import Event
+from rejelly_nb.core.jsonvalue import dumps
+from rejelly_nb.core.usage import NANO_PER_UNIT, UsageRecord, UsageStats
+from rejelly_nb.tracing.tree import Span
+
+Attributes = dict[str, Any]
+
+_OPERATIONS = {
+    "runWith": "invoke_workflow",
+    "agent": "invoke_agent",
+    "model:call": "chat",
+    "tool:call": "execute_tool",
+}
+# For each kind of span: attributes, and the keys of its data that they come from.
+_FROM_DATA = {
+    "runWith": {"gen_ai.workflow.name": "name", "rejelly.run_id": "run_id"},
+    "agent": {"gen_ai.agent.name": "name", "rejelly.path": "path"},
+    "model:call": {"gen_ai.request.model": "model", "rejelly.attempt": "attempt"},
+    "tool:call": {"gen_ai.tool.name": "name", "gen_ai.tool.call.id": "call_id"},
+}
+_PROVIDERS = {  # those that the conventions spell otherwise
+    "azure": "azure.ai.openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+_SETTINGS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
+_TOKENS = {
+    "gen_ai.usage.input_tokens": "prompt_tokens",
+    "gen_ai.usage.output_tokens": "completion_tokens",
+    "gen_ai.usage.cache_read.input_tokens": "cache_read_tokens",
+    "gen_ai.usage.cache_creation.input_tokens": "cache_write_tokens",
+    "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
+    "gen_ai.response.time_to_first_chunk": "ttft_s",
+    "rejelly.estimated": "estimated",
+}
+_POINT_KEYS_WITHOUT_TEXT = ("generation", "turn", "failure_type", "level")
+
+
+def name_of(span: Span) -> str:
+    operation = _OPERATIONS.get(span.kind)
+    return f"{operation} {span.name}" if operation else span.name
+
+
+def kind_of(span: Span) -> SpanKind:
+    remote = span.kind == "model:call" and span.data["provider"] not in ("local", "mock")
+    return SpanKind.CLIENT if remote else SpanKind.INTERNAL
+
+
+def at_start(span: Span) -> Attributes:
+    """What a sampler may decide on."""
+    found = {name: span.data.get(key) for name, key in _FROM_DATA.get(span.kind, {}).items()}
+    found |= {"gen_ai.operation.name": _OPERATIONS.get(span.kind), "rejelly.kind": span.kind}
+    if span.kind == "model:call":
+        provider = span.data["provider"]
+        found["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
+    return encode(span.attributes | found)
+
+
+def at_end(span: Span) -> Attributes:
+    records = [cast(UsageRecord, e.data) for e in span.events if e.type == "budget:update"]
+    found: Attributes = {"rejelly.status": span.status, "rejelly.reused": span.data.get("reused")}
+    if span.failed:
+        found["error.type"] = span.data["error"]["type"]
+    if records:
+        found |= _costs(UsageStats(records))
+    if span.kind == "model:call" and records:
+        tokens = {name: records[0].get(key) for name, key in _TOKENS.items()}
+        found = records[0]["attributes"] | found | tokens | _exchange(span)
+    return encode(span.attributes | found)
+
+
+def _costs(usage: UsageStats) -> Attributes:
+    """Of this span alone, so that a sum over spans counts nothing twice. Unknown is left out."""
+    units = {unit: amount for unit, amount in usage.costs.items() if unit not in NANO_PER_UNIT}
+    return {
+        "rejelly.cost_usd": usage.cost_usd,
+        "rejelly.saved_usd": usage.saved_usd or None,
+        **{f"rejelly.cost_{unit}": amount for unit, amount in units.items()},
+    }
+
+
+def _exchange(call: Span) -> Attributes:
+    """What the turn around a model call knows of it."""
+    if (turn := call.parent) is None:
+        return {}
+    settings, reason = turn.setup.get("settings", {}), turn.data.get("finish_reason")
+    return {
+        **{f"gen_ai.request.{name}": settings.get(name) for name in _SETTINGS},
+        "gen_ai.output.type": "json" if turn.setup.get("schema") else "text",
+        "gen_ai.response.finish_reasons": [reason] if reason else None,
+    }
+
+
+def of_point(event: Event, content: bool) -> Attributes:
+    data = event.data
+    return encode({key: data[key] for key in data if content or key in _POINT_KEYS_WITHOUT_TEXT})
+
+
+def encode(values: Mapping[str, Any]) -> Attributes:
+    """Every backend takes scalars, and lists of one scalar type. Other values become JSON."""
+    return {
+        key: value if _is_scalar(value) or _is_array(value) else dumps(value).decode()
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63)
+
+
+def _is_array(value: object) -> bool:
+    return (
+        isinstance(value, list) and len(set(map(type, value))) <= 1 and all(map(_is_scalar, value))
+    )
