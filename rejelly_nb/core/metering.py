@@ -1,6 +1,6 @@
 """What a model call may use before it is sent, and what it did use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ from rejelly_nb.core.jsonvalue import dumps
 from rejelly_nb.core.messages import Message
 from rejelly_nb.core.model import ModelAdapter, StreamOptions, Usage, model_name
 from rejelly_nb.core.usage import Costs, UsageRecord, nano_usd
+from rejelly_nb.errors import ModelConfigError
 
 DEFAULT_BOUND = 16_384
 LEAST_BOUND = 16  # the Responses API refuses less
@@ -39,17 +40,36 @@ def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bo
     return tokens + len(dumps(pieces)) // (1 if worst else _CHARS_PER_TOKEN)
 
 
-def estimate_usage(messages: Sequence[Message], options: StreamOptions, chars: int) -> Usage:
+def estimate_output(options: StreamOptions, chars: int) -> int:
     written = -(-chars // _CHARS_PER_TOKEN)
-    return Usage(
-        prompt_tokens(messages, options, worst=False), min(written, options.max_tokens or written)
-    )
+    return min(written, options.max_tokens or written)
+
+
+def estimate_usage(messages: Sequence[Message], options: StreamOptions, chars: int) -> Usage:
+    return Usage(prompt_tokens(messages, options, worst=False), estimate_output(options, chars))
+
+
+def is_costs(costs: object) -> bool:
+    """Whether these are whole amounts, 0 or more, in units that can't be taken for dollars."""
+    if not isinstance(costs, dict | Mapping):
+        return False
+    for unit, amount in costs.items():
+        if type(amount) is not int or amount < 0 or str(unit).lower() == "usd":
+            return False
+    return True
 
 
 def cost_of(model: ModelAdapter, usage: Usage) -> Costs | None:
     calculate = getattr(model, "calculate_cost", None)
     costs = calculate(usage) if calculate else None
-    return None if costs is None else dict(costs)
+    if costs is None:
+        return None
+    if not is_costs(costs):  # dollars in another form would pass every cap unseen
+        raise ModelConfigError(
+            f"calculate_cost of {model_name(model)} returned {costs!r:.60}. Return None, or whole "
+            "numbers per unit: $0.005 is {'nano_usd': 5_000_000}."
+        )
+    return dict(costs)
 
 
 def fill_record(record: UsageRecord, model: ModelAdapter, usage: Usage, turn: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from rejelly_nb.core.host import host
 from rejelly_nb.core.messages import Message
 from rejelly_nb.core.metering import (
     cost_of,
+    estimate_output,
     estimate_usage,
     fill_record,
     highest_bound,
@@ -61,7 +63,8 @@ class ModelCall:
                 f"{model_name(self.model)} was called while real models are forbidden. "
                 "Use a MockModel."
             )
-        attempt, failures, cut_at = 0, 0, None
+        attempt, cut_at = 0, None
+        failures: Counter[type] | None = None  # by kind, so that one can't use up another's retries
         while True:
             attempt += 1
             self.context.check_alive()
@@ -77,9 +80,11 @@ class ModelCall:
                 assert claim
                 cut_at, wait = claim.output_tokens, 0.0
             except ModelError as error:
-                if failures >= error.retries:
+                failures = failures or Counter()
+                if failures[type(error)] >= error.retries:
                     raise
-                wait, failures = _wait_after(error, failures), failures + 1
+                wait = _wait_after(error, failures[type(error)])
+                failures[type(error)] += 1
             finally:
                 if claim:
                     claim.release()
@@ -100,6 +105,8 @@ class ModelCall:
                 self._check(reply, options)
             except BaseException as error:
                 span.result["partial"] = reply.message()
+                if isinstance(error, ModelError) and error.status:
+                    reply.notes["http_status"] = error.status
                 record = self._book(reply, options, error)
                 if self.stream and isinstance(error, Exception):
                     self.stream.fail(error)
@@ -128,7 +135,7 @@ class ModelCall:
     def _check(self, reply: Reply, options: StreamOptions) -> None:
         finish = reply.finish
         if finish and finish.reason == "length":
-            raise self._truncated(reply.usage, options)
+            raise self._truncated(reply, options)
         if finish and finish.reason in ("refusal", "content_filter"):
             reason = finish.detail or "a content filter stopped the reply"
             raise RefusalError(f"{model_name(self.model)} gave no answer: {reason}")
@@ -141,11 +148,12 @@ class ModelCall:
                     "or use a server that enforces it."
                 )
 
-    def _truncated(self, usage: Usage | None, options: StreamOptions) -> OutputTruncatedError:
+    def _truncated(self, reply: Reply, options: StreamOptions) -> OutputTruncatedError:
         bound, highest = options.max_tokens, highest_bound(self.model, options)
         # A reply that stopped far short of our bound ran into something else: the context window.
-        reached = usage is None or bound is None or usage.completion_tokens * 2 > bound
-        if bound and reached and (highest is None or bound < highest):
+        # With neither a count nor any text, hidden reasoning took the whole bound.
+        written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
+        if bound and written and written * 2 > bound and (highest is None or bound < highest):
             return _CutByCapError(
                 f"The reply needs more than the {bound:,} tokens reserved for it."
             )
@@ -164,7 +172,8 @@ class ModelCall:
         if usage is None and _may_be_billed(reply, error):
             usage, record["estimated"] = estimate_usage(self.messages, options, reply.chars), True
         elif usage and error and not reply.finish:  # a running total, from before the break
-            record["estimated"] = True
+            written = max(usage.completion_tokens, estimate_output(options, reply.chars))
+            usage, record["estimated"] = replace(usage, completion_tokens=written), True
         fill_record(record, self.model, usage or Usage(), self.turn)
         record["status"] = status_of(error)
         if (sent_at := reply.sent_at) is not None:

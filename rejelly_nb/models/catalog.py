@@ -26,6 +26,8 @@ def list_price(
     catalog: str, model: str, prompt_tokens: int = 0, service_tier: str | None = None
 ) -> Price | None:
     """Today's rates for a prompt of this size, or None if the model is not listed."""
+    if catalog == "openrouter" and model.endswith(":free"):
+        return Price(0, 0)
     # Some prices change by the hour, so a look-up is kept for a minute only.
     for tier in _tiers(catalog, model, service_tier, int(time()) // 60):
         if prompt_tokens > tier.above:
@@ -35,6 +37,7 @@ def list_price(
 
 @lru_cache(maxsize=256)
 def _tiers(catalog: str, model: str, service_tier: str | None, minute: int) -> list[_Tier]:
+    model = model.removeprefix("models/")  # as Gemini lists its own
     try:
         _, info = data_snapshot.get_snapshot().find_provider_model(model, None, catalog, None)
     except LookupError:
@@ -43,7 +46,7 @@ def _tiers(catalog: str, model: str, service_tier: str | None, minute: int) -> l
     prices = info.get_prices(datetime.fromtimestamp(minute * 60, UTC), context)
     rates = [getattr(prices, name) for name in _RATES]
     if None in rates[:2] or any(getattr(prices, name) for name in _OTHER_CHARGES):
-        return [_Tier(-1, Price(0, 0))] if model.endswith(":free") else []
+        return []
     tiered = [rate for rate in rates if isinstance(rate, TieredPrices)]
     starts = sorted({-1, *(tier.start for rate in tiered for tier in rate.tiers)}, reverse=True)
     return [_Tier(start, Price(*(_rate(rate, start) for rate in rates))) for start in starts]
@@ -52,4 +55,4 @@ def _tiers(catalog: str, model: str, service_tier: str | None, minute: int) -> l
 def _rate(rate: Any, above: int) -> Any:
     if isinstance(rate, TieredPrices):
         rate = [rate.base, *(tier.price for tier in rate.tiers if tier.start <= above)][-1]
-    return None if rate is None else float(rate)
+    return rate

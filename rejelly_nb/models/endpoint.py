@@ -1,10 +1,11 @@
 """Where a model's requests go, and with which key."""
 
 import os
+from base64 import b64encode
 from dataclasses import dataclass, field
 from functools import lru_cache
 from ipaddress import ip_address
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from rejelly_nb.core.secrets import register_secret
 from rejelly_nb.errors import ApiKeyError, ModelConfigError
@@ -30,10 +31,11 @@ class Endpoint:
     key_variable: str | None
     needs_key: bool
     own_server: bool
-    parts: SplitResult = field(repr=False)
+    query: str = field(repr=False)
+    login: str = field(repr=False)
 
     def url_of(self, path: str) -> str:
-        return self.parts._replace(path=self.parts.path + path).geturl()
+        return self.url + path + self.query
 
     def key(self, given: str | None) -> str:
         """The key to send, which may be none."""
@@ -52,6 +54,15 @@ class Endpoint:
             )
         register_secret(key)
         return key
+
+    def headers(self, key: str) -> dict[str, str]:
+        headers = {}
+        if key or self.login:
+            headers["authorization"] = f"Bearer {key}" if key else f"Basic {self.login}"
+        for name, variable in self.preset.header_variables if self.key_variable else ():
+            if value := os.environ.get(variable, "").strip():
+                headers[name] = value
+        return headers
 
 
 def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
@@ -73,7 +84,7 @@ def _endpoint(provider: str, url: str, from_user: bool) -> Endpoint:
     preset = PRESETS.get(provider, _NO_PRESET)
     parts = _parse(url.strip(), preset)
     register_secret(parts.password or "")
-    host, address = parts.hostname or "", parts.netloc.rpartition("@")[2]
+    host, (login, _, address) = parts.hostname or "", parts.netloc.rpartition("@")
     # Every kind of server stands in for OpenAI, so there the name alone says little.
     stand_in = provider == "openai" and not f".{host}".endswith(".api.openai.com")
     return Endpoint(
@@ -85,7 +96,8 @@ def _endpoint(provider: str, url: str, from_user: bool) -> Endpoint:
         key_variable=None if from_user else preset.key_variable,
         needs_key=not (from_user or stand_in or preset.self_hosted),
         own_server=preset.self_hosted and _is_private(host),
-        parts=parts,
+        query=parts.query and f"?{parts.query}",
+        login=b64encode(unquote_to_bytes(login)).decode(),
     )
 
 
@@ -105,7 +117,7 @@ def _parse(url: str, preset: Preset) -> SplitResult:
             "Write it as 'http://localhost:8000/v1'."
         )
     path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
-    return parts._replace(path=path or preset.path, fragment="")
+    return parts._replace(path=path or preset.path)
 
 
 def _is_private(host: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from rejelly_nb.core.jsonvalue import copy_json, dumps
 from rejelly_nb.core.messages import Message
-from rejelly_nb.core.model import ModelEvent, Note, StreamOptions, Usage, model_name
+from rejelly_nb.core.model import ModelEvent, Note, Queued, StreamOptions, Usage, model_name
 from rejelly_nb.core.secrets import is_secret_name, register_secret
 from rejelly_nb.core.usage import Costs, usd_to_nano
 from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
@@ -141,11 +141,13 @@ class OpenAIModel:
         endpoint, request = terms.endpoint, self._request(terms, messages, options)
         path, make_body, make_reader = _APIS[self._api or endpoint.dialect.api]
         key, reader = endpoint.key(self._api_key), make_reader(request)
-        headers = {"authorization": f"Bearer {key}", **self._headers} if key else self._headers
+        headers = endpoint.headers(key) | self._headers
         if request.schema_mode:
             yield Note({"schema_mode": request.schema_mode})
+        post, failure = _load("rejelly_nb.models.transport").post, None
+        yield Queued(False)  # the clock starts here, so that no call is timed with that import
         try:
-            response = await _load("rejelly_nb.models.transport").post(
+            response = await post(
                 endpoint.url_of(path), headers, dumps(make_body(request)), self.timeout
             )
             terms.reached, batches = True, read_reply(response, reader, self.timeout)
@@ -159,8 +161,6 @@ class OpenAIModel:
                 await response.close()
         except (ServerFault, BrokenConnection) as fault:
             failure = self._explain(fault, terms, request, key)
-        else:
-            failure = None
         for event in reader.drain() if failure else reader.close():
             yield event
         if usage := reader.counted():
@@ -185,14 +185,19 @@ class OpenAIModel:
             if not fault.sent and not terms.reached:  # more likely a wrong URL than an outage
                 retries = min(retries, _RETRIES_IF_NEVER_REACHED)
             return fault.to_error(name, terms.endpoint, self.timeout, retries)
-        if fault.status in (400, 422) and (change := terms.concede(request, fault.message)):
+        error = fault.to_error(name, terms.endpoint, key, retries)
+        if fault.status not in (400, 422) or isinstance(error, ModelConfigError):
+            return error
+        if change := terms.concede(request, fault.message):
             return RequestAdjustedError(
                 f"{name} refused the request, which is sent again {change}: {fault.message:.300}",
                 status=fault.status,
                 retries=_MAX_ADJUSTMENTS,
                 retry_after=0,
             )
-        return fault.to_error(name, terms.endpoint, key, retries)
+        if type(error) is ModelError:  # no concession helped, so we may have misread the server
+            self._terms.pop(terms.endpoint.url, None)
+        return error
 
 
 def _identify(name: str, provider: str | None, base_url: str | None) -> tuple[str, str]:

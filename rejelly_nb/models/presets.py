@@ -33,6 +33,7 @@ class Preset:
     url_variable: str | None = None
     path: str = ""
     self_hosted: bool = False
+    header_variables: tuple[tuple[str, str], ...] = ()  # these go wherever its key does
 
 
 _OPENAI_LIMIT = "max_completion_tokens"
@@ -48,6 +49,10 @@ PRESETS = {
         "openai",
         Dialect("responses", _OPENAI_LIMIT, schema_with_tools=True, shows_schema=True),
         url_variable="OPENAI_BASE_URL",
+        header_variables=(
+            ("openai-organization", "OPENAI_ORG_ID"),
+            ("openai-project", "OPENAI_PROJECT_ID"),
+        ),
     ),
     "azure": Preset(
         None,

@@ -1,9 +1,13 @@
 """Prices that the user states."""
 
+import math
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
 
 from rejelly_nb.core.model import Usage
 from rejelly_nb.core.usage import Costs
+from rejelly_nb.errors import ModelConfigError
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,17 @@ class Price:
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("input", "output", "cache_read", "cache_write"):
+            if (rate := getattr(self, name)) is None and name.startswith("cache"):
+                continue
+            is_number = isinstance(rate, Real | Decimal) and not isinstance(rate, bool)
+            if not is_number or not 0 <= float(rate) < math.inf:
+                raise ModelConfigError(
+                    f"A price is dollars per million tokens, 0 or more, not {name}={rate!r}."
+                )
+            object.__setattr__(self, name, float(rate))
 
     def cost(self, usage: Usage) -> Costs:
         read, written = usage.cache_read_tokens, usage.cache_write_tokens

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic_core import from_json
 
@@ -115,7 +115,7 @@ def _count(counts: Any, *names: str) -> int:
     return 0
 
 
-def _is_amount(value: Any) -> Any:
+def _is_amount(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and 0 <= value < 1e12
 
 

@@ -23,7 +23,7 @@ _OTHER_LIMIT_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tok
 _OPTIONAL_FIELDS = {
     "stream_options": re.compile("stream_options|include_usage"),
     "include": re.compile(r"encrypted.content is not supported|\(include\)", re.IGNORECASE),
-    "reasoning_content": re.compile("reasoning_content(?!.*(must be passed|missing))"),
+    "reasoning_content": re.compile("reasoning_content"),
 }
 _FORMAT_REFUSED = re.compile(
     r"response.?format|text\.format|output.(format|config)|json.(mode|object)|grammar|structured"

@@ -1,4 +1,4 @@
-"""The Responses API, used without state: all that the model needs again goes back with the input."""
+"""The Responses API, without state: what the model needs again goes back with the input."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -167,6 +167,8 @@ class ResponsesReader(Reader):
         if status == "incomplete":
             reason = (response.get("incomplete_details") or {}).get("reason")
             self.finish = "content_filter" if reason == "content_filter" else "length"
+        elif (usage := self.counted()) and usage.completion_tokens == self.request.limit:
+            self.finish = "length"  # Ollama calls a reply that it cut "completed"
 
     def keepsakes(self) -> dict[str, Any]:
         return self._kept

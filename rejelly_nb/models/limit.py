@@ -1,0 +1,193 @@
+"""Pacing a model: requests and tokens a minute, and calls at once."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from time import time
+
+from limits import RateLimitItem, RateLimitItemPerSecond
+
+from rejelly_nb.core.metering import own_limit, prompt_tokens
+from rejelly_nb.core.model import (
+    ModelContext,
+    ModelEvent,
+    ModelMiddleware,
+    Queued,
+    Usage,
+    model_name,
+)
+from rejelly_nb.errors import ModelConfigError, RateLimitError
+from rejelly_nb.models.limit_store import LEASE_SECONDS, open_store
+
+WINDOW_SECONDS = 60
+_POLL_SECONDS = 0.05  # for a slot that another process holds
+_MAX_TOKEN_UNITS = 5_000  # a moving window keeps one entry per unit, so tokens count in bundles
+
+
+def with_limit(
+    *,
+    rpm: int | None = None,
+    tpm: int | None = None,
+    concurrency: int | None = None,
+    store: str | None = None,
+    wait: bool = True,
+    name: str | None = None,
+) -> ModelMiddleware:
+    """Keep a model under a rate. A call waits its turn, or with `wait=False` raises RateLimitError.
+
+    augment_model("openai:gpt-5-mini", [with_limit(rpm=500, tpm=200_000, concurrency=20)])
+
+    Equal limits on one model, or under one `name`, are one limit: in this process, or in every
+    process whose `store` is the same Redis URL.
+    """
+    limits = {"rpm": rpm, "tpm": tpm, "concurrency": concurrency}
+    if all(limit is None for limit in limits.values()):
+        raise ModelConfigError("with_limit needs rpm, tpm or concurrency.")
+    for label, limit in limits.items():
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ModelConfigError(f"{label} must be a whole number above 0, not {limit!r}.")
+    open_store(store)
+    return _Limit(rpm, tpm, concurrency, wait, name, store)
+
+
+@dataclass(frozen=True, slots=True)
+class _Limit:
+    """Holds no state, so that a copy on a Dask worker counts with the others there."""
+
+    rpm: int | None
+    tpm: int | None
+    concurrency: int | None
+    wait: bool
+    name: str | None
+    store: str | None = field(repr=False)
+
+    async def __call__(
+        self, ctx: ModelContext, next: Callable[[], AsyncIterator[ModelEvent]]
+    ) -> AsyncIterator[ModelEvent]:
+        gate, holder = _gate(self, self.name or model_name(ctx.model)), os.urandom(8).hex()
+        usage = renewal = None
+        yield Queued(True)
+        try:
+            expected = await gate.enter(holder, ctx)
+            if self.store and self.concurrency:
+                renewal = asyncio.create_task(gate.keep_slot(holder))
+            yield Queued(False)
+            async for event in next():
+                if type(event) is Usage:
+                    usage = event
+                yield event
+        finally:
+            if renewal:
+                renewal.cancel()
+            gate.leave(holder)
+            if usage:
+                gate.settle(usage, expected)
+
+
+class _Gate:
+    """One limit on one model. Calls stand in line, and only the first asks the store."""
+
+    def __init__(self, limit: _Limit, name: str) -> None:
+        self._limit, self._name, self._store = limit, name, open_store(limit.store)
+        self._slots = f"slots/{name}/{limit.concurrency}"
+        self._unit = -(-(limit.tpm or 1) // _MAX_TOKEN_UNITS)
+        self._owed = 0  # tokens used beyond those counted; below 0, the rest of a bundle
+        self._usual_output = 0
+        self._lines: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
+        self._wakers: set[Callable[[], object]] = set()
+
+    async def enter(self, holder: str, ctx: ModelContext) -> int:
+        """Wait for room. Returns the tokens that were counted for the call."""
+        async with self._line():
+            while self._limit.concurrency and not await self._take_slot(holder):
+                self._check_patience(f"{self._limit.concurrency:,} calls at once")
+                await self._wait_for_slot()
+            tokens = self._expect(ctx)
+            while full := await self._store.run(self._take_rates, tokens):
+                self._check_patience(full[0])
+                await asyncio.sleep(min(full[1], LEASE_SECONDS / 3))
+                await self._take_slot(holder)
+            return tokens
+
+    def _line(self) -> asyncio.Lock:
+        if (loop := asyncio.get_running_loop()) not in self._lines:
+            for closed in [other for other in list(self._lines) if other.is_closed()]:
+                self._lines.pop(closed, None)
+            self._lines[loop] = asyncio.Lock()
+        return self._lines[loop]
+
+    def _check_patience(self, limit: str) -> None:
+        if not self._limit.wait:
+            raise RateLimitError(
+                f"{self._name} is at its limit of {limit}. Try again later, or pass wait=True."
+            )
+
+    async def _take_slot(self, holder: str) -> bool:
+        size = self._limit.concurrency
+        return not size or await self._store.run(self._store.take_slot, self._slots, holder, size)
+
+    async def _wait_for_slot(self) -> None:
+        freed = asyncio.Event()
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, freed.set)
+        self._wakers.add(wake)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await freed.wait()
+        finally:
+            self._wakers.discard(wake)
+
+    async def keep_slot(self, holder: str) -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 3)
+            with suppress(ModelConfigError):  # the call itself needs no Redis
+                await self._take_slot(holder)
+
+    def leave(self, holder: str) -> None:
+        if self._limit.concurrency:
+            self._store.free_slot(self._slots, holder)
+            for wake in list(self._wakers):
+                wake()
+
+    def _expect(self, ctx: ModelContext) -> int:
+        if not (tpm := self._limit.tpm):
+            return 0
+        prompt = prompt_tokens(ctx.messages, ctx.options, worst=False)
+        if prompt > tpm:
+            raise RateLimitError(
+                f"A prompt of about {prompt:,} tokens can never pass tpm={tpm:,}. "
+                "Shorten it, or raise the limit."
+            )
+        return min(tpm, prompt + (own_limit(ctx.model, ctx.options) or self._usual_output))
+
+    def settle(self, usage: Usage, expected: int) -> None:
+        if self._limit.tpm:
+            self._owed += max(0, usage.total_tokens - expected)
+            self._usual_output = usage.completion_tokens
+
+    def _take_rates(self, tokens: int) -> tuple[str, float] | None:
+        """Count the call, or return the limit in its way and the seconds until that eases."""
+        rates, wanted, units = self._store.rates, [], 0
+        if rpm := self._limit.rpm:
+            wanted.append((_window(rpm, "requests"), 1, f"{rpm:,} requests a minute"))
+        if tpm := self._limit.tpm:
+            window = _window(tpm // self._unit, "tokens")
+            if units := min(-(-(tokens + self._owed) // self._unit), window.amount):
+                wanted.append((window, units, f"{tpm:,} tokens a minute"))
+        for attempt in (rates.test, rates.hit):  # neither is spent while the other is full
+            for window, cost, label in wanted:
+                if not attempt(window, self._name, cost=cost):
+                    eases_at = rates.get_window_stats(window, self._name).reset_time
+                    return label, max(eases_at - time(), 0.005)
+        self._owed += tokens - units * self._unit
+        return None
+
+
+def _window(amount: int, what: str) -> RateLimitItem:
+    return RateLimitItemPerSecond(amount, WINDOW_SECONDS, namespace=what)
+
+
+_gate = cache(_Gate)

@@ -1,0 +1,87 @@
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from shutil import copyfile, rmtree
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.openai_server import server  # noqa: F401
+from tests.support.programs import free_port, require_program
+
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELFILE = '''\
+PARAMETER stop <|im_end|>
+PARAMETER num_thread 1
+TEMPLATE """{{- if or .System .Tools }}<|im_start|>system
+{{ .System }}{{ if .Tools }}
+Tools: {{ range .Tools }}{{ .Function.Name }} {{ end }}{{ end }}<|im_end|>
+{{ end }}
+{{- range .Messages }}{{ if ne .Role "system" }}<|im_start|>
+{{- if eq .Role "tool" }}user{{ else }}{{ .Role }}{{ end }}
+{{ .Content }}{{ if .ToolCalls }}{{ range .ToolCalls -}}
+{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
+{{- end }}{{ end }}<|im_end|>
+{{ end }}{{ end }}<|im_start|>assistant
+"""'''
+
+
+@pytest.fixture(params=["chat", "responses"])
+def api(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_server_from_the_environment(monkeypatch):
+    for name in ("OLLAMA_HOST", "VLLM_BASE_URL", "AZURE_OPENAI_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@contextmanager
+def listening(command, port, folder, env=None):
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 60
+        while not accepts(port):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+        yield
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    port = free_port()
+    command = [require_program("redis-server"), "--bind", "127.0.0.1", "--port", str(port)]
+    with listening([*command, "--save", ""], port, tmp_path_factory.mktemp("redis")):
+        yield f"redis://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="session")
+def ollama_url(tmp_path_factory):
+    """A real Ollama that serves SmolLM2 as `smol`."""
+    ollama, port, home = require_program("ollama"), free_port(), tmp_path_factory.mktemp("ollama")
+    weights = home / "weights"
+    weights.mkdir()
+    patterns = {"allow_patterns": ["*.safetensors", "*.json"], "ignore_patterns": ["*/*"]}
+    for entry in os.scandir(snapshot_download(REPO, **patterns)):
+        if entry.name.endswith((".safetensors", ".json")):
+            copyfile(entry, weights / entry.name)  # Ollama refuses links that leave the folder
+    (home / "Modelfile").write_text(f"FROM {weights}\n{MODELFILE}")
+    env = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(home)}
+    env = {**os.environ, **env, "OLLAMA_MODELS": str(home / "models")}
+    with listening([ollama, "serve"], port, home, env):
+        subprocess.run([ollama, "create", "smol"], cwd=home, env=env, check=True)
+        yield f"http://127.0.0.1:{port}/v1"
+    rmtree(home)
