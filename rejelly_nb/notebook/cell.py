@@ -43,7 +43,7 @@ class Cell:
         self.attended = _is_attended(shell)
         self._thread = threading.current_thread()
         self._outer = session.current
-        self._task = self._outer._task if self._outer else _own_task()
+        self._task: asyncio.Task[Any] | None = self._outer._task if self._outer else _own_task()
         self._stopped = self._closed = False
         self._lock = threading.RLock()  # a cell's threads may start runs too
         self._other_handler: Any = None

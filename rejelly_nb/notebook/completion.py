@@ -31,7 +31,6 @@ _AGENT_CELL = re.compile(r"(?:\s*#.*\n)*\s*%%agent\b.*\n")
 
 
 def make_matcher(session: NotebookSession) -> Any:
-    @context_matcher(identifier="rejelly_nb")
     def matcher(context: CompletionContext) -> SimpleMatcherResult:
         line, token = context.text_until_cursor, context.token
         magic = _MAGIC_LINE.match(line)
@@ -40,11 +39,11 @@ def make_matcher(session: NotebookSession) -> Any:
         if magic and magic[1] in _FLAGS:
             words, exclusive = _on_magic_line(session, magic[1], line, token)
         elif token and _AGENT_CELL.match(context.full_text):
-            words = rejelly_nb.__all__
+            words = dir(rejelly_nb)
         found = [SimpleCompletion(word, type="keyword") for word in words if word.startswith(token)]
         return {"completions": found, "suppress": exclusive and bool(found)}
 
-    return matcher
+    return context_matcher(identifier="rejelly_nb")(matcher)
 
 
 def _on_magic_line(

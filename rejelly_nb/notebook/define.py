@@ -2,7 +2,8 @@
 
 import ast
 import symtable
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,7 +19,7 @@ from rejelly_nb.notebook.header import LIMITS, Header, read_model
 from rejelly_nb.notebook.source import function_source, plain_python, prompt_body
 
 # What a body may use without importing it, and where each comes from.
-PROVIDED = dict.fromkeys(rejelly_nb.__all__, "rejelly_nb") | {
+PROVIDED = dict.fromkeys(dir(rejelly_nb), "rejelly_nb") | {
     "render_prompt": "rejelly_nb.templates"
 }
 
@@ -36,15 +37,12 @@ definitions: WeakKeyDictionary[Callable[..., Any], Definition] = WeakKeyDictiona
 
 
 def define_agent(shell: InteractiveShell, header: Header, body: str) -> Agent[..., Any]:
-    try:
+    with _syntax_errors(lines_above=header.above.count("\n") + 1):
         python = plain_python(body)
         if not ast.parse(python).body:
-            raise UsageError(
-                "%%agent: the cell has no code. Put the agent's Python below this line."
-            )
-    except SyntaxError as error:
-        raise _placed_in_cell(shell, error, header, body) from None
-    return _define(shell, header, header.name or "agent", python)
+            raise UsageError("%%agent: the cell has no code. Put the agent's Python below it.")
+    with _syntax_errors(lines_above=0):
+        return _define(shell, header, header.name or "agent", python)
 
 
 def define_prompt(shell: InteractiveShell, header: Header, template: str) -> Agent[..., Any]:
@@ -53,14 +51,14 @@ def define_prompt(shell: InteractiveShell, header: Header, template: str) -> Age
     return _define(shell, header, header.name or "prompt", prompt_body(header, template))
 
 
-def _placed_in_cell(
-    shell: InteractiveShell, error: SyntaxError, header: Header, body: str
-) -> SyntaxError:
-    lines_above = header.above.count("\n") + 1
-    error.filename = _register(shell, "\n" * lines_above + body)
-    error.lineno = (error.lineno or 1) + lines_above
-    error.end_lineno = error.end_lineno and error.end_lineno + lines_above
-    return error
+@contextmanager
+def _syntax_errors(lines_above: int) -> Iterator[None]:
+    """IPython would print the whole stack of the magic above a `SyntaxError`."""
+    try:
+        yield
+    except SyntaxError as error:
+        where = f"{type(error).__name__} in line {(error.lineno or 1) + lines_above}"
+        raise UsageError(f"{where}: {error.msg}: {(error.text or '').strip()}") from None
 
 
 def _register(shell: InteractiveShell, source: str) -> str:

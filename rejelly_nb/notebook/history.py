@@ -18,6 +18,7 @@ class Statement:
 
 def last_bindings(shell: InteractiveShell) -> dict[str, Statement]:
     bindings: dict[str, Statement] = {}
+    assert shell.history_manager
     for cell in shell.history_manager.input_hist_parsed:
         try:
             statements = ast.parse(cell).body

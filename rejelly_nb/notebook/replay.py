@@ -58,7 +58,7 @@ def _call_today(run: Run, namespace: dict[str, Any]) -> AgentCall:
             f"%replay: the stored trace does not hold the whole arguments of {name}. Call it under "
             "`async with run_with(snapshot=restore_snapshot(run)):` yourself."
         )
-    bound = inspect.BoundArguments(agent.signature, _typed(agent.signature, arguments))  # type: ignore[arg-type]
+    bound = inspect.BoundArguments(agent.signature, _typed(agent.signature, arguments))
     return AgentCall(agent, bound.args, bound.kwargs)
 
 

@@ -31,6 +31,7 @@ def render_traceback(error: BaseException) -> list[str]:
     if isinstance(error, asyncio.CancelledError):
         return [_STOPPED]
     shell = get_ipython()
+    assert shell
     formatter = shell.InteractiveTB
     frames = _user_frames(error.__traceback__)
     if isinstance(error, RejellyError):  # its message says all, and the last line shows where

@@ -7,6 +7,7 @@ from typing import Any
 
 from rejelly_nb import render
 from rejelly_nb.core.content import text_of
+from rejelly_nb.core.jsonvalue import dumps
 from rejelly_nb.core.reply import Reply
 from rejelly_nb.core.secrets import scrub
 from rejelly_nb.core.spans import RESERVED_PREFIX
@@ -27,16 +28,16 @@ class Block:
 
 
 def blocks_of(span: Span, detail: Detail) -> list[Block]:
-    own = {"generation": _generation, "turn": _turn, "tool:call": _tool}.get(span.kind, _nothing)
-    most = max(8, detail.chars // _CHARS_PER_BLOCK)
-    blocks = list(islice(own(span, detail), most + 1))
-    if len(blocks) > most:
-        blocks[-1], detail.left_out = Block("…", "The rest is left out.", "quiet"), True
-    return [*blocks, *_common(span, detail)]
+    own = {"generation": _generation, "turn": _turn}.get(span.kind, _call)
+    return [*own(span, detail), *_common(span, detail)]
 
 
-def _nothing(span: Span, detail: Detail) -> Iterator[Block]:
-    return iter(())
+def _bounded(blocks: Iterator[Block], detail: Detail) -> list[Block]:
+    most = max(6, detail.chars // _CHARS_PER_BLOCK)
+    shown = list(islice(blocks, most + 1))
+    if len(shown) > most:
+        shown[-1], detail.left_out = Block("…", "The rest is left out.", "quiet"), True
+    return shown
 
 
 def _value(label: str, value: Any, detail: Detail, tone: str = "") -> Block:
@@ -91,8 +92,10 @@ def _generation(span: Span, detail: Detail) -> Iterator[Block]:
         yield _value("scope", scope, detail)
     if prompts and (middleware := prompts[0].data.get("loop_middleware")):
         yield _value("middleware", middleware, detail)
-    for key, change in data.get("memory", {}).items():
-        yield _value("memory", f"{key}: {memory_change(change, detail.chars)}", detail)
+    if memory := data.get("memory"):
+        room = max(detail.chars // len(memory), 80)
+        lines = (f"{key}: {memory_change(change, room)}" for key, change in memory.items())
+        yield _value("memory", "\n".join(lines), detail)
     if data.get("outcome") == "reborn":
         yield _value("ended", f"reborn({keywords(reborn_changes(span))})", detail)
     elif agent and data.get("outcome") == "return" and "value" in agent.data:
@@ -118,10 +121,10 @@ def reborn_changes(generation: Span) -> dict[str, Any]:
 
 
 def _turn(span: Span, detail: Detail) -> Iterator[Block]:
-    """The outcome comes first, so that a long history can't push it out of a bounded view."""
+    yield from _bounded(_sent(span, detail), detail)
     calls = span.own("model:call")
     for call in calls:
-        if call.error:
+        if call.failed:
             yield _value(f"attempt {call.data['attempt']}", call.error, detail, "error")
     last = calls[-1] if calls else None
     live = last.live if last else None
@@ -130,13 +133,21 @@ def _turn(span: Span, detail: Detail) -> Iterator[Block]:
     if issues := rejection(span):
         yield _value("rejected", "\n".join(issues), detail, "warning")
     yield Block("model", _call_facts(span, last), "quiet")
-    if earlier := span.tree.spans.get(span.data.get("continues", "")):
-        yield Block("sent", f"All that {earlier.name} sent, and then:", "quiet")
-    for message in span.data.get("messages", ()):
+
+
+def _sent(turn: Span, detail: Detail) -> Iterator[Block]:
+    if earlier := turn.tree.spans.get(turn.data.get("continues", "")):
+        generation = next(above for above in earlier.lineage() if above.kind == "generation")
+        where = "" if generation in turn.lineage() else f" of {generation.name}"
+        more = ", and then:" if turn.data.get("messages") else "."
+        yield Block("sent", f"All that {earlier.name}{where} sent{more}", "quiet")
+    for message in turn.data.get("messages", ()):
         yield from _message(f"sent {message['role']}", message, detail)
-    for name, value in span.data.get("setup", {}).items():
+    setup = turn.setup if turn.data["turn"] == 1 else turn.data.get("setup", {})
+    for name, value in setup.items():
+        lines = [dumps(item).decode() for item in (value if name == "tools" else [value])]
         if value:
-            yield _value(f"sent {name.removeprefix('tool_')}", value, detail, "quiet")
+            yield _value(f"sent {name.removeprefix('tool_')}", "\n".join(lines), detail, "quiet")
 
 
 def streamed(reply: Reply) -> dict[str, Any]:
@@ -170,13 +181,13 @@ def _call_facts(turn: Span, call: Span | None) -> str:
     return " · ".join(filter(None, facts))
 
 
-def _tool(span: Span, detail: Detail) -> Iterator[Block]:
+def _call(span: Span, detail: Detail) -> Iterator[Block]:
     data = span.data
-    if "arguments" in data:
+    if data.get("arguments"):
         yield _value("arguments", data["arguments"], detail)
     if "content" in data and not span.error:
         yield _content("result", data["content"], detail)
-    elif "value" in data:
+    elif data.get("value") is not None:
         yield _value("result", data["value"], detail)
     if cut := data.get("cut_chars"):
         note = f"The model was not sent the last {counted(cut, 'character')}."

@@ -81,12 +81,12 @@ class Board:
             self._runs[run.id] = run
 
     def retire(self, run: Run) -> None:
-        """Note that a run ended. Of each status, the first and the latest few are kept."""
+        """Note that a run ended. Of each status, the latest few are kept."""
         with self._lock:
             ended = self._ended.setdefault(run.status, [])
             ended.append(run)
             if len(ended) > _KEPT_OF_EACH_STATUS:
-                old = ended.pop(_KEPT_OF_EACH_STATUS // 2)
+                old = ended.pop(0)
                 self._dropped[old.status] += 1
                 del self._runs[old.id]
 
@@ -121,7 +121,7 @@ class Board:
             _alerts(roots, statuses),
         )
         if count > len(roots):
-            view.rows.append(Row("", "gap", f"{count - len(roots):,} more runs", 0))
+            view.rows.insert(0, Row("", "gap", counted(count - len(roots), "other run"), 0))
             detail.left_out = True
         view.progress = next(filter(None, map(_progress, reversed(roots))), None)
         view.answer = _answer(roots[0], detail) if count == 1 else _streams(roots)

@@ -91,4 +91,4 @@ def _quantity(items: list[UsageItem]) -> str:
     units = {item.unit for item in items}
     if len(units) > 1 or units <= {None, "call"}:
         return _calls(items)
-    return one_line(f"{sum(item.quantity for item in items):,g} {units.pop()}", 30)
+    return one_line(f"{sum(item.quantity for item in items):,g} × {units.pop()}", 30)

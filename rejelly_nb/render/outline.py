@@ -10,6 +10,8 @@ _PLUMBING = ("promptAgent", "model:call", "tools:execute")
 _FOLDING = ("agent", "runWith")
 _SPANS_PER_ROW = 1.5  # roughly, as plumbing has no rows
 _LAST_FEW = 3
+_ROWS_OF_A_CALL = 3  # agent, generation, turn
+_ROWS_TO_A_FAILURE = 12
 
 
 @dataclass(slots=True)
@@ -55,18 +57,32 @@ def _share(nodes: list[Node], room: int, detail: Detail) -> list[Node]:
     if detail.only is not None:
         nodes = [node for node in nodes if any(span.id in detail.only for span in node.spans)]
     needs = [_need(node, detail) for node in nodes]
-    # When not all fits, a few rows with what is under them say more than many bare ones.
-    count = len(nodes) if sum(needs) <= room else min(len(nodes), max(room // 3, min(room, 6)))
-    chosen = sorted(range(len(nodes)), key=lambda index: _rank(nodes, index))[:count]
-    spare = room - count
-    by_need = sorted(chosen, key=lambda index: (_urgent(nodes[index]), needs[index]))
+    ranked = sorted(range(len(nodes)), key=lambda index: _rank(nodes, index))
+    chosen = ranked if sum(needs) <= room else _choose(nodes, needs, ranked, room)
+    spare = room - len(chosen)
+    by_need = sorted(chosen, key=lambda index: (not _urgent(nodes[index]), needs[index]))
     for done, index in enumerate(by_need):
-        fair = spare // (count - done)
-        given = min(needs[index] - 1, spare, max(fair, 6 * _urgent(nodes[index])))
+        node, fair = nodes[index], spare // (len(chosen) - done)
         if needs[index] > 1:
-            nodes[index].children = _share(_below(nodes[index].spans), given, detail)
-        spare -= _rows_in(nodes[index].children)
+            given = min(spare, max(fair, _least(node, needs[index]) - 1))
+            node.children = _share(_below(node.spans), given, detail)
+        spare -= _rows_in(node.children)
     return _with_gaps(nodes, set(chosen), detail)
+
+
+def _choose(nodes: list[Node], needs: list[int], ranked: list[int], room: int) -> list[int]:
+    """When not all fits, a few rows with what is under them say more than many bare ones."""
+    chosen = []
+    for index in ranked:
+        if room <= 0:
+            break
+        chosen.append(index)
+        room -= _least(nodes[index], needs[index])
+    return chosen
+
+
+def _least(node: Node, need: int) -> int:
+    return min(need, _ROWS_TO_A_FAILURE if _urgent(node) else _ROWS_OF_A_CALL)
 
 
 def _need(node: Node, detail: Detail) -> int:

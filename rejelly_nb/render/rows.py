@@ -81,7 +81,7 @@ def _hint(span: Span) -> str:
     data = span.data
     if span.status == "cancelled":
         return "stopped"
-    if span.error:
+    if span.error and not _inherits_error(span):
         return one_line(span.error, 200)
     match span.kind:
         case "agent" | "tool:call" if "arguments" in data:
@@ -91,6 +91,14 @@ def _hint(span: Span) -> str:
         case "turn":
             return _turn_hint(span)
     return keywords(users_attributes(span))
+
+
+def _inherits_error(span: Span) -> bool:
+    """Whether a row below says the same. A tool call always says why it failed."""
+    if span.kind == "tool:call":
+        return False
+    below = (row for kind in ("generation", "turn", "agent") for row in span.own(kind))
+    return any(row.error == span.error for row in below)
 
 
 def _result(span: Span) -> str:

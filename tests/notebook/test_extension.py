@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ STATE = """(lambda s: [
 
 def test_loading_is_light_and_unloading_leaves_nothing(tmp_path):
     with start_kernel(tmp_path) as kernel:
+        kernel.run("%unload_ext nothing")  # IPython loads its own magics on first use
         before = kernel.eval(STATE)
         kernel.run("%load_ext rejelly_nb")
         loaded = kernel.eval(STATE)
@@ -34,7 +36,7 @@ def test_loading_is_light_and_unloading_leaves_nothing(tmp_path):
 def test_every_magic_has_help_with_an_example(kernel):
     for magic in MAGICS:
         [page] = kernel.run(f"{magic}?").reply["payload"]
-        assert f"    {magic} " in page["data"]["text/plain"], magic
+        assert re.search(rf"^ *(\w+ = )?{magic} ", page["data"]["text/plain"], re.MULTILINE), magic
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_inside_a_body_the_scope_magic_acts_on_that_agent(kernel):
 
 def test_secrets_are_masked_in_views_listings_and_the_store(kernel):
     kernel.run("%equip_scope api_key='sk-' + 'live-4f9a8b7c6d'")
-    leaky = "%%agent --out _\nequip_instruction('Use ' + expect_scope()['api_key'])\nawait prompt_agent()"
+    leaky = "%%prompt --out _\nUse {{ api_key }}"
     shown = str(kernel.run(leaky).messages) + kernel.run("%equip_scope").stdout
     stored = b"".join(path.read_bytes() for path in (kernel.folder / ".rejelly").iterdir())
     assert "Use ••••••" in shown and "4f9a8b7c6d" not in shown and b"4f9a8b7c6d" not in stored

@@ -16,7 +16,7 @@ class SessionMagics(Magics):
 
     def __init__(self, session: NotebookSession) -> None:
         super().__init__(session.shell)
-        session.shell.configurables.remove(self)  # `%config` lists Rejelly alone
+        session.shell.configurables.pop()  # itself, as `%config` should list Rejelly alone
         self.session = session
 
     def find_run(self, magic: str, text: str | None) -> Run:
