@@ -16,7 +16,7 @@ MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
 MAX_TOOL_RESULT_CHARS = 200_000
 _MAX_RESULT_CELLS = 1_000_000  # converting more would hold up the event loop for seconds
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 mimetypes.types_map.setdefault(".webp", "image/webp")
 
@@ -110,7 +110,7 @@ def _from_file(path: Path) -> Part:
     media_type = mimetypes.types_map.get(path.suffix.lower(), "")
     if media_type.startswith("video/"):
         return _from_dict({"type": "video"})
-    if media_type not in _IMAGE_TYPES:
+    if media_type not in IMAGE_TYPES:
         raise InvalidContentError(
             f"{path} is not a PNG, JPEG, GIF or WebP image. To send its text, pass .read_text()."
         )

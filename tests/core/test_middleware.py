@@ -72,7 +72,7 @@ async def test_a_retried_agent_starts_from_the_same_draft(agent, model):
 
 
 async def test_timeout_stops_a_tool_or_an_agent():
-    with pytest.raises(errors.CallTimeoutError, match="forever took more than 0.01 s"):
+    with pytest.raises(errors.CallTimeoutError, match=r"forever took more than 0\.01 s"):
         await call_tool(augment_tool(forever, [timeout(0.01)]))
     with pytest.raises(errors.CallTimeoutError):
         await augment_agent(create_agent(forever), [retry(1, delay=0), timeout(0.01)])()

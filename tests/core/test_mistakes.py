@@ -70,7 +70,7 @@ async def yields():
     ],
 )
 async def test_a_hook_outside_an_agent_says_where_it_may_be_used(hook):
-    with pytest.raises(errors.OutsideAgentError, match="%%agent cell.*@create_agent"):
+    with pytest.raises(errors.OutsideAgentError, match=r"%%agent cell.*@create_agent"):
         await hook()
 
 

@@ -1,7 +1,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from rejelly_nb.core.chain import check_function, settle
 from rejelly_nb.core.context import in_agent
@@ -17,9 +17,13 @@ class _Memo:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
+@overload
 async def equip_memo(
-    key: str, factory: Callable[[], Awaitable[T] | T], deps: Sequence[Any] = ()
-) -> T:
+    key: str, factory: Callable[[], Awaitable[T]], deps: Sequence[Any] = ()
+) -> T: ...
+@overload
+async def equip_memo(key: str, factory: Callable[[], T], deps: Sequence[Any] = ()) -> T: ...
+async def equip_memo(key: str, factory: Callable[[], Any], deps: Sequence[Any] = ()) -> Any:
     """Compute a JSON value once, and again only when `deps` differ by deep value.
 
     profile = await equip_memo("profile", lambda: fetch(user_id), [user_id])
@@ -32,5 +36,4 @@ async def equip_memo(
         if not same_json(memo.deps, wanted):
             memo.value = copy_json(await settle(factory()), f"memo[{key!r}]")
             memo.deps = wanted
-        value: T = copy_json(memo.value)
-        return value
+        return copy_json(memo.value)

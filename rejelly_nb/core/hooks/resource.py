@@ -117,7 +117,16 @@ def _same(a: Any, b: Any) -> bool:
 @overload
 async def equip_resource(
     key: str,
-    create: Callable[[], Awaitable[T] | T],
+    create: Callable[[], Awaitable[T]],
+    destroy: Callable[[T], object] | None = None,
+    deps: Sequence[Any] = (),
+    expose: bool = False,
+    enter: Literal[False] = False,
+) -> T: ...
+@overload
+async def equip_resource(
+    key: str,
+    create: Callable[[], T],
     destroy: Callable[[T], object] | None = None,
     deps: Sequence[Any] = (),
     expose: bool = False,

@@ -5,7 +5,7 @@ from typing import Any
 
 from mcp import types
 
-from rejelly_nb.core.content import _IMAGE_TYPES, Part, ToolContent, image_part, text_of, to_part
+from rejelly_nb.core.content import IMAGE_TYPES, Part, ToolContent, image_part, text_of, to_part
 from rejelly_nb.core.jsonvalue import dumps
 from rejelly_nb.errors import ExternalToolError
 
@@ -26,7 +26,7 @@ def part_of(block: Block) -> Part:
 
 
 def _binary(data: str, media_type: str | None) -> Part:
-    if media_type in _IMAGE_TYPES:
+    if media_type in IMAGE_TYPES:
         return image_part(b64decode(data), media_type)
     return to_part(f"[Left out: {media_type or 'binary'} data, which a model can't be sent.]")
 
