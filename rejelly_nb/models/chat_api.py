@@ -22,8 +22,9 @@ _GROWING_DETAILS = ("text", "summary")
 
 def make_body(request: Request) -> dict[str, Any]:
     messages = [_message(message, request) for message in with_text_only_tools(request.messages)]
-    body = {"model": request.model, "messages": messages, "stream": True}
-    if "stream_options" not in request.without:
+    streams = "stream" not in request.without
+    body = {"model": request.model, "messages": messages, "stream": streams}
+    if streams and "stream_options" not in request.without:
         body["stream_options"] = {"include_usage": True}
     if request.tools:
         body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]

@@ -21,6 +21,7 @@ from rejelly_nb.core.model import (
 )
 from rejelly_nb.errors import ModelConfigError, RateLimitError
 from rejelly_nb.models.limit_store import LEASE_SECONDS, open_store
+from rejelly_nb.models.settings import check_count
 
 WINDOW_SECONDS = 60
 _POLL_SECONDS = 0.05  # for a slot that another process holds
@@ -47,8 +48,8 @@ def with_limit(
     if all(limit is None for limit in limits.values()):
         raise ModelConfigError("with_limit needs rpm, tpm or concurrency.")
     for label, limit in limits.items():
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise ModelConfigError(f"{label} must be a whole number above 0, not {limit!r}.")
+        if limit is not None:
+            check_count(label, limit)
     open_store(store)
     return _Limit(rpm, tpm, concurrency, wait, name, store)
 

@@ -18,7 +18,8 @@ from rejelly_nb.models.exchange import read_reply
 from rejelly_nb.models.faults import BrokenConnection, ServerFault
 from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
 from rejelly_nb.models.price import Price
-from rejelly_nb.models.request import Request, Terms, split_settings
+from rejelly_nb.models.request import Request, Terms
+from rejelly_nb.models.settings import check, check_choice, checked_headers, split_settings
 
 _APIS = {
     "chat": (chat_api.PATH, chat_api.make_body, chat_api.ChatReader),
@@ -55,23 +56,23 @@ class OpenAIModel:
         price: Price | None = None,
         schema_mode: SchemaMode | Literal["auto"] = "auto",
         headers: Mapping[str, str] | None = None,
-        timeout: float = 300,
+        timeout: float = 600,
         retries: int = 6,
         **settings: Any,
     ) -> None:
-        _check_choice("provider", provider, (None, *PRESETS))
-        _check_choice("api", api, (None, *_APIS))
-        _check_choice("schema_mode", schema_mode, ("auto", *get_args(SchemaMode)))
-        _check(isinstance(name, str) and name.strip(), "name", "a model's name", name)
-        _check(isinstance(price, Price | None), "price", "a Price(input=…, output=…)", price)
-        _check(isinstance(api_key, str | None), "api_key", "a string", type(api_key))
-        _check(type(retries) is int and retries >= 0, "retries", "0 or more", retries)
+        check_choice("provider", provider, (None, *PRESETS))
+        check_choice("api", api, (None, *_APIS))
+        check_choice("schema_mode", schema_mode, ("auto", *get_args(SchemaMode)))
+        check(isinstance(name, str) and name.strip(), "name", "a model's name", name)
+        check(isinstance(price, Price | None), "price", "a Price(input=…, output=…)", price)
+        check(isinstance(api_key, str | None), "api_key", "a string", type(api_key))
+        check(type(retries) is int and retries >= 0, "retries", "0 or more", retries)
         is_time = isinstance(timeout, int | float) and 0 < timeout < math.inf
-        _check(is_time, "timeout", "a number of seconds", timeout)
+        check(is_time, "timeout", "a number of seconds", timeout)
         self._base_url = None if base_url is None else str(base_url)
         self.provider, self.id = _identify(name.strip(), provider, self._base_url)
         self.price, self.timeout, self.retries = price, timeout, retries
-        self._api, self._api_key, self._headers = api, api_key, _checked_headers(headers or {})
+        self._api, self._api_key, self._headers = api, api_key, checked_headers(headers or {})
         self._schema_mode = None if schema_mode == "auto" else schema_mode
         self._settings, self.max_tokens = split_settings(copy_json(settings, "settings"))
         self._terms: dict[str, Terms] = {}
@@ -119,10 +120,8 @@ class OpenAIModel:
         if self.price or (preset := PRESETS.get(self.provider)) is None:
             return self.price
         if preset.catalog:
-            look_up, tier = _load("rejelly_nb.models.catalog").list_price, "service_tier"
-            listed: Price | None = look_up(
-                preset.catalog, self.id, prompt_tokens, self._settings.get(tier)
-            )
+            catalog, tier = _load("rejelly_nb.models.catalog"), self._settings.get("service_tier")
+            listed: Price | None = catalog.list_price(preset.catalog, self.id, prompt_tokens, tier)
             return listed
         # Ollama hands its cloud models on to a paid service.
         is_own = find_endpoint(self.provider, self._base_url).own_server
@@ -174,6 +173,8 @@ class OpenAIModel:
         settings, limit = self._settings, self.max_tokens
         if options.additional_options:
             added, added_limit = split_settings(options.additional_options)
+            if "service_tier" in added:
+                raise ModelConfigError("service_tier changes the price, so set it on the model.")
             settings, limit = settings | added, added_limit or limit
         return terms.request(self.id, messages, options, settings, limit)
 
@@ -209,21 +210,3 @@ def _identify(name: str, provider: str | None, base_url: str | None) -> tuple[st
     if rest and prefix in PRESETS and (base_url is None or PRESETS[prefix].url_variable):
         return prefix, rest
     return "openai" if base_url is None else CUSTOM, name
-
-
-def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    for name, value in headers.items():
-        if not isinstance(value, str) or not (
-            (name + value).isascii() and (name + value).isprintable()
-        ):
-            raise ModelConfigError(f"The header {name!r} must be one line of ASCII text.")
-    return {name.lower(): value for name, value in headers.items()}
-
-
-def _check(holds: object, name: str, wanted: str, value: object) -> None:
-    if not holds:
-        raise ModelConfigError(f"{name} must be {wanted}, not {value!r:.60}.")
-
-
-def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
-    _check(value in choices, name, f"one of {', '.join(filter(None, choices))}", value)

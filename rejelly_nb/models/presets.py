@@ -66,7 +66,7 @@ PRESETS = {
         "https://api.anthropic.com/v1",
         "ANTHROPIC_API_KEY",
         "anthropic",
-        Dialect(schema_with_tools=True, shows_schema=True, refused_keywords=_RANGES),
+        Dialect(schema_with_tools=True, refused_keywords=_RANGES),
     ),
     "gemini": Preset(
         "https://generativelanguage.googleapis.com/v1beta/openai",

@@ -8,19 +8,17 @@ from typing import Any
 from rejelly_nb.core.content import Part, join_content, text_of
 from rejelly_nb.core.jsonvalue import digest, dumps
 from rejelly_nb.core.messages import Message
-from rejelly_nb.core.metering import OUTPUT_LIMIT_OPTIONS
 from rejelly_nb.core.model import StreamOptions, ToolSpec
-from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.endpoint import Endpoint
 from rejelly_nb.models.faults import OVERFLOW
 from rejelly_nb.models.presets import SchemaMode
 from rejelly_nb.models.strict_schema import enforceable
 
-_RESERVED = ("model", "messages", "input", "stream", "tools", "tool_choice", "response_format", "n")
 _WEAKER: dict[SchemaMode, SchemaMode] = {"json_schema": "json_object", "json_object": "prompt"}
 _OTHER_LIMIT_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 # The fields that a request can do without, and how a server's objection names each.
 _OPTIONAL_FIELDS = {
+    "stream": re.compile("verified to stream|streaming is not supported", re.IGNORECASE),
     "stream_options": re.compile("stream_options|include_usage"),
     "include": re.compile(r"encrypted.content is not supported|\(include\)", re.IGNORECASE),
     "reasoning_content": re.compile("reasoning_content"),
@@ -52,23 +50,6 @@ class Request:
     schema_json: bytes = b""
     schema_mode: SchemaMode | None = None
     json_schema: dict[str, Any] | None = None
-
-
-def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """Request settings, and apart from them the limit on a reply, however it was spelled."""
-    settings = {**given, **(given.get("extra_body") or {})}
-    settings.pop("extra_body", None)
-    settings = {key: value for key, value in settings.items() if value is not None}
-    for key in _RESERVED:
-        if key in settings and (key, settings.pop(key)) not in (("n", 1), ("stream", True)):
-            raise ModelConfigError(
-                f"`{key}` can't be a model setting, as the runtime sets it. Leave it out: tools go "
-                "in equip_tool, and the answer's type in prompt_agent."
-            )
-    limits = [settings.pop(key) for key in OUTPUT_LIMIT_OPTIONS if key in settings]
-    if any(type(limit) is not int or limit < 1 for limit in limits):
-        raise ModelConfigError(f"max_tokens must be a whole number above 0, not {limits[0]!r}.")
-    return settings, min(limits, default=None)
 
 
 @dataclass(slots=True)

@@ -21,13 +21,14 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 def make_body(request: Request) -> dict[str, Any]:
     messages, origin = with_text_only_tools(request.messages), request.endpoint.origin
     items = [item for message in messages for item in _items(message, origin)]
-    body = {"model": request.model, "input": items, "stream": True, "store": False}
+    streams = "stream" not in request.without
+    body = {"model": request.model, "input": items, "stream": streams, "store": False}
     body.update(request.settings)
     for name, (group, key) in _NESTED.items():
         if name in body:
             _nest(body, group, key, body.pop(name))
     if "include" not in request.without:
-        body["include"] = [*{"reasoning.encrypted_content", *request.settings.get("include", ())}]
+        body["include"] = ["reasoning.encrypted_content", *request.settings.get("include", ())]
     if request.tools:
         body["tools"] = [{"type": "function", **tool, "strict": False} for tool in request.tools]
         if (choice := request.tool_choice) in ("auto", "none", "required"):
@@ -76,10 +77,7 @@ def _part(part: Part) -> dict[str, Any]:
 
 
 class ResponsesReader(Reader):
-    """Text and reasoning are read from their deltas, or from the item if it had none.
-
-    A call is taken from its finished item, so no half of one is ever run.
-    """
+    """Each item is read from its deltas or, if it had none, when it is done."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -114,7 +112,7 @@ class ResponsesReader(Reader):
 
     def _stream(self, source: str, pieces: list[str], delta: str) -> None:
         if delta:
-            pieces.append(delta + "")  # a TypeError here is reported with its chunk
+            pieces.append(str(delta))
             self._streamed.add(source)
 
     def _open_item(self, item: dict[str, Any]) -> None:
@@ -123,7 +121,7 @@ class ResponsesReader(Reader):
             self._pieces = self.reasoning if item.get("phase") == "commentary" else self.text
         elif item["type"] == "function_call" and (key := _key(item)) not in self._calls:
             self._calls[key] = position = len(self._calls)
-            self.new_calls.append(ToolCallChunk(position, item.get("call_id"), item["name"]))
+            self.new_calls.append(ToolCallChunk(position, str(item["call_id"]), str(item["name"])))
 
     def _close_item(self, item: dict[str, Any]) -> None:
         self._open_item(item)

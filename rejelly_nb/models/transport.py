@@ -2,7 +2,8 @@
 
 import asyncio
 import atexit
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+import os
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
@@ -10,6 +11,7 @@ import aiohttp
 import httpx2
 import openai
 
+from rejelly_nb.core.model import close_stream
 from rejelly_nb.models.faults import BrokenConnection, ServerFault
 from rejelly_nb.models.reader import parse_json
 
@@ -22,39 +24,44 @@ _NEVER_CONNECTED = (
     aiohttp.ClientHttpProxyError,
     aiohttp.InvalidURL,
 )
-_HEADERS = {"content-type": "application/json", "user-agent": "rejelly_nb"}
+_HEADERS = {
+    "content-type": "application/json",
+    "accept-encoding": "identity",
+    "user-agent": "rejelly_nb",
+}
+_PROXY_VARIABLES = ("https_proxy", "http_proxy", "no_proxy")
+_NETWORK_VARIABLES = (*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES), "SSL_CERT_FILE")
 
-# A client belongs to one event loop, and serves every model on it.
-_clients: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, AsyncGenerator[None]]] = {}
+# A client serves every model, but only on one event loop, and reads the environment only once.
+_Home = tuple[asyncio.AbstractEventLoop, tuple[str | None, ...]]
+_clients: dict[_Home, tuple[httpx2.AsyncClient, AsyncGenerator[None]]] = {}
 
 
 async def _client() -> httpx2.AsyncClient:
-    loop = asyncio.get_running_loop()
-    if loop not in _clients:
-        for closed in [other for other in list(_clients) if other.is_closed()]:
-            _clients.pop(closed, None)
-        # Not AsyncOpenAI, which sends OpenAI's key, project and custom headers to any URL.
-        client = openai.DefaultAioHttpClient(follow_redirects=False, headers=_HEADERS)
-        _clients[loop] = client, _lifetime(loop, client)
-        await anext(_clients[loop][1])
-    return _clients[loop][0]
+    home = asyncio.get_running_loop(), tuple(map(os.environ.get, _NETWORK_VARIABLES))
+    if home not in _clients:
+        for abandoned in [other for other in list(_clients) if other[0].is_closed()]:
+            _clients.pop(abandoned, None)
+        # Not AsyncOpenAI, which sends OpenAI's project and custom headers to any URL.
+        client = openai.DefaultAioHttpClient(follow_redirects=False)
+        _clients[home] = client, _lifetime(home, client)
+        await anext(_clients[home][1])
+    return _clients[home][0]
 
 
-async def _lifetime(
-    loop: asyncio.AbstractEventLoop, client: httpx2.AsyncClient
-) -> AsyncGenerator[None]:
+async def _lifetime(home: _Home, client: httpx2.AsyncClient) -> AsyncGenerator[None]:
     """A loop closes its open generators as it shuts down: asyncio's only hook for that."""
     try:
         yield
     finally:
-        _clients.pop(loop, None)
+        _clients.pop(home, None)
         await client.aclose()
 
 
 @atexit.register
 def _close_idle_clients() -> None:
     """For loops that are left without being shut down, as a kernel's is."""
-    for loop, (_, lifetime) in list(_clients.items()):
+    for (loop, _), (_, lifetime) in list(_clients.items()):
         if not loop.is_closed() and not loop.is_running():
             loop.run_until_complete(lifetime.aclose())
 
@@ -65,12 +72,12 @@ _parse_url = lru_cache(maxsize=256)(httpx2.URL)
 class Response:
     """An accepted request. Reading it to its end keeps the connection for the next."""
 
-    __slots__ = ("_blocks", "close", "content_type", "status")
+    __slots__ = ("_blocks", "_response", "content_type", "status")
 
     def __init__(self, response: httpx2.Response) -> None:
-        self.status, self.close = response.status_code, response.aclose
+        self._response, self.status = response, response.status_code
         self.content_type: str = response.headers.get("content-type", "")
-        self._blocks: AsyncIterator[bytes] = response.aiter_bytes()
+        self._blocks = response.aiter_bytes()
 
     async def read(self) -> bytes:
         """The next block, or nothing at the end."""
@@ -84,6 +91,10 @@ class Response:
         while len(body) < limit and (block := await self.read()):
             body += block
         return bytes(body)
+
+    async def close(self) -> None:
+        await close_stream(self._blocks)
+        await self._response.aclose()
 
 
 async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float) -> Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import ssl
 import subprocess
 import sys
 from email.utils import formatdate
@@ -14,8 +15,8 @@ from rejelly_nb import errors, run_with
 from rejelly_nb.core import model_call, reply
 from rejelly_nb.models import OpenAIModel, Price, exchange, sse
 from tests.models.helpers import answer, ask, attempts, chat, rows, until
-from tests.support.openai_server import Fail, Raw, Say, chunk
-from tests.support.programs import free_port
+from tests.support.openai_server import Fail, OpenAIServer, Raw, Say, chunk
+from tests.support.programs import free_port, require_program
 
 
 @pytest.fixture
@@ -176,12 +177,14 @@ async def test_an_endless_error_body_gives_a_short_error(server):
 
 async def test_cancelling_closes_the_stream_and_books_an_estimate(server, api):
     server.script(Say("word " * 10_000, pace=0.01))
+    tasks = asyncio.all_tasks()
     async with run_with(model=server.model(api=api)) as run:
         task = asyncio.create_task(chat())
         await until(lambda: server.active)
         task.cancel()
         await until(lambda: task.done() and not server.active)
     assert [(row["status"], row["estimated"]) for row in rows(run)] == [("cancelled", True)]
+    assert asyncio.all_tasks() == tasks
 
 
 async def test_calls_share_one_connection(server, api):
@@ -218,3 +221,18 @@ async def test_a_proxy_from_the_environment_is_used(server, monkeypatch):
     behind = f"127.0.0.1:{free_port()}"
     assert await answer(OpenAIModel("m", base_url=f"http://{behind}/v1")) == "OK"
     assert server.requests[0].headers["host"] == behind
+
+
+async def test_a_certificate_is_checked_against_those_in_the_environment(tmp_path, monkeypatch):
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [require_program("openssl"), *f"{make} {names}".split()], cwd=tmp_path, check=True
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with OpenAIServer(tls=tls) as server:
+        with pytest.raises(errors.ServerUnreachableError, match="CERTIFICATE_VERIFY_FAILED"):
+            await ask(server.model(retries=0))
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        assert await answer(server.model()) == "OK"

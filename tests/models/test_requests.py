@@ -285,6 +285,11 @@ async def test_the_users_own_limit_is_never_lowered(server):
     assert len(server.requests) == 1
 
 
+async def test_a_turn_cannot_change_the_price_unseen(server):
+    with pytest.raises(ModelConfigError, match="set it on the model"):
+        await one_turn(server.model(), additional_options={"service_tier": "priority"})
+
+
 async def test_a_turns_options_override_the_models_settings(server):
     model = server.model(temperature=0, seed=1, max_tokens=9, extra_body={"top_k": 5})
     await one_turn(model, additional_options={"temperature": 1, "max_completion_tokens": 20})
@@ -296,6 +301,8 @@ async def test_a_turns_options_override_the_models_settings(server):
     "options",
     [
         {"n": 3},
+        {"api_base": "http://localhost:8000/v1"},
+        {"apiKey": "k"},
         {"messages": []},
         {"extra_body": {"stream": False}},
         {"max_tokens": 0},

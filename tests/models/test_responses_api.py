@@ -77,6 +77,14 @@ async def test_a_reply_that_comes_only_with_the_last_event_is_read(server, model
     assert server.requests[1].tool_results == ["4"]
 
 
+async def test_a_model_that_may_not_stream_is_asked_for_its_reply_whole(server, model):
+    whole = json.dumps({"object": "response", "status": "completed", "output": [message("Hi")]})
+    server.script(Fail(400, "Your organization must be verified to stream this model."))
+    server.script(Raw([whole.encode()], content_type="application/json"))
+    assert await answer(model) == "Hi"
+    assert [request.body["stream"] for request in server.requests] == [True, False]
+
+
 REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "I can't."}]}
 
 

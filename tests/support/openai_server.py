@@ -192,10 +192,10 @@ def responses_events(say, request):
 class OpenAIServer:
     """`requests` is all that came; `active` is how many are open, and `most_active` its peak."""
 
-    def __init__(self, *replies, default="OK"):
+    def __init__(self, *replies, default="OK", tls=None):
         self.default, self.requests = default, []
         self.active = self.most_active = 0
-        self._script = deque(replies)
+        self._script, self._tls = deque(replies), tls
 
     def script(self, *replies):
         """Queue replies. When they run out, `default` answers."""
@@ -223,8 +223,8 @@ class OpenAIServer:
         app.router.add_post("/{path:.*}", self._handle)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
-        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048, ssl_context=self._tls).start()
+        self.url = f"http{'s' * bool(self._tls)}://127.0.0.1:{runner.addresses[0][1]}/v1"
         started.set()
         await self._stop.wait()
         await runner.cleanup()
