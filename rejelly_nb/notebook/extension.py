@@ -13,6 +13,7 @@ from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
 from rejelly_nb.notebook.magics.setup import SetupMagics
 from rejelly_nb.notebook.magics.traces import TraceMagics
+from rejelly_nb.notebook.panel import attach as attach_panel
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.notebook.tracebacks import render_traceback
 from rejelly_nb.notebook.transform import AwaitMagics, keep_body_as_typed
@@ -29,6 +30,7 @@ def load(shell: InteractiveShell) -> None:
     _undo.callback(setattr, host, "session", None)
     _undo.callback(get_event_bus().subscribe("budget:update", session.note_usage))
     _undo.callback(session.follow_cells())
+    _undo.callback(attach_panel(session))
     for magics in (AgentMagics, SetupMagics, TraceMagics):
         _register(shell, magics(session))
     _insert(shell.configurables, session.settings)

@@ -1,0 +1,78 @@
+import * as React from "react";
+import type { Line, Spend, State } from "./protocol";
+
+const NEARLY_FULL_PERCENT = 80;
+
+export function Meter({ percent }: { percent: number }) {
+  return (
+    <span className="rjp-meter" data-nearly-full={percent >= NEARLY_FULL_PERCENT} aria-hidden>
+      <span style={{ width: `${percent}%` }} />
+    </span>
+  );
+}
+
+export function Total({ spend }: { spend: Spend }) {
+  const { cap, cost, notes, tokens } = spend;
+  return (
+    <div className="rjp-total">
+      <p className="rjp-amount">
+        <strong>{cost}</strong> <span>{cap ? `of ${cap.limit}` : "spent"}</span>
+      </p>
+      {cap && <Meter percent={cap.percent} />}
+      <p className="rjp-facts">
+        <span>{tokens || 0} tokens</span>
+        {cap ? (
+          <span>{cap.percent > 0 && cap.percent < 1 ? "<1" : Math.floor(cap.percent)}% of cap</span>
+        ) : (
+          <span>
+            Set a cap: <code>%budget 5</code>
+          </span>
+        )}
+      </p>
+      {notes.map((note) => (
+        <p className="rjp-note" key={note}>
+          {note}
+        </p>
+      ))}
+    </div>
+  );
+}
+
+function Lines({ heading, lines }: { heading: string; lines: Line[] }) {
+  return (
+    <tbody>
+      <tr>
+        <th>{heading}</th>
+        <th>Tokens</th>
+        <th>Cost</th>
+      </tr>
+      {lines.map((line, place) => (
+        // biome-ignore lint/suspicious/noArrayIndexKey: one name may stand under several parents
+        <tr key={place}>
+          <td title={line.name}>
+            <span style={{ paddingLeft: line.depth * 12 }}>{line.name}</span>
+            <i className="rjp-share" style={{ width: `${line.share * 100}%` }} />
+          </td>
+          <td>{line.tokens}</td>
+          <td>{line.cost}</td>
+        </tr>
+      ))}
+    </tbody>
+  );
+}
+
+export function Costs({ state }: { state: State }) {
+  return (
+    <>
+      <table className="rjp-costs">
+        <Lines heading="Agent" lines={state.agents} />
+        <Lines heading="Model or tool" lines={state.sources} />
+      </table>
+      {state.linesLeftOut > 0 && (
+        <p className="rjp-hint">
+          {state.linesLeftOut} more in <code>cost_summary()</code>
+        </p>
+      )}
+    </>
+  );
+}
