@@ -217,7 +217,7 @@ class AugmentedModel:
                 await close_stream(events)
 
 
-async def close_stream(events: AsyncIterator[ModelEvent]) -> None:
+async def close_stream(events: AsyncIterator[object]) -> None:
     if close := getattr(events, "aclose", None):
         await close()
 

@@ -68,6 +68,8 @@ class ModelCall:
         while True:
             attempt += 1
             self.context.check_alive()
+            if cut_at and not self._can_write_more(cut_at):  # as a refused request has just shown
+                raise self._too_long()
             claim = None
             if capped := self.context.account.capped():
                 claim = make_claim(self.model, self.messages, self.options, cut_at)
@@ -149,15 +151,22 @@ class ModelCall:
                 )
 
     def _truncated(self, reply: Reply, options: StreamOptions) -> OutputTruncatedError:
-        bound, highest = options.max_tokens, highest_bound(self.model, options)
+        bound = options.max_tokens
         # A reply that stopped far short of our bound ran into something else: the context window.
         # With neither a count nor any text, hidden reasoning took the whole bound.
         written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
-        if bound and written and written * 2 > bound and (highest is None or bound < highest):
+        if bound and written and written * 2 > bound and self._can_write_more(bound):
             return _CutByCapError(
                 f"The reply needs more than the {bound:,} tokens reserved for it."
             )
-        limit = own_limit(self.model, options)
+        return self._too_long()
+
+    def _can_write_more(self, bound: int) -> bool:
+        highest = highest_bound(self.model, self.options)
+        return highest is None or bound < highest
+
+    def _too_long(self) -> OutputTruncatedError:
+        limit = own_limit(self.model, self.options)
         cause = f"max_tokens={limit:,}" if limit else "the model's own token limit"
         return OutputTruncatedError(
             f"The reply of {model_name(self.model)} was cut off by {cause}. "

@@ -1,6 +1,7 @@
 """What to ask of a server, whichever API it speaks, and how to ask again when it objects."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +29,7 @@ _FORMAT_REFUSED = re.compile(
     r"|schema(?! for function)|response.mime.type",
     re.IGNORECASE,
 )
-_FIELD_REFUSED = re.compile("unsupported|not supported|not permitted|unrecognized|unknown|extra_f")
+_FIELD_REFUSED = re.compile("unsupported|not supported|not permitted|unrecognized|unknown", re.I)
 _LIMIT_NAMED = re.compile(r"max_?(completion_|output_?|new_)?tokens", re.IGNORECASE)
 _LEAST_OUTPUT_LIMIT = 256
 
@@ -62,7 +63,7 @@ class Terms:
     without: frozenset[str] = frozenset()
     schema_modes: dict[bytes, SchemaMode] = field(default_factory=dict)
     output_limit: int | None = None
-    overflowing: set[str] = field(default_factory=set)
+    overflowing: Counter[str] = field(default_factory=Counter)  # requests to resend unbounded
     reached: bool = False
 
     def request(
@@ -83,7 +84,7 @@ class Terms:
         if (bound := options.max_tokens) and (own_limit is None or bound < own_limit):
             request.limit, request.limit_is_ours = bound, True
             if self.overflowing and (key := _fingerprint(request)) in self.overflowing:
-                self.overflowing.remove(key)
+                self.overflowing -= Counter([key])
                 request.limit, request.limit_is_ours = own_limit, False
         return request
 
@@ -118,17 +119,20 @@ class Terms:
         return None
 
     def _concede_limit(self, request: Request, limit: int, objection: str) -> str | None:
-        if request.limit_field in objection and _FIELD_REFUSED.search(objection.lower()):
+        other = _OTHER_LIMIT_FIELD[request.limit_field]
+        # Some servers take the newer field and ignore it, so it is used only when asked for.
+        may_swap = other == "max_tokens" or other in objection
+        if may_swap and request.limit_field in objection and _FIELD_REFUSED.search(objection):
             if request.limit_field != self.endpoint.dialect.limit_field:
                 return None
-            self.limit_field = _OTHER_LIMIT_FIELD[request.limit_field]
-            return f"with {self.limit_field}"
+            self.limit_field = other
+            return f"with {other}"
         numbers = [int(number) for number in re.findall(r"(?<![\w.-])\d{1,9}\b", objection)]
         if not request.limit_is_ours or not (limit in numbers or _LIMIT_NAMED.search(objection)):
             return None
         if OVERFLOW.search(objection):
             # Less room is left in the window than our bound, so the window is bound enough.
-            self.overflowing.add(_fingerprint(request))
+            self.overflowing[_fingerprint(request)] += 1
             return "bounded by the context window"
         stated = [number for number in numbers if _LEAST_OUTPUT_LIMIT <= number < limit]
         if (lower := max(stated, default=limit // 2)) < _LEAST_OUTPUT_LIMIT:

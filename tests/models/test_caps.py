@@ -83,6 +83,13 @@ async def test_a_reply_cut_by_our_bound_is_asked_again_with_a_higher_one(server)
     assert [row["completion_tokens"] for row in rows(run)] == [16_384, 17_000]
 
 
+async def test_it_is_not_paid_for_twice_when_the_model_can_write_no_more(server):
+    server.script(words(17_000), Fail(400, "max_tokens is too large: 65536. At most 16384."))
+    with pytest.raises(OutputTruncatedError, match="own token limit"):
+        await ask(server.model(price=Price(1, 1)), budget=1)
+    assert len(server.requests) == 2
+
+
 async def test_without_money_for_that_the_cap_ends_the_run(server, api):
     server.default = words(100)
     with pytest.raises(BudgetExceededError, match=r"cap of \$50.00 .* \$50.00 spent") as caught:

@@ -143,9 +143,9 @@ async def test_a_slot_is_kept_while_its_call_lasts_and_lost_when_its_holder_dies
     server, redis_url, monkeypatch
 ):
     for module in (limit, limit_store):
-        monkeypatch.setattr(module, "LEASE_SECONDS", 2)
+        monkeypatch.setattr(module, "LEASE_SECONDS", 3)
     assert limit_store.open_store(redis_url).take_slot("slots/lease/1", "dead", 1)
-    server.script(Say("OK", delay=2.2))
+    server.script(Say("OK", delay=3.2))
     paced = with_limit(concurrency=1, store=redis_url, name="lease")
     assert await passed(augment_model(server.model(), [paced]), 2) == 2
     assert server.most_active == 1

@@ -1,5 +1,6 @@
 """What is sent: schemas, tools, images and limits."""
 
+import asyncio
 import json
 from datetime import date
 from types import SimpleNamespace
@@ -263,6 +264,7 @@ async def test_a_refused_limit_field_is_swapped_and_never_dropped(server):
     ("text", "limits"),
     [
         ("max_tokens is too large: {}. This model supports at most 4096.", [16384, 4096, 4096]),
+        ("max_tokens above 4096 is not supported", [16384, 4096, 4096]),
         ("Invalid max_tokens value", [16384, 8192, 4096, 4096]),
         (
             "This model's maximum context length is 4096 tokens. You asked for {} more.",
@@ -276,6 +278,14 @@ async def test_a_cap_works_on_a_model_that_cannot_write_as_much_as_its_bound(ser
     async with run_with(budget=1):
         assert [await answer(model), await answer(model)] == ["OK", "OK"]
     assert [request.limit for request in server.requests] == limits
+
+
+async def test_many_equal_requests_each_get_past_a_small_context_window(server):
+    refusal = Fail(400, "max_tokens exceeds the context length")
+    server.default = lambda request: refusal if request.limit else "OK"
+    model = server.model(price=Price(1, 1))
+    await asyncio.gather(*(ask(model, budget=1) for _ in range(30)))
+    assert len(server.requests) == 60
 
 
 async def test_the_users_own_limit_is_never_lowered(server):
