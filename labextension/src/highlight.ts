@@ -1,7 +1,14 @@
 /** Highlighting for our magics. JupyterLab would read all of a cell as plain Python. */
 
-import { language, StreamLanguage, syntaxTree } from "@codemirror/language";
-import { type EditorState, type Extension, Prec, type Range, type Text } from "@codemirror/state";
+import { StreamLanguage, syntaxTree } from "@codemirror/language";
+import {
+  Compartment,
+  EditorState,
+  type Extension,
+  Prec,
+  type Range,
+  type Text,
+} from "@codemirror/state";
 import { Decoration, type DecorationSet, EditorView, ViewPlugin } from "@codemirror/view";
 
 const HEADER = /^\s*%%(agent|prompt)(?=\s|$)/;
@@ -36,8 +43,6 @@ function findHeader(doc: Text): { magic: string; line: number } | null {
   const magic = HEADER.exec(doc.line(line).text)?.[1];
   return magic ? { magic, line } : null;
 }
-
-const isPrompt = (state: EditorState) => findHeader(state.doc)?.magic === "prompt";
 
 /** Prose with Jinja tags. The kernel has no Jinja comments, so `{#` is text here too. */
 const prompt = StreamLanguage.define<{ place: "above" | "text" | "tag" }>({
@@ -114,11 +119,15 @@ const marks = ViewPlugin.define(
   { decorations: (plugin) => plugin.decorations },
 );
 
-/** At the highest precedence, our language wins and our marks are innermost, so their colours do. */
-export const highlighting: Extension = Prec.highest([
-  language.computeN(["doc"], (state) => (isPrompt(state) ? [prompt] : [])),
-  EditorView.contentAttributes.computeN(["doc"], (state) =>
-    isPrompt(state) ? [{ class: "cm-lineWrapping" }] : [],
-  ),
-  marks,
-]);
+const mode = new Compartment();
+const promptMode = [prompt, EditorView.lineWrapping];
+
+/** JupyterLab sets each editor's language in a transaction, so this sees a saved cell too. */
+const switchMode = EditorState.transactionExtender.of(({ newDoc, startState }) => {
+  const wanted = findHeader(newDoc)?.magic === "prompt";
+  const active = mode.get(startState) === promptMode;
+  return wanted === active ? null : { effects: mode.reconfigure(wanted ? promptMode : []) };
+});
+
+/** At the highest precedence our language wins, and our marks, being innermost, set the colour. */
+export const highlighting: Extension = Prec.highest([mode.of([]), switchMode, marks]);
