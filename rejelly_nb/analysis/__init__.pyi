@@ -1,2 +1,10 @@
+from .comparing import compare as compare
+from .comparison import Comparison as Comparison
+from .cost_plot import plot_costs as plot_costs
+from .estimation import Estimate as Estimate
+from .estimation import estimate as estimate
+from .mapping import map_agent as map_agent
 from .repricing import reprice as reprice
+from .spans import span_frame as span_frame
+from .summary import cost_summary as cost_summary
 from .usage import usage_frame as usage_frame

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from datetime import date, datetime, timedelta
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from rejelly_nb.core.jsonvalue import clean_text, dumps
 from rejelly_nb.core.plain import to_plain
 
 TIME = "datetime64[us, UTC]"
-_DTYPES = {
+_DTYPES: dict[frozenset[type], Any] = {
     frozenset({bool}): "boolean",
     frozenset({int}): "Int64",
     frozenset({float}): "Float64",
@@ -28,7 +29,7 @@ def text_column(values: Sequence[str | None]) -> Any:
 
 
 def time_column(seconds: Sequence[float | None]) -> Any:
-    micros = (pd.Series(seconds, dtype="float64") * 1e6).round().astype("Int64")
+    micros = (pd.Series(np.array(seconds, float)) * 1e6).round().astype("Int64")
     return pd.to_datetime(micros, unit="us", utc=True).astype(TIME).array
 
 

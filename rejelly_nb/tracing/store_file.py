@@ -43,7 +43,8 @@ class StoreFile:
         with self._lock:
             try:
                 if main := self._writable():
-                    return _transact(main, statements)
+                    _transact(main, statements)
+                    return
             except (sqlite3.Error, OSError) as error:
                 self._give_up(error)
             with suppress(sqlite3.Error):  # no room for the spare either; the user has been told

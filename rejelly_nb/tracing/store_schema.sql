@@ -16,9 +16,9 @@ CREATE INDEX IF NOT EXISTS replies_by_job ON replies (job) WHERE job != '';
 
 -- One row for each time that a job which is still open was run.
 CREATE TABLE IF NOT EXISTS jobs (
-    job TEXT NOT NULL, run_id TEXT NOT NULL,
+    job TEXT NOT NULL, attempt TEXT NOT NULL,
     spent_nano_usd INTEGER NOT NULL, held_nano_usd INTEGER NOT NULL,
-    PRIMARY KEY (job, run_id)
+    PRIMARY KEY (job, attempt)
 ) WITHOUT ROWID;
 
 -- `position` is the size of all traces up to this one, so the oldest go by one comparison.

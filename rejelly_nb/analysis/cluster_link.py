@@ -1,0 +1,117 @@
+"""Messages between a job and one Dask worker, in order, through the scheduler.
+
+To the worker: `run`, `cancel`, `admitted`, `ping` and `stop`.
+From it: `ready`, `event`, `admit`, `release`, `replay` and `done`.
+"""
+
+import asyncio
+import pkgutil
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
+from typing import Any, NamedTuple, TypeVar, cast
+
+import cloudpickle
+from distributed import Client, Queue
+
+from rejelly_nb.core.agent import Agent
+from rejelly_nb.core.model import ModelLike
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What a worker needs for any row."""
+
+    agent: Agent[..., Any]
+    model: ModelLike | None
+    registry: dict[str, ModelLike]
+    scope: dict[str, Any]
+    providers: dict[str, Any]
+
+
+class Message(NamedTuple):
+    """The payload is unpickled by the row that it is for, so that a failure is that row's alone."""
+
+    kind: str
+    row: int
+    payload: bytes
+
+    def open(self) -> Any:
+        return cloudpickle.loads(self.payload)
+
+
+class _HomewardPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Names a notebook's classes. Sent whole, a worker's copies would replace their methods."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        in_main = isinstance(obj, type) and obj.__module__ == "__main__"
+        if in_main and obj.__qualname__.replace(".", "").isidentifier():
+            return pkgutil.resolve_name, (f"__main__:{obj.__qualname__}",)
+        return super().reducer_override(obj)
+
+
+def pack(value: Any, homeward: bool = False) -> bytes:
+    (_HomewardPickler if homeward else cloudpickle.Pickler)(buffer := BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+async def on_client(client: Client, call: Callable[[], Awaitable[T]]) -> T:
+    """Make the call on the client's own loop, where even a blocking client's methods are async."""
+
+    async def there() -> T:
+        return await call()
+
+    loop = cast(Any, client.loop).asyncio_loop
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), loop))
+
+
+class Link:
+    """One end. What is sent while an earlier batch is on its way goes with the next."""
+
+    def __init__(self, client: Client, inbox: Queue, outbox: Queue, homeward: bool) -> None:
+        self._client, self._inbox, self._outbox, self._homeward = client, inbox, outbox, homeward
+        self._loop = asyncio.get_running_loop()
+        self._unsent: list[Message] = []
+        self._sending: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(cls, client: Client, name: str, on_worker: bool) -> "Link":
+        up = await on_client(client, lambda: Queue(f"{name}-up", client))
+        down = await on_client(client, lambda: Queue(f"{name}-down", client))
+        return cls(client, *((down, up) if on_worker else (up, down)), homeward=on_worker)
+
+    def send(self, kind: str, row: int = -1, value: Any = None) -> None:
+        """From any thread."""
+        message = Message(kind, row, pack(value, self._homeward))
+        self._loop.call_soon_threadsafe(self._queue, message)
+
+    def _queue(self, message: Message) -> None:
+        self._unsent.append(message)
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._send_all())
+
+    async def _send_all(self) -> None:
+        while self._unsent:
+            batch, self._unsent = [*map(tuple, self._unsent)], []
+            with suppress(OSError):  # the scheduler is gone, which `messages` reports
+                await on_client(self._client, partial(self._outbox.put, batch))
+
+    async def messages(self) -> AsyncIterator[Message]:
+        while True:
+            for fields in await on_client(self._client, self._inbox.get):
+                yield Message(*fields)
+
+    async def close(self) -> None:
+        await asyncio.sleep(0)  # lets the last `send` reach the queue
+        if self._sending:
+            await self._sending
+        await on_client(self._client, self._release)
+
+    async def _release(self) -> None:
+        await self._inbox.put([])  # ends the scheduler's wait on our behalf
+        for queue in (self._inbox, self._outbox) * 2:  # an awaited queue is registered twice
+            queue.close()

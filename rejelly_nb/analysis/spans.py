@@ -1,0 +1,64 @@
+"""Traces as a frame, with one row per span."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
+from rejelly_nb.analysis.records import Source, runs_of
+from rejelly_nb.core.run import Run
+from rejelly_nb.core.run_with import last_run
+from rejelly_nb.tracing.store import is_job
+from rejelly_nb.tracing.tree import Span
+
+
+def span_frame(source: Source | None = None) -> pd.DataFrame:
+    """Return one row per span of a run (by default the last), several, or a `map_agent` result.
+
+    Tokens and cost include a span's children, so add them up within one `kind` only.
+
+        span_frame().query("kind == 'tool:call'").groupby("name").duration_s.median()
+    """
+    runs = [each for run in runs_of(last_run() if source is None else source) for each in _own(run)]
+    found = [(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)]
+    spans = [span for _, span, _ in found]
+    columns = {
+        "run_id": text_column([run_id for run_id, _, _ in found]),
+        "span_id": text_column([span.id for span in spans]),
+        "parent_span_id": text_column([span.parent.id if span.parent else None for span in spans]),
+        "depth": np.array([depth for _, _, depth in found], np.int64),
+        "kind": text_column([span.kind for span in spans]),
+        "name": text_column([span.name for span in spans]),
+        "agent": text_column([span.agent_id for span in spans]),
+        "start": time_column([span.start for span in spans]),
+        "duration_s": np.array([span.duration for span in spans], float),
+        "status": text_column([span.status for span in spans]),
+        "error": text_column([span.error for span in spans]),
+        "reused": np.array([span.data.get("reused", False) for span in spans], bool),
+        **_usage_columns(spans),
+        **attribute_columns([span.attributes for span in spans]),
+    }
+    return pd.DataFrame(columns)
+
+
+def _own(run: Run) -> list[Run]:
+    """A job's spans are those of its rows."""
+    return runs_of(run.value) if is_job(run) and isinstance(run.value, pd.DataFrame) else [run]
+
+
+def _walk(root: Span) -> Iterator[tuple[Span, int]]:
+    depths: dict[Span | None, int] = {None: -1}
+    for span in root.walk():
+        depths[span] = depths[span.parent] + 1
+        yield span, depths[span]
+
+
+def _usage_columns(spans: Sequence[Span]) -> dict[str, Any]:
+    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), "int64")
+    dtypes = counts | {"cost_usd": "float64", "saved_usd": "float64"}
+    return {
+        name: np.array([getattr(span.usage, name) for span in spans], dtype)
+        for name, dtype in dtypes.items()
+    }

@@ -1,0 +1,40 @@
+"""Usage, grouped."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from rejelly_nb.analysis.records import Source
+from rejelly_nb.analysis.usage import as_usage_frame
+
+
+def cost_summary(
+    source: Source | None = None, by: str | Sequence[str] = "agent", history: bool = False
+) -> pd.DataFrame:
+    """Return calls, tokens and cost for each group, the dearest first.
+
+    `source` is as for `usage_frame`, or a usage frame, and `by` names its columns. Where `partial`
+    is true, `cost_usd` leaves out calls with no known price; if none has one, it is missing.
+
+        cost_summary(by=["agent", "model"])
+    """
+    usage = as_usage_frame(source, history)
+    keys = [by] if isinstance(by, str) else list(by)
+    if not keys or not set(keys) <= set(usage.columns):
+        raise ValueError(f"by={by!r} must name columns of usage_frame: {', '.join(usage.columns)}.")
+    to_model = usage["type"].eq("model").astype(bool)
+    costs = [name for name in usage.columns if name.startswith("cost_")]
+    summed = ["reused", "prompt_tokens", "completion_tokens", "total_tokens", *costs, "saved_usd"]
+    amounts = pd.DataFrame(
+        {
+            "calls": (usage["quantity"].fillna(1) * (to_model & ~usage["reused"])).astype("int64"),
+            **{name: usage[name] for name in summed},
+            "partial": ~usage["priced"],
+            "estimated": usage["estimated"],
+        }
+    )
+    groups = amounts.groupby([usage[key] for key in keys], dropna=False, observed=True)
+    summary = groups.sum(min_count=1).astype({"partial": bool, "estimated": bool})
+    # Beside calls of unknown price, a failed or reused one that cost 0 says nothing of the total.
+    summary["cost_usd"] = summary["cost_usd"].mask(summary["partial"] & summary["cost_usd"].eq(0))
+    return summary.sort_values("cost_usd", ascending=False, kind="stable")
