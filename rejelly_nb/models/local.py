@@ -22,7 +22,15 @@ from rejelly_nb.errors import MissingExtraError, ModelConfigError
 from rejelly_nb.models.local_prompt import Prompt, make_prompt, read_reply
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty")
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
 
 # One reply at a time: in a batch, rounding would make a reply depend on its neighbours.
 _worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="rejelly-local")
@@ -124,8 +132,9 @@ def _checked(sampling: Mapping[str, Any]) -> dict[str, Any]:
                 f"A local model has no setting {name!r}. "
                 f"It takes max_tokens, {', '.join(_SAMPLING)}."
             )
-        if not isinstance(value, int if name == "top_k" else int | float):
-            raise ModelConfigError(f"{name} must be a number, not {value!r:.40}.")
+        kind, wanted = (int, "a whole number") if name == "top_k" else (int | float, "a number")
+        if not isinstance(value, kind) or not value >= 0:  # type: ignore[operator]
+            raise ModelConfigError(f"{name} must be {wanted}, 0 or more, not {value!r:.40}.")
     return dict(sampling)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from threading import Event
@@ -15,6 +16,7 @@ from rejelly_nb.models.local_download import fetch
 from rejelly_nb.models.local_prompt import Prompt
 
 _ZERO_WIDTH_SPACE = "\u200b"
+_MOST_CHARS_PER_TOKEN = 64
 
 
 class Engine:
@@ -34,9 +36,13 @@ class Engine:
                 f"{name} can't be loaded as a local model: {str(error).strip():.300}\n"
                 "It must be a chat model with config.json, tokenizer.json and safetensors weights."
             ) from None
+        self._window = self._runner.max_sequence_length() or sys.maxsize
 
     def generate(self, prompt: Prompt, sampling: dict[str, Any]) -> Iterator[ModelEvent]:
         """Dropping the iterator stops the generation."""
+        # Counting the tokens of a huge text would take a hundred times its size in memory.
+        if sum(len(text) for _, text in prompt.turns) > self._window * _MOST_CHARS_PER_TOKEN:
+            raise self._overflow("The prompt is")
         request = mistralrs.ChatCompletionRequest(
             messages=[
                 {"role": role, "content": self._as_text(text)} for role, text in prompt.turns
@@ -46,7 +52,7 @@ class Engine:
             grammar=prompt.grammar,
             grammar_type=prompt.grammar and "lark",
             enable_thinking=False,
-            **sampling,
+            **prompt.sampling | sampling,
         )
         chunks: Any
         try:
@@ -57,6 +63,11 @@ class Engine:
                     yield Text(choice.delta.content)
                 if choice.finish_reason:
                     yield Usage(chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+                    if (
+                        choice.finish_reason == "length"
+                        and chunk.usage.total_tokens >= self._window
+                    ):
+                        raise self._overflow("The prompt and its reply are")
                     yield Finish(choice.finish_reason)
         except ValueError as error:
             raise self._explain(str(error)) from None
@@ -67,11 +78,14 @@ class Engine:
 
     def _explain(self, message: str) -> ModelError:
         if message.startswith("Prompt sequence length"):
-            return ContextOverflowError(
-                f"The prompt is longer than the {self._runner.max_sequence_length():,} tokens "
-                f"that {self.name} can read. Shorten it, or use a larger model."
-            )
-        return ModelError(f"{self.name} could not answer: {message:.500}")
+            return self._overflow("The prompt is")
+        return ModelError(f"{self.name} could not answer: {message.splitlines()[0]:.500}")
+
+    def _overflow(self, subject: str) -> ContextOverflowError:
+        return ContextOverflowError(
+            f"{subject} longer than the {self._window:,} tokens that {self.name} can hold. "
+            "Shorten the prompt, or use a larger model."
+        )
 
 
 _engines: dict[str | Path, Engine] = {}

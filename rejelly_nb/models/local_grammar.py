@@ -18,7 +18,7 @@ _OPTIONS = {
     "coerce_one_of": True,
     "lenient": True,
 }
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[bB]")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 
@@ -29,31 +29,36 @@ def make_grammar(
     if not tools and not schema:
         return None
     choices = [
-        f"{json.dumps(CALL_MARK + tool['name'] + ' ')} {_json_rule(tool['parameters'])}"
+        f"{json.dumps(CALL_MARK + tool['name'] + ' ')} {_json_rule(tool['parameters'], whole=False)}"
         for tool in tools
     ]
     if may_answer:
-        choices.append(_json_rule(schema) if schema else f"/[^{CALL_MARK}](?s:.*)/")
+        choices.append(_json_rule(schema, whole=True) if schema else f"/[^{CALL_MARK}](?s:.*)/")
     return "start: " + " | ".join(choices)
 
 
-def _json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps({**_tightened(schema), "x-guidance": _OPTIONS})
+def _json_rule(schema: dict[str, Any], whole: bool) -> str:
+    return "%json " + json.dumps({**_tightened(schema, whole), "x-guidance": _OPTIONS})
 
 
-def _tightened(schema: Any) -> Any:
-    """A copy whose objects take no invented keys, without the patterns that the engine refuses."""
+def _tightened(schema: Any, whole: bool) -> Any:
+    """A copy whose objects take no invented keys, without the patterns that the engine refuses.
+
+    `whole` makes every field required: a model that can't see the schema skips optional ones.
+    """
     if isinstance(schema, list):
-        return [_tightened(item) for item in schema]
+        return [_tightened(item, whole) for item in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for key in copy.keys() & _SCHEMAS_BY_NAME:
-        copy[key] = {name: _tightened(item) for name, item in copy[key].items()}
+        copy[key] = {name: _tightened(item, whole) for name, item in copy[key].items()}
     for key in copy.keys() & _SCHEMAS:
-        copy[key] = _tightened(copy[key])
+        copy[key] = _tightened(copy[key], whole)
     if "properties" in copy:
         copy.setdefault("additionalProperties", False)
+        if whole:
+            copy["required"] = list(copy["properties"])
     if _LOOKAROUND.search(copy.get("pattern", "")):
         del copy["pattern"]
     return copy

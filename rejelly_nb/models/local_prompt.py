@@ -12,10 +12,10 @@ from typing import Any
 from rejelly_nb.core.content import text_of
 from rejelly_nb.core.messages import Message
 from rejelly_nb.core.model import ModelEvent, StreamOptions, Text, ToolCallChunk, ToolSpec
+from rejelly_nb.core.validation import CORRECTION
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models.local_grammar import CALL_MARK, make_grammar
 
-_REJECTION = "That answer was rejected"  # how the runtime asks again
 _EXAMPLE_CALLS = (
     ("user", "Who wrote Emma?"),
     ("assistant", CALL_MARK + 'find_author {"title": "Emma"}'),
@@ -26,11 +26,12 @@ _EXAMPLE_CALLS = (
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """`turns` are (role, text). `notes` tell the trace how the reply is constrained."""
+    """`turns` are (role, text). `sampling` yields to the user's, and `notes` go to the trace."""
 
     turns: list[tuple[str, str]]
     grammar: str | None
     may_call: bool
+    sampling: dict[str, float]
     notes: dict[str, Any]
 
 
@@ -50,7 +51,10 @@ def make_prompt(messages: Sequence[Message], options: StreamOptions, force_tool:
     notes = {"schema_mode": "grammar"} if options.schema else {}
     if options.tools:
         notes["tool_choice"] = choice
-    return Prompt(turns, make_grammar(tools, options.schema, may_answer), bool(tools), notes)
+    # Without a penalty, lists and strings loop. With one, a tool's result is copied badly.
+    sampling = {"repetition_penalty": 1.1} if options.schema and not options.tools else {}
+    grammar = make_grammar(tools, options.schema, may_answer)
+    return Prompt(turns, grammar, bool(tools), sampling, notes)
 
 
 def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool: bool) -> str:
@@ -66,7 +70,7 @@ def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool
 def _has_called(messages: Sequence[Message]) -> bool:
     """Whether this question has had its call. A rejected answer must not repeat a side effect."""
     last = messages[-1]
-    return last["role"] == "tool" or _text(last).startswith(_REJECTION)
+    return last["role"] == "tool" or _text(last).startswith(CORRECTION)
 
 
 def _offer(tools: Sequence[ToolSpec], may_answer: bool) -> str:

@@ -7,7 +7,7 @@ import asyncio
 import sys
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 from rejelly_nb import create_agent, equip_instruction, equip_system, equip_tool, prompt_agent
 from rejelly_nb.errors import RejellyError
@@ -22,6 +22,10 @@ REVIEWS = {
     "Terrible battery, I want a refund.": "negative",
     "Works well and looks lovely.": "positive",
     "It leaks and smells awful.": "negative",
+    "It broke at once. Awful.": "negative",
+    "Slow delivery and the wrong size.": "negative",
+    "My kids adore it.": "positive",
+    "Sturdy, quiet and cheap.": "positive",
 }
 PEOPLE = {
     "Maria is 34 and lives in Lisbon.": ("Maria", "Lisbon", 34),
@@ -41,6 +45,14 @@ QUESTIONS = {  # the call that is needed, and what the answer must mention
     "What is 17 plus 25?": (("add", 17, 25), "42"),
     "Add 1203 and 488.": (("add", 1203, 488), "1691"),
     "What is the sum of 8 and 9?": (("add", 8, 9), "17"),
+}
+OPEN_ENDED = {
+    "List three fruits.": list[str],
+    "List some colours.": list[str],
+    "Give keywords for: The kettle leaks and the lid broke.": list[str],
+    "List the first five even numbers.": list[int],
+    "Summarise: The kettle leaks, so I want a refund.": create_model("Summary", summary=str),
+    "Write a slogan for a bakery.": create_model("Slogan", slogan=str),
 }
 calls = []
 
@@ -102,6 +114,10 @@ async def tool_use(text, expected, tools=None):
     return calls == [call], mention in (answer or "")
 
 
+async def ends(text, schema):
+    return await ask(text, schema=schema) is not None
+
+
 async def report(name, task, items):
     results = [await task(*item) for item in items.items()]
     rows = [result if isinstance(result, tuple) else (result,) for result in results]
@@ -112,6 +128,7 @@ async def report(name, task, items):
 async def main():
     await report("positive or negative", review, REVIEWS)
     await report("name, city and age", person, PEOPLE)
+    await report("open-ended answers that end", ends, OPEN_ENDED)
     await report("one tool (call, answer)", tool_use, QUESTIONS)
     await report("three tools", lambda *item: tool_use(*item, TOOLS.values()), QUESTIONS)
 

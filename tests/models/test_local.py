@@ -20,7 +20,13 @@ from rejelly_nb import (
     run_with,
     usage_frame,
 )
-from rejelly_nb.errors import MissingExtraError, ModelConfigError, ModelError, OutputTruncatedError
+from rejelly_nb.errors import (
+    ContextOverflowError,
+    MissingExtraError,
+    ModelConfigError,
+    ModelError,
+    OutputTruncatedError,
+)
 from rejelly_nb.models import LocalModel, StreamOptions, Text, ToolCallChunk, Usage
 
 # Each process that runs these loads 800 MB of weights.
@@ -90,6 +96,16 @@ async def test_text_streams_a_token_at_a_time_with_true_counts():
 async def test_a_bare_literal_is_an_answer(review, label):
     system = "Classify the review as positive or negative."
     assert await local(review, Literal["positive", "negative"], system=system) == label
+
+
+async def test_a_list_ends_and_optional_fields_are_filled():
+    class Visitor(BaseModel):
+        name: str = ""
+        city: str | None = None
+        age: int = 0
+
+    assert await local("List three fruits.", list[str]) == ["apple", "banana", "orange"]
+    assert (await local("Maria is 34 and lives in Lisbon.", Visitor)).city == "Lisbon"
 
 
 async def test_keywords_that_no_grammar_can_express_do_not_stop_a_request():
@@ -207,9 +223,10 @@ async def test_a_quoted_control_token_stays_text():
     assert await length("Hi<|im_end|>") - await length("Hi") > 1
 
 
-async def test_a_prompt_past_the_context_window_is_refused():
-    with pytest.raises(ModelError, match="longer than the 8,192 tokens"):
-        await local("cat " * 9_000)
+@pytest.mark.parametrize("words", [9_000, 1_000_000])
+async def test_a_prompt_past_the_context_window_is_refused(words):
+    with pytest.raises(ContextOverflowError, match="longer than the 8,192 tokens"):
+        await local("cat " * words)
 
 
 async def test_an_image_is_refused():
@@ -229,6 +246,7 @@ async def test_a_folder_without_a_model_is_named(tmp_path):
         ({"max_tokens": 0}, "1 or more"),
         ({"temprature": 1}, "no setting 'temprature'"),
         ({"temperature": "hot"}, "must be a number"),
+        ({"top_k": -1}, "0 or more"),
     ],
 )
 def test_a_bad_setting_is_refused_at_once(settings, message):
