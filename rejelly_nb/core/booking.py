@@ -46,7 +46,7 @@ def new_record(context: Context, type: Literal["model", "tool"]) -> UsageRecord:
 
 def book(context: Context, record: UsageRecord) -> None:
     context.account.book(record, (context.invocation or context.run).own)
-    (current_span.get() or context.run.span).emit("budget:update", record)  # type: ignore[arg-type]
+    (current_span.get() or context.run.span).send("budget:update", record)  # type: ignore[arg-type]
 
 
 def notify(context: Context, record: UsageRecord) -> None:

@@ -16,6 +16,7 @@ MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
 MAX_TOOL_RESULT_CHARS = 200_000
 _MAX_RESULT_CELLS = 1_000_000  # converting more would hold up the event loop for seconds
+_BUILT_IN = frozenset({dict, list, int, float, bool, type(None)})
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 mimetypes.types_map.setdefault(".webp", "image/webp")
@@ -148,10 +149,20 @@ def result_content(value: Any) -> tuple[Content, int]:
     """A tool's result as the model gets it, and how many characters were cut from it."""
     if isinstance(value, str):
         return _cut(clean_text(str.__str__(value)), MAX_TOOL_RESULT_CHARS)
+    if type(value) in _BUILT_IN:
+        return _json_result(value)
     if is_picture(value):
         return [_from_picture(value)], 0
-    if not isinstance(value, ToolContent):
-        return _json_result(value)
+    if isinstance(value, ToolContent):
+        return _cut_parts(value)
+    if library_of(value) in ("numpy", "pandas") and getattr(value, "size", 0) > _MAX_RESULT_CELLS:
+        raise InvalidContentError(
+            f"The result has {value.size:,} cells, far more than can be read. Ask for fewer."
+        )
+    return _json_result(value)
+
+
+def _cut_parts(value: ToolContent) -> tuple[Content, int]:
     parts: list[Part] = []
     room, dropped = MAX_TOOL_RESULT_CHARS, 0
     for part in value:
@@ -164,10 +175,6 @@ def result_content(value: Any) -> tuple[Content, int]:
 
 
 def _json_result(value: Any) -> tuple[str, int]:
-    if library_of(value) in ("numpy", "pandas") and getattr(value, "size", 0) > _MAX_RESULT_CELLS:
-        raise InvalidContentError(
-            f"The result has {value.size:,} cells, far more than can be read. Ask for fewer."
-        )
     try:
         return _cut(dumps(to_plain(value)).decode(), MAX_TOOL_RESULT_CHARS)
     except RecursionError:

@@ -39,7 +39,9 @@ class Invocation:
     memory: dict[str, Any] = field(default_factory=dict)
     memory_before: dict[str, Any] = field(default_factory=dict)  # of keys this generation changed
     memos: dict[str, Any] = field(default_factory=dict)
-    traced: dict[str, str] = field(default_factory=dict)  # digest → the turn that recorded it
+    traced: dict[str | bytes, str] = field(
+        default_factory=dict
+    )  # digest → the turn that recorded it
     resources: "Resources | None" = None
     lock: RLock = field(default_factory=RLock)
 

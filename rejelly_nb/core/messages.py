@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
 from rejelly_nb.core.content import Content, refuse_coroutine, to_content
-from rejelly_nb.core.jsonvalue import copy_json, digest, dumps
+from rejelly_nb.core.jsonvalue import clean_text, copy_json, digest, dumps
 from rejelly_nb.errors import InvalidMessageHistoryError
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -68,9 +68,11 @@ def to_message(value: Any) -> Message:
             f"{value!r:.80} is not a message: it needs a `role` ({', '.join(_ROLES)}) "
             "and `content`."
         )
-    message: Message = {"role": value["role"], "content": _content_of(value)}
+    content = value.get("content")
+    content = clean_text(content) if type(content) is str else _other_content(content)
+    message: Message = {"role": value["role"], "content": content}
     if calls := value.get("tool_calls"):
-        message["tool_calls"] = [_to_call(call) for call in calls]
+        message["tool_calls"] = list(map(_to_call, calls))
     if message["role"] == "tool":
         message["tool_call_id"] = str(value.get("tool_call_id"))
     if reasoning := value.get("reasoning"):
@@ -80,8 +82,7 @@ def to_message(value: Any) -> Message:
     return message
 
 
-def _content_of(message: Mapping[str, Any]) -> Content:
-    content = message.get("content")
+def _other_content(content: Any) -> Content:
     return "" if content is None else to_content(content) or ""
 
 
@@ -126,7 +127,7 @@ class History:
             last = digest(last.encode() + dumps(message))
             digests.append(last)
         return History(
-            (*self.messages, *messages), (*self.digests, *digests), frozenset(unanswered)
+            self.messages + tuple(messages), self.digests + tuple(digests), frozenset(unanswered)
         )
 
     def check_sendable(self) -> None:

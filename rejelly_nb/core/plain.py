@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.jsonvalue import clean_text, library_of
-from rejelly_nb.core.secrets import mask, scrub
+from rejelly_nb.core.secrets import is_secret_name, mask, scrub
 
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
@@ -74,6 +75,12 @@ def preview(value: Any) -> Any:
     return _Preview().of(value, 0)
 
 
+@lru_cache(maxsize=4096)
+def _label(key: str) -> tuple[str, bool]:
+    name = clean_text(key[:200])
+    return name, is_secret_name(name)
+
+
 class _Preview:
     __slots__ = ("chars", "values")
 
@@ -82,10 +89,10 @@ class _Preview:
 
     def of(self, value: Any, depth: int) -> Any:
         self.values -= 1
+        if type(value) is int:
+            return value if (bits := value.bit_length()) <= 4096 else f"<int of {bits:,} bits>"
         if isinstance(value, str):
             return self._text(str.__str__(value))
-        if type(value) is int and value.bit_length() > 4096:
-            return f"<int of {value.bit_length():,} bits>"
         if type(value) in _SCALARS:
             return value
         try:
@@ -126,8 +133,8 @@ class _Preview:
             if self.values <= 0:
                 shown["…"] = f"{len(value) - len(shown):,} more"
                 break
-            name = clean_text(_key(key)[:200])
-            shown[name] = self.of(mask(name, item), depth)
+            name, is_secret = _label(key if type(key) is str else _key(key))
+            shown[name] = self.of(mask(name, item) if is_secret else item, depth)
         return shown
 
     def _collection(self, value: Any, depth: int) -> list[Any]:

@@ -31,7 +31,7 @@ class Prompt:
     draft: Draft
     max_turn_steps: int
     max_retries: int
-    traced: dict[str, str]  # digest → the turn that recorded it
+    traced: dict[str | bytes, str]  # digest → the turn that recorded it
     used_turn_steps: int = 0
     turns: int = 0  # retries too
     tool_turns: list[ToolTurn] = field(default_factory=list)

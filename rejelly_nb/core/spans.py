@@ -66,7 +66,7 @@ class OpenSpan:
 
     def __enter__(self) -> Self:
         self._token = current_span.set(self)
-        self.start = self.emit(self.kind + ":start", self.data)
+        self.start = self.send(self.kind + ":start", scrub(self.data))
         return self
 
     def __exit__(
@@ -77,18 +77,22 @@ class OpenSpan:
             current_span.reset(self._token)
 
     def end(self, error: BaseException | None) -> None:
-        if error is None:
-            self.result.setdefault("status", "ok")
-        else:
+        if error is not None:
             self.fail(error)
-        self.emit(self.kind + ":end", self.result)
+        result = scrub(self.result) if self.result else self.result
+        result.setdefault("status", "ok")
+        self.send(self.kind + ":end", result)
 
     def fail(self, error: BaseException) -> None:
         self.result["status"] = status_of(error)
         self.result["error"] = describe_error(error)
 
     def emit(self, type: str, data: dict[str, Any]) -> Event:
-        event = Event(type, time(), self.agent_id, self.trace, scrub(data))
+        return self.send(type, scrub(data))
+
+    def send(self, type: str, data: dict[str, Any]) -> Event:
+        """Emit data that is known to hold no secret."""
+        event = Event(type, time(), self.agent_id, self.trace, data)
         for sink in self.sinks:
             sink(event)
         return event

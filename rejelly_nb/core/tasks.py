@@ -47,7 +47,7 @@ async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
 
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    tasks = list(map(asyncio.get_running_loop().create_task, coroutines))
     if len(tasks) == 1:  # the usual case, at half the cost
         return [await _lone(tasks[0])]
     try:

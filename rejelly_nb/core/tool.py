@@ -67,7 +67,8 @@ class Tool(Generic[P, R]):
     @property
     def version(self) -> str:
         """Changes when the code of the tool or its middleware is edited."""
-        return self.interface.code_digest + "".join(map(code_digest, self.middleware))
+        own = self.interface.code_digest
+        return own + "".join(map(code_digest, self.middleware)) if self.middleware else own
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the bare function, so that `@tool` leaves it usable."""

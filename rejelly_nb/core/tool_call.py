@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -140,12 +139,13 @@ def _run(definition: Tool, arguments: dict[str, Any]) -> Awaitable[Any]:
 
 async def _handle(definition: Tool, ctx: ToolContext) -> Any:
     interface, kwargs = definition.interface, dict(ctx.input)
-    args = [kwargs.pop(name) for name in interface.parameters.positional if name in kwargs]
+    positional = interface.parameters.positional
+    args = [kwargs.pop(name) for name in positional if name in kwargs] if positional else []
     if interface.is_async or not definition.thread:
         value = definition.handler(*args, **kwargs)
     else:
         value = await _in_thread(definition, args, kwargs)
-    while inspect.isawaitable(value):  # `return child(x)` can only have been meant with an `await`
+    while hasattr(value, "__await__"):  # again for a `return child(x)` that lacks its `await`
         value = await value
     return value
 

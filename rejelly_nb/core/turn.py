@@ -152,7 +152,7 @@ def _describe_request(
     if kept:
         data["continues"] = traced[digests[kept - 1]]
     traced.setdefault(digests[-1], span.trace.span_id)
-    same_setup = traced.setdefault(setup.decode(), span.trace.span_id)
+    same_setup = traced.setdefault(setup, span.trace.span_id)
     if same_setup != span.trace.span_id:
         data["setup_as"] = same_setup
         return

@@ -23,7 +23,6 @@ from rejelly_nb import (
     run_with,
     tool,
 )
-from rejelly_nb.middleware import timeout
 from rejelly_nb.testing import calls_tool
 from tests.core.support import (
     ask,
@@ -103,10 +102,17 @@ async def test_an_error_that_merely_speaks_of_threads_goes_to_the_model(model):
     assert "same thread" in tool_error(model)
 
 
-async def test_after_a_timeout_a_thread_is_ignored_and_can_call_no_model(agent, model):
-    go, done, outcome = threading.Event(), threading.Event(), []
+async def test_a_thread_that_was_given_up_on_is_ignored_and_can_call_no_model(agent, model):
+    started, go, done, outcome = threading.Event(), threading.Event(), threading.Event(), []
+
+    async def give_up(ctx, next):
+        async with asyncio.timeout(None) as deadline:
+            waiting = asyncio.create_task(asyncio.to_thread(started.wait, 10))
+            waiting.add_done_callback(lambda _: deadline.reschedule(0))
+            return await next()
 
     def slow():
+        started.set()
         go.wait(10)
         try:
             asker.run_sync()
@@ -116,13 +122,13 @@ async def test_after_a_timeout_a_thread_is_ignored_and_can_call_no_model(agent, 
 
     @agent
     async def parent():
-        await ask(tools=[augment_tool(slow, [timeout(0.01)])])
+        await ask(tools=[augment_tool(slow, [give_up])])
         go.set()
         await asyncio.to_thread(done.wait, 10)
 
     model.sequence(calls_tool("slow"))
     await parent()
-    assert "CallTimeoutError" in tool_error(model)
+    assert "TimeoutError" in tool_error(model)
     assert (len(outcome), len(model.calls)) == (1, 2)
 
 

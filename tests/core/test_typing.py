@@ -16,6 +16,9 @@ from rejelly_nb.testing import MockModel
 class Triage(BaseModel):
     team: str
 
+async def fetch(n: int) -> int:
+    return n
+
 @rj.tool(name="find")
 def lookup(order: int) -> list[str]:
     return []
@@ -33,9 +36,9 @@ async def triage(ticket: str, *, strict: bool = False) -> Triage:
     assert_type(await policy(3), float)
     assert_type(rj.expect_scope(Triage), Triage)
     assert_type(rj.expect_scope(), Mapping[str, Any])
-    assert_type(await rj.equip_memo("key", lambda: plain(1)), int)
+    assert_type(await rj.equip_memo("key", lambda: fetch(1)), int)
     assert_type(await rj.equip_resource("key", lambda: Triage(team="")), Triage)
-    assert_type(await rj.equip_resource("key", lambda: plain(1)), int)
+    assert_type(await rj.equip_resource("key", lambda: fetch(1)), int)
     assert_type(lookup(1), list[str])
     rj.equip_tool(lookup, middleware=[retry()])
     count, set_count = rj.equip_memory("count", 0)

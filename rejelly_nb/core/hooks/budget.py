@@ -9,7 +9,9 @@ from rejelly_nb.core.account import Cap
 from rejelly_nb.core.booking import book, new_record, notify
 from rejelly_nb.core.context import Context, in_run, open_draft
 from rejelly_nb.core.jsonvalue import copy_json
+from rejelly_nb.core.metering import is_costs
 from rejelly_nb.core.plain import preview
+from rejelly_nb.core.secrets import scrub
 from rejelly_nb.core.usage import UsageRecord, UsageStats
 from rejelly_nb.errors import HookError
 
@@ -89,9 +91,7 @@ def record_tool_usage(
     if not isinstance(costs, Mapping | None):
         raise HookError(f"costs is a dict, such as {{'micro_usd': 5000}}, not {costs!r:.60}.")
     amounts, quantity = copy_json([dict(costs or {}), quantity], "record_tool_usage")
-    if any(type(amount) is not int or amount < 0 for amount in amounts.values()) or (
-        "usd" in map(str.lower, amounts)
-    ):
+    if not is_costs(amounts):
         raise HookError(
             f"costs are whole numbers, 0 or more, per unit, not {amounts}. "
             "Give dollars as micro_usd or nano_usd: $0.005 is {'micro_usd': 5000}."
@@ -102,5 +102,6 @@ def record_tool_usage(
     record["tool"], record["costs"] = name, amounts
     record["quantity"], record["unit"] = quantity, unit
     record["details"] = preview(copy_json(dict(details), "details")) if details else None
+    record = scrub(record)
     book(context, record)
     notify(context, record)
