@@ -105,7 +105,10 @@ class LocalModel:
 
 @cache
 def _engine_module() -> ModuleType:
-    """mistral.rs reads its log level as it is imported, and by default logs a dozen lines."""
+    """mistral.rs takes these settings only from the environment, so they go before its import."""
+    # Threads that spin while they wait make it four times slower when the cores are shared.
+    os.environ.setdefault("CANDLE_BARRIER_POOL_SPIN_LIMIT", "0")
+    # It would log a dozen lines. Other Rust programs read this variable too, so it doesn't stay.
     if unset := "RUST_LOG" not in os.environ:
         os.environ["RUST_LOG"] = "off"
     try:

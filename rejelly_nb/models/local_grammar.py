@@ -28,13 +28,15 @@ def make_grammar(
 ) -> str | None:
     if not tools and not schema:
         return None
-    choices = [
-        f"{json.dumps(CALL_MARK + tool['name'] + ' ')} {_json_rule(tool['parameters'], whole=False)}"
-        for tool in tools
-    ]
+    choices = [_call_rule(tool) for tool in tools]
     if may_answer:
         choices.append(_json_rule(schema, whole=True) if schema else f"/[^{CALL_MARK}](?s:.*)/")
     return "start: " + " | ".join(choices)
+
+
+def _call_rule(tool: ToolSpec) -> str:
+    opening = json.dumps(f"{CALL_MARK}{tool['name']} ")
+    return f"{opening} {_json_rule(tool['parameters'], whole=False)}"
 
 
 def _json_rule(schema: dict[str, Any], whole: bool) -> str:
