@@ -19,9 +19,7 @@ from rejelly_nb.notebook.header import LIMITS, Header, read_model
 from rejelly_nb.notebook.source import function_source, plain_python, prompt_body
 
 # What a body may use without importing it, and where each comes from.
-PROVIDED = dict.fromkeys(dir(rejelly_nb), "rejelly_nb") | {
-    "render_prompt": "rejelly_nb.templates"
-}
+PROVIDED = dict.fromkeys(dir(rejelly_nb), "rejelly_nb") | {"render_prompt": "rejelly_nb.templates"}
 
 
 @dataclass(frozen=True, slots=True)

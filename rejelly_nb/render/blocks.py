@@ -108,6 +108,9 @@ def _tool_line(spec: Mapping[str, Any]) -> str:
 
 
 def memory_change(change: Mapping[str, Any], length: int) -> str:
+    before, after = change.get("before"), change["after"]
+    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before:
+        return f"+ {literal(after[len(before) :], length)}"
     sides = (literal(change[side], length) for side in ("before", "after") if side in change)
     return " → ".join(sides)
 

@@ -49,6 +49,10 @@ class Line:
     own: Spend | None
     total: Spend
 
+    @property
+    def indented(self) -> str:
+        return "  " * self.depth + self.name
+
 
 @dataclass(frozen=True, slots=True)
 class BudgetTable:

@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 def one_line(value: Any, length: int = 120) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     line = " ".join(text[: length * 4].split())
-    return line if len(line) <= length else line[: length - 1] + "…"
+    return line if len(line) <= length else line[: length - 1].rstrip("… ") + "…"
 
 
 def keywords(arguments: Any) -> str:

@@ -17,7 +17,7 @@ from rejelly_nb.render.board import Board, View
 from rejelly_nb.render.budget import BudgetTable
 from rejelly_nb.render.changes import diff_view
 from rejelly_nb.render.detail import LAST_RESORT, LEVELS, Detail
-from rejelly_nb.render.figures import printable
+from rejelly_nb.render.figures import one_line, printable
 from rejelly_nb.tracing.diff import RunDiff
 from rejelly_nb.tracing.trace_file import write_atomically, write_events
 
@@ -63,6 +63,7 @@ def _environment(inline: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
+    environment.filters["one_line"] = one_line
     environment.globals |= {
         "look": lambda names, extra="": _attributes(names, inline, extra),
         "saved": inline,

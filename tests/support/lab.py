@@ -99,8 +99,8 @@ class Lab:
         if not request.url.startswith((self.url, "data:", "blob:")):
             self.outside.append(request.url)
 
-    def open(self, path, kernel=True):
-        self.page.goto(f"{self.url}/lab?token={TOKEN}&reset")
+    def open(self, path, kernel=True, workspace="default"):
+        self.page.goto(f"{self.url}/lab/workspaces/{workspace}?token={TOKEN}&reset")
         self.page.wait_for_function("window.jupyterapp")
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         self.open_another(path, kernel)
@@ -144,5 +144,7 @@ class Lab:
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']", state="attached")
+        self.page.wait_for_selector(
+            f"body[data-jp-theme-name='JupyterLab {name}']", state="attached"
+        )
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
