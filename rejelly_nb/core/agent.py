@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from rejelly_nb.core.call import begin_call
 from rejelly_nb.core.chain import Middleware, checked_middleware
-from rejelly_nb.core.functions import innermost, name_of, signature_of
+from rejelly_nb.core.functions import check_options, innermost, name_of, signature_of
 from rejelly_nb.core.model import ModelLike, to_adapter
 from rejelly_nb.core.run import AgentCall
 from rejelly_nb.core.sync import run_sync
@@ -76,7 +76,7 @@ class Agent(Generic[P, R]):
 
         cheap = triage.fork(model="openai:gpt-5-nano")
         """
-        _check_options("fork", overrides)
+        check_options("fork", overrides, AgentOptions)
         return Agent(self.handler, replace(self.config, is_copy=True, **overrides))
 
     def __repr__(self) -> str:
@@ -101,17 +101,11 @@ def create_agent(
         equip_instruction(ticket)
         return await prompt_agent(Triage)
     """
-    _check_options("create_agent", options)
+    check_options("create_agent", options, AgentOptions)
     if handler is None:
         return functools.partial(create_agent, **options)
     options.setdefault("id", name_of(handler))
     return Agent(handler, AgentConfig(**options))
-
-
-def _check_options(function: str, options: AgentOptions) -> None:
-    if unknown := set(options) - AgentOptions.__optional_keys__:
-        known = ", ".join(sorted(AgentOptions.__optional_keys__))
-        raise TypeError(f"{function} has no option {min(unknown)!r}. It takes: {known}.")
 
 
 def augment_agent(agent: Agent[P, R], middleware: Sequence[Middleware]) -> Agent[P, R]:

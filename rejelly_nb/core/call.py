@@ -6,6 +6,7 @@ from inspect import BoundArguments
 from typing import Any
 
 from rejelly_nb.core.context import Context, current
+from rejelly_nb.core.host import host
 from rejelly_nb.core.invoke import invoke
 from rejelly_nb.core.run import AgentCall
 from rejelly_nb.core.run_with import OpenRun, RunOptions
@@ -56,6 +57,10 @@ async def _supervised(
         if task is parent.task:
             raise
         raise AgentExitError(f"{call.agent.id} called sys.exit({stop.code!r}).") from stop
+    except KeyboardInterrupt as interrupt:
+        if task is parent.task or not host.session:
+            raise
+        raise asyncio.CancelledError from interrupt  # leaving a task, it would kill the kernel
     finally:
         if adopted:
             parent.children.tasks.discard(task)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
@@ -26,6 +26,14 @@ def name_of(fn: object) -> str:
     if isinstance(fn, functools.partial):
         return name_of(fn.func)
     return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def check_options(taker: str, given: Iterable[str], options: type) -> None:
+    """Refuse a key that the TypedDict `options` lacks."""
+    known = options.__annotations__
+    for key in given:
+        if key not in known:
+            raise TypeError(f"{taker} has no option {key!r}. It takes: {', '.join(known)}.")
 
 
 def innermost(fn: Any) -> Any:

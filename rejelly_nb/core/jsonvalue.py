@@ -47,6 +47,7 @@ def _copy(value: Any, ancestors: set[int]) -> Any:
     if is_numpy_scalar(value):
         return _copy(value.item(), ancestors)
     if isinstance(value, CoroutineType):
+        value.close()
         raise _UnfitError("is a coroutine, so an `await` is missing")
     raise _UnfitError(f"is of type {type(value).__name__}")
 

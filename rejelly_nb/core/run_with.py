@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 from rejelly_nb.core.account import NO_CAP, Account, Cap
 from rejelly_nb.core.context import Context, current
 from rejelly_nb.core.events import EventBus, Subscriber
+from rejelly_nb.core.functions import check_options
 from rejelly_nb.core.hooks.scope import with_layer
 from rejelly_nb.core.host import host
 from rejelly_nb.core.model import ModelAdapter, ModelLike, to_adapter
@@ -236,9 +237,7 @@ def run_with(
     async with run_with(model="local", providers={"db": db}, budget=5) as run:
         await triage(text)
     """
-    if unknown := set(trace or ()) - TraceOptions.__optional_keys__:
-        known = ", ".join(sorted(TraceOptions.__optional_keys__))
-        raise TypeError(f"trace has no option {min(unknown)!r}. It takes: {known}.")
+    check_options("trace", trace or (), TraceOptions)
     if not isinstance(model, str | None):
         to_adapter(model)
     cap = NO_CAP if budget is None else Cap.of(usd=budget)

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Collection
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -19,6 +21,8 @@ _MAX_SEEN = 64
 
 _keys: tuple[str, ...] = ()
 _seen: tuple[str, ...] = ()  # bounded, as a job may bring a new password with every row
+# The same for this task and those it starts, so that concurrent runs can't crowd out its own.
+_seen_here: ContextVar[tuple[str, ...]] = ContextVar("rejelly_secrets", default=())
 
 
 def _distinctive(value: object) -> bool:
@@ -48,9 +52,18 @@ def mask(name: str, value: Any) -> Any:
     if type(value) is dict:  # `credentials`, say, with a `password` among them
         for key, item in value.items():
             mask(str(key), None if type(item) is dict else item)
-    elif _distinctive(value) and value not in _seen:
-        _seen = (*_seen[1 - _MAX_SEEN :], value)
+    elif _distinctive(value):
+        _seen = _with_latest(_seen, value)
+        _seen_here.set(_with_latest(_seen_here.get(), value))
     return MASK
+
+
+def _with_latest(seen: tuple[str, ...], secret: str) -> tuple[str, ...]:
+    return seen if secret in seen else (*seen[1 - _MAX_SEEN :], secret)
+
+
+def _known() -> Collection[str]:
+    return {*_keys, *_seen, *_seen_here.get()} if _seen else _keys
 
 
 def scrub(value: T) -> T:
@@ -58,9 +71,10 @@ def scrub(value: T) -> T:
     if not (_keys or _seen):
         return value
     encoded = dumps(value)
-    for secret in _keys + _seen:
+    for secret in (known := _known()):
         if encoded.find(_as_in_json(secret)) >= 0:
-            return _replace(value)  # type: ignore[no-any-return]
+            longest_first = sorted(known, key=len, reverse=True)  # as one may hold another
+            return _replace(value, longest_first)  # type: ignore[no-any-return]
     return value
 
 
@@ -69,13 +83,13 @@ def _as_in_json(secret: str) -> bytes:
     return dumps(secret)[1:-1]
 
 
-def _replace(value: Any) -> Any:
+def _replace(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, dict):
-        return {_replace(key): _replace(item) for key, item in value.items()}
+        return {_replace(key, secrets): _replace(item, secrets) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_replace(item) for item in value]
+        return [_replace(item, secrets) for item in value]
     if isinstance(value, str):
-        for secret in sorted(_keys + _seen, key=len, reverse=True):  # one may hold another
+        for secret in secrets:
             value = value.replace(secret, MASK)
     return value
 

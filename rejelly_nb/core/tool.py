@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from typing_extensions import ParamSpec, TypeVar
 
 from rejelly_nb.core.chain import Middleware, checked_middleware
-from rejelly_nb.core.functions import code_digest, innermost, name_of
+from rejelly_nb.core.functions import check_options, code_digest, innermost, name_of
 from rejelly_nb.core.jsonvalue import digest, dumps
 from rejelly_nb.core.model import ToolSpec
 from rejelly_nb.core.parameters import (
@@ -102,9 +102,7 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
 
         equip_tool(tool(lookup, name="find_order", thread=False))
     """
-    if unknown := set(options) - ToolOptions.__optional_keys__:
-        known = ", ".join(ToolOptions.__annotations__)
-        raise ToolDefinitionError(f"tool has no option {min(unknown)!r}. It takes: {known}.")
+    check_options("tool", options, ToolOptions)
     if fn is None:
         return functools.partial(tool, **options)
     name, description = options.get("name"), options.get("description")

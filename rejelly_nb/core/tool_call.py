@@ -16,6 +16,7 @@ from rejelly_nb.core.chain import run_chain
 from rejelly_nb.core.content import Content, result_content
 from rejelly_nb.core.context import Context, current
 from rejelly_nb.core.fatal import is_fatal
+from rejelly_nb.core.host import host
 from rejelly_nb.core.jsonvalue import dumps
 from rejelly_nb.core.messages import ToolCall
 from rejelly_nb.core.plain import preview
@@ -80,6 +81,8 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
                 raise ToolArgumentsError(f"There is no tool {call.name!r}. The tools: {known}.")
             await _recorded_or_run(outer, address, definition, call, span.result)
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and host.session:
+                raise asyncio.CancelledError from error  # leaving a task, it would kill the kernel
             if is_fatal(error):
                 raise
             span.fail(error)

@@ -16,6 +16,7 @@ from rejelly_nb import (
     reborn,
     run_with,
 )
+from rejelly_nb.core.host import host
 from rejelly_nb.models import Text
 from rejelly_nb.testing import MockModel, calls_tool
 from tests.core.support import (
@@ -170,6 +171,22 @@ async def test_a_run_can_be_cancelled_from_another_thread():
     await asyncio.to_thread(last_run().cancel)
     await asyncio.wait([task])
     assert task.cancelled()
+
+
+@pytest.mark.parametrize("where", ["tool", "child"])
+async def test_in_a_notebook_an_interrupt_in_a_subtask_cancels_the_run(monkeypatch, model, where):
+    async def interrupted():
+        raise KeyboardInterrupt
+
+    @create_agent(model=model.sequence(calls_tool("interrupted")))
+    async def parent():
+        monkeypatch.setattr(host, "session", object())
+        await (ask(tools=[interrupted]) if where == "tool" else asyncio.gather(child()))
+
+    child = create_agent(interrupted)
+    with pytest.raises(asyncio.CancelledError):
+        await parent()
+    assert last_run().status == "cancelled"
 
 
 async def busy_program(made, destroyed, fail_at=None):

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import uuid
@@ -15,7 +16,7 @@ from rejelly_nb import (
 )
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import restore_snapshot
-from tests.core.support import asker, events
+from tests.core.support import ask, asker, events, steps
 
 
 @pytest.fixture
@@ -47,6 +48,17 @@ async def test_a_secret_reaches_the_model_but_never_the_trace(agent, model, secr
         await careless()
     assert secret in model.calls[0].input
     assert secret[4:14] not in repr(last_run().events)
+
+
+async def test_concurrent_agents_do_not_crowd_out_each_others_secrets(agent, secret):
+    @agent
+    async def login(password):
+        await steps(2)
+        await ask(password)
+
+    async with run_with() as run:
+        await asyncio.gather(*(login(f"{secret}-{n:03}") for n in range(100)))
+    assert secret[4:] not in repr(run.events)
 
 
 async def test_an_argument_is_masked_by_its_name_and_others_are_not(secret):
