@@ -6,6 +6,7 @@ It leaves its process id and the start of a hang as files in the folder, and pri
 import io
 import os
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -44,6 +45,10 @@ def make_shop(folder):
     async def hang() -> str:
         (folder / "hanging").touch()
         time.sleep(120)  # blocks the server's loop, so it doesn't even see its stdin close
+
+    @shop.tool()
+    def spawn() -> int:
+        return subprocess.Popen(["sleep", "120"], stdin=subprocess.DEVNULL).pid
 
     @shop.tool()
     def die() -> str:

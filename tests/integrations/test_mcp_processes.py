@@ -3,9 +3,11 @@
 import asyncio
 import json
 import shlex
+import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -20,6 +22,28 @@ from tests.support.kernel import start_kernel
 
 # It never answers, and it ignores the end of its stdin.
 MUTE = "import os, sys, time; open(sys.argv[1], 'w').write(str(os.getpid())); time.sleep(120)"
+SCRIPT = """
+import sys
+from rejelly_nb import create_agent
+from rejelly_nb.integrations.mcp import equip_mcp
+
+@create_agent
+async def wait():
+    await (await equip_mcp(sys.argv[1:])).call_tool("hang")
+
+wait.run_sync()
+"""
+
+
+def ends(pid):
+    """Whether the process is dead within moments. An orphan may never be reaped in a container."""
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(200):
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(0.05)
+        return False
+    return True
 
 
 @pytest.fixture
@@ -112,6 +136,22 @@ async def test_a_mute_server_is_stopped_even_if_interrupts_follow_its_timeout(tm
     with suppress(asyncio.CancelledError):
         await task
     assert not alive()
+
+
+async def test_a_servers_own_children_end_with_it(command):
+    await calling("spawn")(command, pids := [])
+    assert ends(int(pids[0]))
+
+
+def test_a_hung_server_does_not_outlive_a_script_under_repeated_ctrl_c(tmp_path, command):
+    with subprocess.Popen([sys.executable, "-c", SCRIPT, *command]) as script:
+        while not (tmp_path / "hanging").exists():
+            assert script.poll() is None
+            time.sleep(0.05)
+        for _ in range(3):
+            script.send_signal(signal.SIGINT)
+            time.sleep(0.4)
+    assert ends(int((tmp_path / "pid").read_text()))
 
 
 def test_in_a_notebook_a_server_answers_and_does_not_outlive_an_interrupt(tmp_path, command, alive):

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from rejelly_nb.errors import MissingExtraError
 
-if not find_spec("mcp"):
+if not (find_spec("mcp") and find_spec("psutil")):
     raise MissingExtraError("MCP", "mcp")
 
 from rejelly_nb.integrations.mcp.connection import McpConnection

@@ -8,21 +8,20 @@ from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 from urllib.parse import urlsplit
 
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, StdioServerParameters
 from mcp.server import MCPServer, Server
 
 from rejelly_nb.core.jsonvalue import digest
 from rejelly_nb.core.tasks import cancel_and_wait, wait_through_cancellation
 from rejelly_nb.errors import McpServerError
 from rejelly_nb.integrations.mcp.connection import McpConnection, is_connected
+from rejelly_nb.integrations.mcp.process import child_transport, last_words
 
 Target = str | StdioServerParameters | Client | MCPServer | Server[Any]  # a string is a URL
 ServerLike = Target | Sequence[str | os.PathLike[str]]
-
-_LAST_WORDS_BYTES = 800
 
 
 def to_target(server: ServerLike) -> Target:
@@ -80,15 +79,15 @@ async def connect(target: Target, timeout: float) -> AsyncIterator[McpConnection
         yield McpConnection(target, label, timeout)
         return
     with ExitStack() as files:
-        last_words: Callable[[], str] = str
+        quote: Callable[[], str] = str
         if isinstance(target, StdioServerParameters):
             # Not our stderr: a kernel's may have no descriptor, and servers log a great deal.
             log = files.enter_context(TemporaryFile())
-            client = Client(stdio_client(target, errlog=log))  # type: ignore[arg-type]
-            last_words = partial(_last_words, log)
+            client = Client(child_transport(target, log))
+            quote = partial(last_words, log)
         else:
             client = Client(target, keep_open_on_network_error=isinstance(target, str))
-        connection = McpConnection(client, label, timeout, last_words)
+        connection = McpConnection(client, label, timeout, quote)
         async with _held_open(connection):
             yield connection
 
@@ -98,7 +97,7 @@ async def _held_open(connection: McpConnection) -> AsyncIterator[None]:
     """Keep the client in a task that is cancelled once at most.
 
     The SDK stops a child process while it unwinds, and a second cancellation (an interrupt after a
-    timeout, say) would cut that short and leave the process running.
+    timeout, say) would cut its orderly steps short.
     """
     opened, closing = asyncio.get_running_loop().create_future(), asyncio.Event()
 
@@ -132,9 +131,3 @@ def _not_connected(connection: McpConnection, error: BaseException | None) -> Mc
     return McpServerError(
         f"Could not connect to the MCP server {connection.label}: {reason}{connection.last_words()}"
     )
-
-
-def _last_words(log: IO[bytes]) -> str:
-    log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
-    text = log.read().decode(errors="replace").strip()
-    return text and f"\nIts stderr ended with:\n{text}"
