@@ -97,7 +97,7 @@ def _generation(span: Span, detail: Detail) -> Iterator[Block]:
         lines = (f"{key}: {memory_change(change, room)}" for key, change in memory.items())
         yield _value("memory", "\n".join(lines), detail)
     if data.get("outcome") == "reborn":
-        yield _value("ended", f"reborn({keywords(reborn_changes(span))})", detail)
+        yield _value("ended", f"reborn({keywords(data.get('changes'))})", detail)
     elif agent and data.get("outcome") == "return" and "value" in agent.data:
         yield _value("returned", agent.data["value"], detail)
 
@@ -115,14 +115,6 @@ def memory_change(change: Mapping[str, Any], length: int) -> str:
     return " → ".join(sides)
 
 
-def reborn_changes(generation: Span) -> dict[str, Any]:
-    following = generation.data["generation"] + 1
-    for event in generation.parent.events if generation.parent else ():
-        if event.type == "agent:reborn" and event.data.get("generation") == following:
-            return dict(event.data.get("changes") or {})
-    return {}
-
-
 def _turn(span: Span, detail: Detail) -> Iterator[Block]:
     yield from _bounded(_sent(span, detail), detail)
     calls = span.own("model:call")
@@ -133,7 +125,7 @@ def _turn(span: Span, detail: Detail) -> Iterator[Block]:
     live = last.live if last else None
     reply = span.data.get("message") or (last and last.data.get("partial"))
     yield from _message("reply", reply or (streamed(live) if live else {}), detail)
-    if issues := rejection(span):
+    if issues := span.data.get("issues"):
         yield _value("rejected", "\n".join(issues), detail, "warning")
     yield Block("model", _call_facts(span, last), "quiet")
 
@@ -156,14 +148,6 @@ def _sent(turn: Span, detail: Detail) -> Iterator[Block]:
 def streamed(reply: Reply) -> dict[str, Any]:
     """A reply that is still arriving. It has not been through the trace's scrubbing."""
     return scrub(dict(reply.message()))
-
-
-def rejection(turn: Span) -> list[str]:
-    """Why this turn's answer was rejected, if it was."""
-    for event in turn.parent.events if turn.parent else ():
-        if event.type == "validation:fail" and event.data.get("turn") == turn.data["turn"]:
-            return event.data.get("issues") or [event.data.get("failure_type", "invalid")]
-    return []
 
 
 def _call_facts(turn: Span, call: Span | None) -> str:

@@ -7,8 +7,6 @@ from rejelly_nb.render.blocks import (
     Block,
     blocks_of,
     memory_change,
-    reborn_changes,
-    rejection,
     users_attributes,
     warnings_of,
 )
@@ -109,7 +107,7 @@ def _result(span: Span) -> str:
 
 def _generation_hint(span: Span) -> str:
     outcome = {"return": "returned", "reborn": "reborn"}.get(span.data.get("outcome", ""), "")
-    if changes := outcome == "reborn" and reborn_changes(span):
+    if changes := span.data.get("changes"):
         outcome = f"reborn({keywords(changes)})"
     memory = list(span.data.get("memory", {}).items())[:3]
     changed = [f"{key}: {memory_change(change, 30)}" for key, change in memory]
@@ -117,7 +115,7 @@ def _generation_hint(span: Span) -> str:
 
 
 def _turn_hint(span: Span) -> str:
-    if issues := rejection(span):
+    if issues := span.data.get("issues"):
         return one_line("; ".join(issues))
     message = span.data.get("message", {})
     if calls := message.get("tool_calls"):
@@ -128,7 +126,7 @@ def _turn_hint(span: Span) -> str:
 def _flags(span: Span) -> list[str]:
     flags = []
     if span.kind == "turn":
-        flags += ["rejected"] * bool(rejection(span))
+        flags += ["rejected"] * ("issues" in span.data)
         if (attempts := len(span.own("model:call"))) > 1:
             flags.append(counted(attempts, "attempt"))
     elif span.data.get("reused"):

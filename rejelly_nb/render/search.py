@@ -1,7 +1,6 @@
 """The explorer's filters."""
 
 from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.render.blocks import rejection
 from rejelly_nb.tracing.tree import Span
 
 
@@ -12,7 +11,7 @@ def matching(roots: list[Span], query: str, failures_only: bool) -> frozenset[st
         return None
     found: set[str] = set()
     for span in (span for root in roots for span in root.walk()):
-        if failures_only and not (span.failed or (span.kind == "turn" and rejection(span))):
+        if failures_only and not (span.failed or "issues" in span.data):
             continue
         if not needle or needle in _text_of(span):
             found.update(above.id for above in span.lineage())

@@ -15,7 +15,8 @@ class Span:
     """A start event and its end, with all that happened between them.
 
     `kind` is the events' type without `:start`, `data` is their data merged, and `events` holds the
-    point events. `usage`, `size` (in spans) and `failures` include all that is below it.
+    point events. `records`, `size` (in spans) and `failures` include all that is below it. A
+    rejected turn's data gains `issues`, and a reborn generation's `changes`.
     """
 
     id: str
@@ -30,7 +31,7 @@ class Span:
     end: float | None = None
     children: list["Span"] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    usage: UsageStats = field(default_factory=UsageStats)
+    records: list[UsageRecord] = field(default_factory=list)
     size: int = 0
     failures: int = 0
 
@@ -68,6 +69,10 @@ class Span:
     def error(self) -> str | None:
         error = self.data.get("error")
         return error and ": ".join(filter(None, (error["type"], error.get("message"))))
+
+    @property
+    def usage(self) -> UsageStats:
+        return UsageStats(self.records)
 
     @property
     def duration(self) -> float | None:
@@ -160,7 +165,18 @@ class SpanTree:
         span.events.append(event)
         if event.type == "budget:update":
             for above in span.lineage():
-                above.usage.add(cast(UsageRecord, event.data))
+                above.records.append(cast(UsageRecord, event.data))
+        elif event.type == "agent:reborn":
+            ended = next(child for child in reversed(span.children) if child.kind == "generation")
+            ended.data = ended.data | {"changes": event.data.get("changes", {})}
+        elif event.type == "validation:fail":
+            self._reject(span, event.data)
+
+    def _reject(self, span: Span, verdict: dict[str, Any]) -> None:
+        for turn in reversed(span.children):
+            if turn.kind == "turn" and turn.data["turn"] == verdict["turn"]:
+                turn.data = turn.data | {"issues": verdict.get("issues", [verdict["failure_type"]])}
+                return
 
     def _open(self, kind: str, event: Event) -> None:
         trace = event.trace

@@ -1,0 +1,300 @@
+"""Each feature at a usual size and at ten times that. See docs/performance.md.
+
+A case takes a size, does its set-up, and returns the async function to time.
+"""
+
+import asyncio
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+from time import process_time
+
+import PIL.Image
+
+import rejelly_nb as rj
+from rejelly_nb import tracing, widgets
+from rejelly_nb.models import Price
+from rejelly_nb.testing import MockModel, calls_tool, streams
+from tests.support.kernel import start_kernel
+
+CASES = {}
+
+
+def case(size, unit):
+    def register(build):
+        CASES[build.__name__.replace("_", " ")] = size, unit, build
+        return build
+
+    return register
+
+
+def mock(reply="Done."):
+    return MockModel(reply, price=Price(1, 2), usage=rj.models.Usage(10, 5))
+
+
+def asking(model, equip=lambda: None, schema=None, **options):
+    @rj.create_agent(model=model, **options)
+    async def ask(text="Begin."):
+        equip()
+        rj.equip_instruction(text)
+        return await rj.prompt_agent(schema)
+
+    return ask
+
+
+async def add(a: int, b: int):
+    return a + b
+
+
+def fanning_out(n):
+    child = asking(mock())
+
+    @rj.create_agent
+    async def parent():
+        return await asyncio.gather(*(child(f"Part {i}.") for i in range(n)))
+
+    return parent
+
+
+async def wide_run(n):
+    await fanning_out(n)()
+    return rj.last_run()
+
+
+def timed(function, *arguments):
+    async def call():
+        function(*arguments)
+
+    return call
+
+
+@case(20, "tools")
+async def equipping_tools(n):
+    tools = [rj.tool(add, name=f"add{i}") for i in range(n)]
+    return asking(mock(), lambda: [*map(rj.equip_tool, tools)])
+
+
+@case(50, "turns")
+async def tool_loop(n):
+    model = mock(
+        lambda call: calls_tool("add", a=1, b=2) if len(call.messages) < 2 * n else "Done."
+    )
+    return asking(model, lambda: rj.equip_tool(add), max_turn_steps=n + 1)
+
+
+@case(50, "calls")
+async def parallel_sync_tools(n):
+    def double(a: int):
+        return 2 * a
+
+    calls = [calls_tool("double", a=i) for i in range(n)]
+    model = mock(lambda call: calls if len(call.messages) == 1 else "Done.")
+    return asking(model, lambda: rj.equip_tool(double))
+
+
+@case(200, "messages")
+async def chat_history(n):
+    history = [{"role": ("user", "assistant")[i % 2], "content": "word " * 50} for i in range(n)]
+
+    @rj.create_agent(model=mock())
+    async def chat():
+        await rj.prompt_chat(history)
+
+    return chat
+
+
+@case(1000, "items")
+async def memory_and_scope(n):
+    value = [{"id": i, "tags": ["a", "b"]} for i in range(n)]
+
+    def equip():
+        rj.equip_memory("items", [])[1](value)
+        rj.equip_scope(items=value)
+        rj.expect_scope()["items"]
+
+    return asking(mock(), equip)
+
+
+@case(5, "levels")
+async def deep_tree(n):
+    leaf = asking(mock())
+
+    @rj.create_agent
+    async def level(depth):
+        await leaf()
+        return depth and await level(depth - 1)
+
+    return lambda: level(n - 2)
+
+
+@case(100, "children")
+async def wide_tree(n):
+    return fanning_out(n)
+
+
+@case(100, "children")
+async def wide_tree_under_a_cap(n):
+    parent = fanning_out(n)
+
+    async def capped():
+        async with rj.run_with(budget=0.5):
+            await parent()
+
+    return capped
+
+
+def looping(n):
+    @rj.create_agent(model=mock(), max_reborns=n)
+    async def loop(step=1):
+        rj.equip_memory("step", 0)[1](step)
+        rj.equip_instruction(f"Step {step}.")
+        await rj.prompt_agent()
+        return rj.reborn(step=step + 1) if step < n else None
+
+    return loop
+
+
+@case(100, "generations")
+async def generations(n):
+    return looping(n)
+
+
+@case(100, "resources")
+async def resources(n):
+    @rj.create_agent
+    async def owner():
+        for i in range(n):
+            await rj.equip_resource(str(i), create=object, destroy=id, expose=True)
+            rj.expect_resource(str(i))
+
+    return owner
+
+
+@case(2, "images")
+async def images(n):
+    pictures = [PIL.Image.effect_mandelbrot((640, 480), (-2, -1, 1, i + 1), 50) for i in range(n)]
+
+    async def send_and_show():
+        await asking(mock())(pictures)
+        rj.last_run()._repr_mimebundle_()
+
+    return send_and_show
+
+
+@case(2000, "chunks")
+async def partial_objects(n):
+    async def follow(events):
+        async for _ in events:
+            pass
+
+    model = mock(streams("[", *['{"a": 1},'] * n, "{}]"))
+    return asking(model, lambda: rj.on_stream(follow), list[dict])
+
+
+@case(100, "children")
+async def replay(n):
+    run = await wide_run(n)
+
+    async def again():
+        async with rj.run_with(snapshot=tracing.restore_snapshot(run)):
+            await run.call.agent()
+
+    return again
+
+
+@case(100, "children")
+async def diff(n):
+    runs = await wide_run(n), await wide_run(n + 1)
+    return timed(lambda: tracing.diff_runs(*runs)._repr_mimebundle_())
+
+
+@case(100, "children")
+async def saved_view(n):
+    return timed((await wide_run(n))._repr_mimebundle_)
+
+
+@case(100, "generations")
+async def saved_view_of_a_loop(n):
+    await looping(n)()
+    return timed(rj.last_run()._repr_mimebundle_)
+
+
+@case(100, "children")
+async def explorer_search(n):
+    run = await wide_run(n)
+    return timed(lambda: widgets.TraceWidget(run, query="Part 7").close())
+
+
+@case(100, "generations")
+async def html_file(n):
+    await looping(n)()
+    return timed(rj.last_run().save, "run.html")
+
+
+@case(100, "children")
+async def store_and_load(n):
+    run, store = await wide_run(n), tracing.open_store()
+    return timed(lambda: (store.save_run(run), store.load_run(run.id)))
+
+
+@case(100, "children")
+async def jsonl_and_load(n):
+    run = await wide_run(n)
+    return timed(lambda: (run.save("run.jsonl"), tracing.load_run("run.jsonl")))
+
+
+@case(1000, "calls")
+async def frames(n):
+    run = await wide_run(n)
+    return timed(lambda: (rj.span_frame(run), rj.cost_summary(run), rj.reprice(run, Price(1, 1))))
+
+
+async def best_of_three(build, size):
+    work, times = await build(size), []
+    for _ in range(4):
+        gc.collect()
+        began = process_time()
+        await work()
+        times.append(process_time() - began)
+    return min(times[1:])
+
+
+def in_a_kernel(folder):
+    """Magics, with the live view and the store on: CPU per run, and memory as runs add up."""
+    with start_kernel(folder) as kernel:
+        kernel.run(
+            "%load_ext rejelly_nb\nimport psutil, time\nfrom rejelly_nb.testing import MockModel"
+        )
+        kernel.run("m = MockModel('Done.')\n%model m")
+        kernel.run("%%agent ask(n)\nequip_instruction(f'Row {n}.')\nawait prompt_agent()")
+        clock = "time.process_time(), psutil.Process().memory_info().rss / 2**20"
+        print("\n| Runs in a kernel | CPU per run | Memory |\n|--:|--:|--:|")
+        for done in range(10_000, 60_000, 10_000):
+            began, _ = eval(kernel.eval(clock))
+            kernel.start(
+                "m.calls.clear()\nfor n in range(10_000):\n    %agent ask(n)\nm.calls.clear()"
+            )
+            assert kernel.finish(600).ok
+            ended, megabytes = eval(kernel.eval(clock))
+            print(f"| {done:,} | {(ended - began) * 100:.0f} µs | {megabytes:.0f} MB |")
+
+
+async def main(wanted):
+    print("| Feature | Size | CPU | At ten times | Growth |\n|---|---|--:|--:|--:|")
+    for name, (size, unit, build) in CASES.items():
+        if wanted in name:
+            small, large = [await best_of_three(build, n) * 1000 for n in (size, size * 10)]
+            figures = f"{small:.2f} ms | {large:.1f} ms | {large / small:.1f}"
+            print(f"| {name.capitalize()} | {size:,} {unit} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    wanted = " ".join(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["REJELLY_HOME"] = folder
+        asyncio.run(main(wanted))
+        if wanted in "kernel":
+            in_a_kernel(Path(folder))
