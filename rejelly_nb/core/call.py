@@ -50,15 +50,16 @@ async def _supervised(
     assert task
     if parent.opens_run:
         parent.run.note_call(call, task)
-    adopted = _adopt(parent, task)
+    adopted = parent.adopt(task)
+    in_subtask = _in_subtask(parent, task)
     try:
         value = await invoke(call.agent, bound, parent, scope)
     except SystemExit as stop:
-        if task is parent.task:
+        if not in_subtask:
             raise
         raise AgentExitError(f"{call.agent.id} called sys.exit({stop.code!r}).") from stop
     except KeyboardInterrupt as interrupt:
-        if task is parent.task or not host.session:
+        if not (in_subtask and host.session):
             raise
         raise asyncio.CancelledError from interrupt  # leaving a task, it would kill the kernel
     finally:
@@ -69,10 +70,6 @@ async def _supervised(
     return value
 
 
-def _adopt(parent: Context, task: "asyncio.Task[Any]") -> bool:
-    """Hand a task of its own to the parent. One on another thread's loop can't be awaited."""
-    owner, tasks = parent.task, parent.children.tasks
-    if owner is None or task is owner or task in tasks or task.get_loop() is not owner.get_loop():
-        return False
-    tasks.add(task)
-    return True
+def _in_subtask(parent: Context, task: "asyncio.Task[Any]") -> bool:
+    """Whether the call left its caller's task, directly or with a run opened inside an agent."""
+    return task is not parent.task or (task is parent.run.adopted and parent.invocation is not None)

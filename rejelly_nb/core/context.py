@@ -114,6 +114,16 @@ class Context:
             outer, slash = self.parent.address_of(name.encode()), "/"
         return f"{outer}{slash}{name}.{count}"
 
+    def adopt(self, task: "asyncio.Task[Any]") -> bool:
+        """Take on a task that must not outlive this place. The caller discards it when done."""
+        owner, tasks = self.task, self.children.tasks
+        if owner is None or task is owner or task in tasks:
+            return False
+        if task.get_loop() is not owner.get_loop():  # in another thread, it can't be awaited
+            return False
+        tasks.add(task)
+        return True
+
     def has_ended(self) -> bool:
         context: Context | None = self
         while context:

@@ -75,6 +75,7 @@ class OpenRun:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.own = UsageStats()  # booked under the run itself, outside any agent
+        self.adopted: asyncio.Task[Any] | None = None  # its task, if the caller has another
         self._calls = 0
         self._root: OpenRun | None = None
         self._watch: AbstractContextManager[object] | None = None
@@ -107,13 +108,16 @@ class OpenRun:
         run = self.run
         run.status, run.error, run.on_cancel = status_of(error), error, None
         self.context.abandoned = True
-        # Without these cycles, a run's events are freed with the last reference to it.
+        if self.adopted and (outer := self.context.parent):
+            outer.children.tasks.discard(self.adopted)
+        # Break the cycles, so that a run's events are freed with the last reference to it.
         run.account.listeners = []
         del self.context
         self.span.result["value"] = preview(run.value)
         self.span.__exit__(kind, error, traceback)
         if kind is not GeneratorExit:
             current.reset(self._token)
+        self.adopted = None
         del self._token
         watch, self._watch = self._watch, None
         if watch:
@@ -131,6 +135,7 @@ class OpenRun:
         self.span = self._make_span(outer)
         if task:
             self.attach(task)
+            self.adopted = task if outer and outer.adopt(task) else None
         if not outer:
             if host.session:
                 self._watch = host.session.watch(run)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import inspect
 import sys
 
@@ -238,14 +239,19 @@ async def test_a_thousand_concurrent_runs_share_nothing():
     assert not other_tasks()
 
 
-async def test_a_child_that_exits_in_its_own_task_does_not_stop_the_loop():
+@pytest.mark.parametrize("around", [contextlib.nullcontext, run_with])
+async def test_a_child_that_exits_in_its_own_task_does_not_stop_the_loop(around):
     @create_agent
     async def quitter():
         sys.exit(3)
 
+    async def helper():
+        async with around():
+            await quitter()
+
     @create_agent
     async def parent():
-        await asyncio.gather(quitter())
+        await asyncio.gather(helper())
 
     with pytest.raises(errors.AgentExitError, match="3"):
         await parent()

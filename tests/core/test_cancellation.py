@@ -114,6 +114,20 @@ async def test_children_that_still_run_are_cancelled_and_awaited(started):
     assert not other_tasks()
 
 
+async def test_a_child_under_an_inner_run_in_its_own_task_is_cancelled_too():
+    async def helper():
+        async with run_with():
+            await create_agent(forever)()
+
+    @create_agent
+    async def parent():
+        task = asyncio.create_task(helper())
+        await steps()
+        return task
+
+    assert (await parent()).cancelled()
+
+
 async def test_a_child_that_swallowed_a_cancellation_is_still_stopped(monkeypatch):
     monkeypatch.setattr("rejelly_nb.core.tasks.GRACE_SECONDS", 0.01)
 
