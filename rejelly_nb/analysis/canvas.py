@@ -29,7 +29,8 @@ def plotting(module: str) -> Any:
 
 def new_figure(width: float, height: float) -> "Figure":
     """A figure that pyplot doesn't hold, so a notebook shows it once, as the cell's result."""
-    figure: Figure = plotting("figure").Figure((width, height), layout="constrained")
+    figure: Figure = plotting("figure").Figure((width, height))
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.08, wspace=0.04)
     # A kernel learns to show figures only when pyplot first draws one.
     figure._repr_png_ = partial(_retina, figure)  # type: ignore[attr-defined]
     return figure

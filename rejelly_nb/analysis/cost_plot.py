@@ -37,18 +37,20 @@ def plot_costs(source: Source | None = None, history: bool = False) -> "Figure":
 
         plot_costs().savefig("costs.png")
     """
-    usage = as_usage_frame(source, history)
+    usage = as_usage_frame(source, history).reset_index(drop=True)
     if usage.empty:
         raise ValueError("There is no usage to plot. Run an agent, or try history=True.")
     in_dollars = bool(usage["cost_usd"].sum() > 0)
     amount = usage["cost_usd"].fillna(0) if in_dollars else usage["total_tokens"]
     spender = usage["model"].astype("string").fillna(usage["tool"].astype("string"))
+    spender = spender.where(amount > 0) if amount.any() else spender
     spend = pd.DataFrame(
         {
             "time": pd.to_datetime(usage["time"], utc=True, format="ISO8601"),
             "agent": _top(usage["agent"].astype("string").fillna("no agent"), amount, _MAX_AGENTS),
             "spender": _top(spender, amount, len(COLORS)),
             "amount": amount,
+            "left_out": ~usage["priced"] & in_dollars,
         }
     )
     figure = new_figure(10, max(3.2, 1.7 + 0.3 * spend["agent"].nunique()))
@@ -66,10 +68,10 @@ def plot_costs(source: Source | None = None, history: bool = False) -> "Figure":
 
 def _top(names: "pd.Series[str]", amount: "pd.Series[float]", count: int) -> pd.Categorical:
     """Ordered from the dearest down, with those that don't fit as one."""
-    ranked = list(amount.groupby(names.to_numpy()).sum().sort_values(ascending=False).index)
+    ranked = list(amount.groupby(names).sum().sort_values(ascending=False).index)
     if len(ranked) > count:
         ranked = [*ranked[: count - 1], rest := f"{len(ranked) - count + 1:,} others"]
-        names = names.where(names.isin(ranked), rest)
+        names = names.where(names.isin(ranked) | names.isna(), rest)
     return pd.Categorical(names, ranked)
 
 
@@ -84,12 +86,17 @@ def _by_agent(axes: "Axes", spend: pd.DataFrame, noun: str, tick: Tick) -> None:
     for (_, amounts), color in zip(table.items(), COLORS, strict=False):
         stacks.append(axes.barh(places, amounts, 0.62, left=ends, color=color))
         ends = ends + amounts.to_numpy()
-    axes.bar_label(stacks[-1], list(map(tick, ends)), padding=4, fontsize=9)
+    partial = spend.groupby("agent", observed=False)["left_out"].any()
+    totals = [
+        (f"≥ {tick(end)}" if end else "unknown") if gaps else tick(end)
+        for end, gaps in zip(ends, partial, strict=True)
+    ]
+    axes.bar_label(stacks[-1], totals, padding=4, fontsize=9)
     axes.set_yticks(places, map(label, table.index))
-    axes.set(xlim=(0, ends.max() * 1.2 or 1), ylim=(max(len(table), 3) - 0.4, -0.6))
-    axes.xaxis.set_major_formatter(tick)
-    axes.locator_params("x", nbins=4)
+    axes.set(xlim=(0, ends.max() * 1.25 or 1), ylim=(max(len(table), 3) - 0.4, -0.6))
     tidy(axes, f"{noun} by agent and model", "x")
+    axes.set_xticks([])  # each bar has its figure
+    axes.spines["bottom"].set_visible(False)
     axes.tick_params("y", length=0)
     names = list(map(label, table.columns))
     axes.figure.legend(stacks, names, loc="outside right upper", frameon=False, fontsize=9)
@@ -105,15 +112,15 @@ def _over_time(axes: "Axes", spend: pd.DataFrame, noun: str, tick: Tick) -> None
         for mine in (spend["spender"] == name for name in spend["spender"].cat.categories)
     ]
     if length <= _LONGEST_IN_SECONDS:
-        axes.stackplot(edges[:-1], layers, colors=COLORS, step="post", linewidth=0)
+        axes.stackplot(edges[:-1], layers, colors=COLORS, linewidth=0)
         axes.set_xlabel("seconds", fontsize=9)
     else:
         dates, times = plotting("dates"), start + pd.to_timedelta(edges[:-1], "s")
-        axes.stackplot(times, layers, colors=COLORS, step="post", linewidth=0)
+        axes.stackplot(times, layers, colors=COLORS, linewidth=0)
         axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=6))
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-        axes.set_xlabel("UTC", fontsize=9)
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, show_offset=False))
+        axes.set_xlabel(f"from {start:%d %b %Y, %H:%M} UTC", fontsize=9)
     axes.margins(x=0)
     axes.yaxis.set_major_formatter(tick)
-    axes.locator_params("y", nbins=4)
+    axes.locator_params("y", nbins=5, steps=[1, 2, 5], integer=tick is _count_tick)
     tidy(axes, f"{noun} over time, cumulative", "y")

@@ -10,6 +10,7 @@ import pandas as pd
 
 from rejelly_nb.analysis.answers import result_frame
 from rejelly_nb.analysis.books import Books
+from rejelly_nb.analysis.collector import fewer_collections
 from rejelly_nb.analysis.options import JobOptions, model_of
 from rejelly_nb.analysis.progress import Bar, Tally, models_of
 from rejelly_nb.analysis.row import Outcome, RowCall, call_agent
@@ -61,7 +62,8 @@ class Job:
         try:
             async with opened as run:
                 try:
-                    await self._work()
+                    with fewer_collections():
+                        await self._work()
                 finally:
                     run.value = frame = self._conclude()
                 self._schedule.raise_setup_fault()

@@ -63,5 +63,5 @@ def _cost_scale(axes: "Axes", costs: "pd.Series[float]") -> None:
         axes.set_xlim(-threshold / 4 if costs.min() == 0 else threshold * 0.8, most * 2)
     else:
         axes.set_xlim(-0.04 * (most or 1), (most or 1) * 1.12)
-        axes.locator_params("x", nbins=5)
+        axes.locator_params("x", nbins=5, steps=[1, 2, 5])
     axes.xaxis.set_major_formatter(dollar_tick)

@@ -2,11 +2,12 @@
 
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 from rejelly_nb import create_agent, equip_instruction, equip_tool, prompt_agent
 from rejelly_nb.models import Price, Usage
-from rejelly_nb.testing import MockModel, calls_tool
+from rejelly_nb.testing import MockModel, calls_tool, streams
 
 CENT = 0.01
 
@@ -61,3 +62,16 @@ def cent_model(reply=shout, **options):
 
 def texts(count):
     return [f"row {number}" for number in range(count)]
+
+
+def uneven_rows(seed, rows, length_spread, reply_spread):
+    """Rows of log-normal length, with replies whose length nothing in the row gives away."""
+    random = np.random.default_rng(seed)
+    lengths = random.lognormal(4, length_spread, rows).clip(1, 50_000).astype(int)
+    replies = random.lognormal(4, reply_spread, rows).astype(int)
+    data = [f"{number} {'x' * length}" for number, length in enumerate(lengths)]
+    usage = {
+        text: Usage(20 + len(text) // 4, int(n)) for text, n in zip(data, replies, strict=True)
+    }
+    model = MockModel(lambda call: streams("done", usage[call.input]), price=Price(1, 1))
+    return data, model, sum(each.total_tokens for each in usage.values()) / 1e6

@@ -2,38 +2,19 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rejelly_nb import create_agent, equip_instruction, estimate, map_agent, prompt_agent
+from rejelly_nb import estimate, map_agent
 from rejelly_nb.errors import BudgetExceededError, PilotError
-from rejelly_nb.models import Price, Usage
-from rejelly_nb.testing import MockModel, streams
-from tests.analysis.agents import CENT, cent_model, echo, texts, use_tool, with_tool
-
-
-@create_agent
-async def write(text: str):
-    equip_instruction(text)
-    return await prompt_agent()
-
-
-def trial(seed, rows, length_spread, reply_spread):
-    """Rows of log-normal length, with replies whose length nothing in the row gives away."""
-    random = np.random.default_rng(seed)
-    lengths = random.lognormal(4, length_spread, rows).clip(1, 50_000).astype(int)
-    replies = random.lognormal(4, reply_spread, rows).astype(int)
-    data = [f"{number} {'x' * length}" for number, length in enumerate(lengths)]
-    usage = {
-        text: Usage(20 + len(text) // 4, int(n)) for text, n in zip(data, replies, strict=True)
-    }
-    model = MockModel(lambda call: streams("done", usage[call.input]), price=Price(1, 1))
-    return data, model, sum(each.total_tokens for each in usage.values()) / 1e6
+from rejelly_nb.models import Usage
+from rejelly_nb.testing import MockModel
+from tests.analysis.agents import CENT, cent_model, echo, texts, uneven_rows, use_tool, with_tool
 
 
 @pytest.mark.parametrize(("length_spread", "reply_spread"), [(2, 0.3), (1.5, 1.5)])
 async def test_the_range_covers_the_true_total_in_nine_trials_of_ten(length_spread, reply_spread):
     covered, widths = [], []
     for seed in range(50):
-        data, model, total = trial(seed, 400, length_spread, reply_spread)
-        low, high = (await estimate(write, data, model=model, reuse=False)).cost_range
+        data, model, total = uneven_rows(seed, 400, length_spread, reply_spread)
+        low, high = (await estimate(echo, data, model=model, reuse=False)).cost_range
         covered.append(low <= total <= high)
         widths.append(high / low)
     assert np.mean(covered) >= 0.9

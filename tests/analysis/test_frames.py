@@ -179,6 +179,7 @@ def test_the_plot_has_each_agents_cost_and_says_what_it_leaves_out(run):
     bars = figure.axes[0]
     assert [label.get_text() for label in bars.get_yticklabels()][:2] == ["echo", "research"]
     assert sum(bar.get_width() for bar in bars.patches) == pytest.approx(0.015)
+    assert bars.texts[-1].get_text() == "unknown"
     assert "1 call with no known price" in figure.get_supxlabel()
     assert figure._repr_png_()[0].startswith(b"\x89PNG")
 

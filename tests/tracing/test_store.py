@@ -89,7 +89,7 @@ async def test_the_oldest_traces_make_room_and_the_ledger_stays(monkeypatch):
 
 async def test_clear_wipes_replies_and_traces_but_not_the_ledger_or_an_open_jobs_spend(home):
     model = cent_model()
-    out = await map_agent(echo, texts(3), model=model, budget=2 * CENT)
+    out = await map_agent(echo, texts(3), model=model, budget=2 * CENT, concurrency=1)
     assert b"ROW 0" in bytes_in(home)
     open_store().clear()
     assert b"ROW 0" not in bytes_in(home)
