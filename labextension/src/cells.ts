@@ -31,11 +31,10 @@ return await prompt_agent(Mood)`,
 /** Fill a new, empty notebook with a first agent. */
 export async function fillWithStarter(notebook: NotebookPanel): Promise<void> {
   await notebook.context.ready;
-  const cells = STARTER_CELLS.map((source) => ({ cell_type: "code", source }));
   const model = notebook.context.model.sharedModel;
-  model.insertCells(0, cells);
-  model.deleteCellRange(cells.length, model.cells.length);
-  notebook.content.activeCellIndex = 0;
+  STARTER_CELLS.forEach((source, index) => {
+    (model.cells[index] ?? model.addCell({ cell_type: "code" })).setSource(source);
+  });
 }
 
 export function insertCell(notebook: NotebookPanel, source: string): void {

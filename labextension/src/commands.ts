@@ -1,7 +1,6 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { AGENT_CELL, fillWithStarter, goToCell, insertCell, PROMPT_CELL } from "./cells";
 import type { Feeds } from "./feed";
-import { jellyfishIcon } from "./icons";
 
 export const Commands = {
   showPanel: "rejelly-nb:show-panel",
@@ -21,7 +20,6 @@ export function addCommands(app: JupyterFrontEnd, feeds: Feeds, panelId: string)
   commands.addCommand(Commands.newNotebook, {
     label: (args) => (args.isLauncher ? "Agent Notebook" : "New Agent Notebook"),
     caption: "Create a notebook with a first agent in it",
-    icon: (args) => (args.isLauncher ? jellyfishIcon : undefined),
     execute: async ({ cwd }) => {
       const options = { kernelName: pythonKernel(app), ...(cwd === undefined ? {} : { cwd }) };
       const notebook = await commands.execute("notebook:create-new", options);

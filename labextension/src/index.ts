@@ -7,6 +7,7 @@ import { IStatusBar } from "@jupyterlab/statusbar";
 import { addCommands, Commands } from "./commands";
 import { Feeds } from "./feed";
 import { highlighting } from "./highlight";
+import { jellyfishUrl } from "./icons";
 import { createPanel } from "./panel";
 import { createStatus } from "./status";
 
@@ -45,6 +46,7 @@ const panelPlugin: JupyterFrontEndPlugin<void> = {
       command: Commands.newNotebook,
       args: { isLauncher: true },
       category: "Notebook",
+      kernelIconUrl: jellyfishUrl,
       rank: 1,
     });
   },

@@ -51,7 +51,7 @@ function Lines({ heading, lines }: { heading: string; lines: Line[] }) {
         <tr key={place}>
           <td title={line.name}>
             <span style={{ paddingLeft: line.depth * 12 }}>{line.name}</span>
-            <i className="rjp-share" style={{ width: `${line.share * 100}%` }} />
+            <i className="rjp-share" style={{ backgroundSize: `${line.share * 100}%` }} />
           </td>
           <td>{line.tokens}</td>
           <td>{line.cost}</td>
