@@ -136,7 +136,7 @@ def _checked(sampling: Mapping[str, Any]) -> dict[str, Any]:
                 f"It takes max_tokens, {', '.join(_SAMPLING)}."
             )
         kind, wanted = (int, "a whole number") if name == "top_k" else (int | float, "a number")
-        if not isinstance(value, kind) or not value >= 0:  # type: ignore[operator]
+        if not isinstance(value, kind) or not value >= 0:
             raise ModelConfigError(f"{name} must be {wanted}, 0 or more, not {value!r:.40}.")
     return dict(sampling)
 

@@ -31,7 +31,7 @@ class Prompt:
     turns: list[tuple[str, str]]
     grammar: str | None
     may_call: bool
-    sampling: dict[str, float]
+    sampling: dict[str, Any]
     notes: dict[str, Any]
 
 

@@ -4,12 +4,20 @@ python tests/benchmarks/local_model.py [repo or folder]
 """
 
 import asyncio
+import resource
 import sys
 from typing import Literal
 
 from pydantic import BaseModel, create_model
 
-from rejelly_nb import create_agent, equip_instruction, equip_system, equip_tool, prompt_agent
+from rejelly_nb import (
+    create_agent,
+    equip_instruction,
+    equip_system,
+    equip_tool,
+    last_run,
+    prompt_agent,
+)
 from rejelly_nb.errors import RejellyError
 from rejelly_nb.models import LocalModel
 
@@ -125,12 +133,26 @@ async def report(name, task, items):
     print(f"{name}: {', '.join(scores)}", flush=True)
 
 
+async def report_speed(text):
+    await ask(text)
+    (record,) = [event.data for event in last_run().events if event.type == "budget:update"]
+    reading = record["ttft_s"]
+    writing = record["duration_s"] - reading
+    print(
+        f"read {record['prompt_tokens']} tokens in {reading:.1f} s, "
+        f"wrote {record['completion_tokens']} in {writing:.1f} s, "
+        f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB (on Linux)"
+    )
+
+
 async def main():
     await report("positive or negative", review, REVIEWS)
     await report("name, city and age", person, PEOPLE)
     await report("open-ended answers that end", ends, OPEN_ENDED)
     await report("one tool (call, answer)", tool_use, QUESTIONS)
     await report("three tools", lambda *item: tool_use(*item, TOOLS.values()), QUESTIONS)
+    await report_speed("Tell a story.")
+    await report_speed("cat dog " * 4_000)
 
 
 asyncio.run(main())

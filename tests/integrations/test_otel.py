@@ -23,6 +23,7 @@ from rejelly_nb import (
     equip_trace_attr,
     expect_validator,
     last_run,
+    map_agent,
     prompt_agent,
     record_tool_usage,
     run_with,
@@ -157,6 +158,14 @@ async def test_concurrent_runs_keep_their_spans_apart(collector):
     await asyncio.gather(*(make_agent(delay=0.01)() for _ in range(5)))
     sizes = Counter(span.raw.trace_id for span in collector.spans())
     assert list(sizes.values()) == [last_run().trace.size] * 5
+
+
+async def test_a_jobs_rows_nest_under_it(collector):
+    out = await map_agent(make_agent(price=Price(1, 2)), ["a", "b", "c"], reuse=False)
+    chats = collector.spans("chat")
+    assert len(chats) == 6 and len({span.raw.trace_id for span in collector.spans()}) == 1
+    spent = sum(span.attributes["rejelly.cost_usd"] for span in chats)
+    assert spent == pytest.approx(out.run_cost_usd.sum())
 
 
 async def test_tokens_and_costs_add_up_to_the_runs_own(collector):

@@ -12,6 +12,7 @@ from rejelly_nb.core.spans import current_span
 from rejelly_nb.integrations.otel import attributes, content
 from rejelly_nb.tracing.tree import Span, SpanTree
 
+_NOT_SPAN_EVENTS = ("budget:update", "job:progress")  # one becomes attributes; one is for views
 _W3C_IDS = re.compile(r"([0-9a-f]{32}) ([0-9a-f]{16})", re.IGNORECASE)
 
 _bridge: "_Bridge | None" = None
@@ -65,7 +66,7 @@ class _Bridge:
             pair.ours.tree.feed(event)
             if event.type.endswith(":end"):
                 self._end(pair, event)
-            elif event.type != "budget:update":
+            elif event.type not in _NOT_SPAN_EVENTS:
                 details = attributes.of_point(event, self._content)
                 pair.theirs.add_event(event.type, details, _nanoseconds(event.timestamp))
 
