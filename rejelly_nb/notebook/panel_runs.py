@@ -11,15 +11,14 @@ from rejelly_nb.core.account import Account
 from rejelly_nb.core.events import Event
 from rejelly_nb.core.run import Run
 from rejelly_nb.notebook.session import NotebookSession
-from rejelly_nb.render.figures import Spend, duration, keywords, one_line, printable
+from rejelly_nb.render.figures import Spend, counted, duration, keywords, one_line, printable
 
 _LISTED_OF_EACH_STATUS = 50  # so that a few failures are not pushed out by many successes
-_OPENING_EVENTS = 2  # the run's start, and its first agent's
 
 
 @dataclass(slots=True)
 class _Entry:
-    """Once its run has ended, an entry lets go of all but a few of the events."""
+    """Once its run has ended, an entry keeps only the first two events and the last two."""
 
     order: int
     cell_id: str | None
@@ -46,10 +45,14 @@ class _Entry:
         return row
 
     def _detail(self) -> str:
-        """Why the run failed, or else what it was called with."""
+        """Why the run failed, or how far its job has got, or what its first agent was given."""
         if self.end and self.end.data["status"] in ("error", "over_budget"):
             return one_line(": ".join(filter(None, self.end.data["error"].values())))
-        call = self.events[:_OPENING_EVENTS][-1]
+        if reports := [event.data for event in self.events[-2:] if event.type == "job:progress"]:
+            job = reports[-1]
+            failed = f", {job['failed']:,} failed" * bool(job["failed"])
+            return f"{job['done']:,} of {counted(job['total'], 'row')}{failed}"
+        call = self.events[:2][-1]
         if call.type != "agent:start":
             return ""
         arguments, agent = keywords(call.data["arguments"]), call.data["name"]
@@ -80,7 +83,7 @@ class RunList:
         with self._lock:
             if event.trace.span_id in self._running:
                 _, entry = self._running.pop(event.trace.span_id)
-                entry.events, entry.end = entry.events[:_OPENING_EVENTS], event
+                entry.events, entry.end = entry.events[:2] + entry.events[-2:], event
                 self._ended[event.data["status"]].append(entry)
                 self._counts[event.data["status"]] += 1
                 self.changed = True

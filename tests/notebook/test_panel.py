@@ -94,6 +94,12 @@ def test_runs_inside_a_run_are_not_listed(kernel):
     assert [run["name"] for run in panel(kernel, counts(ok=1))["runs"]] == ["outer"]
 
 
+def test_a_job_is_one_run_that_says_how_far_it_got(kernel):
+    kernel.run(f"{AGENTS}\nawait rj.map_agent(say, ['a', 'bad', 'c'], reuse=False)")
+    [job] = panel(kernel, counts(ok=1))["runs"]
+    assert (job["detail"], job["cost"]) == ("3 of 3 rows, 1 failed", "$0.0004")
+
+
 def test_the_state_is_repeated_while_a_cell_blocks_and_an_idle_kernel_is_silent(any_kernel):
     any_kernel.start("time.sleep(100)")
     any_kernel.wait_for(lambda result: len(updates(result)) >= 3, 20)
