@@ -62,15 +62,15 @@ class Engine:
                 if choice.delta.content:
                     yield Text(choice.delta.content)
                 if choice.finish_reason:
-                    yield Usage(chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
-                    if (
-                        choice.finish_reason == "length"
-                        and chunk.usage.total_tokens >= self._window
-                    ):
-                        raise self._overflow("The prompt and its reply are")
-                    yield Finish(choice.finish_reason)
+                    yield from self._ending(choice.finish_reason, chunk.usage)
         except ValueError as error:
             raise self._explain(str(error)) from None
+
+    def _ending(self, reason: str, usage: Any) -> Iterator[ModelEvent]:
+        yield Usage(usage.prompt_tokens, usage.completion_tokens)
+        yield Finish(reason)
+        if reason == "length" and usage.total_tokens >= self._window:
+            raise self._overflow("The prompt and its reply are")
 
     def _as_text(self, text: str) -> str:
         """Keep a quoted control token, such as <|im_end|>, from ending the turn."""

@@ -136,7 +136,7 @@ async def report(name, task, items):
 async def report_speed(text):
     await ask(text)
     (record,) = [event.data for event in last_run().events if event.type == "budget:update"]
-    reading = record["ttft_s"]
+    reading = record["ttft_s"] or record["duration_s"]
     writing = record["duration_s"] - reading
     print(
         f"read {record['prompt_tokens']} tokens in {reading:.1f} s, "
