@@ -5,12 +5,16 @@ from collections.abc import Hashable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from threading import RLock
 from typing import Any, Literal, TypedDict
 
 NANO_PER_USD = 1_000_000_000
 NANO_PER_UNIT = {"nano_usd": 1, "micro_usd": 1_000}
 
 Costs = dict[str, int]
+
+_MAX_UNREAD = 64
+_adding_up = RLock()  # views read from threads of their own
 
 
 class UsageRecord(TypedDict):
@@ -133,14 +137,27 @@ class UsageStats:
     Tokens include those of reused replies; `call_count` is the requests really sent to models.
     """
 
-    __slots__ = ("_items",)
+    __slots__ = ("_items", "_unread")
 
     def __init__(self, records: Iterable[UsageRecord] = ()) -> None:
         self._items: dict[Hashable, UsageItem] = {}
-        for record in records:
-            self.add(record)
+        self._unread = list(records)
 
     def add(self, record: UsageRecord) -> None:
+        """Most totals are never read, so records are added up only then, or once they are many."""
+        self._unread.append(record)
+        if len(self._unread) > _MAX_UNREAD:
+            self._totals()
+
+    def _totals(self) -> dict[Hashable, UsageItem]:
+        with _adding_up:
+            count = len(self._unread)
+            for record in self._unread[:count]:
+                self._add_up(record)
+            del self._unread[:count]
+            return self._items
+
+    def _add_up(self, record: UsageRecord) -> None:
         name, details = record["model"] or record["tool"] or "", record["details"]
         provider, unit = record["provider"], record["unit"]
         detailed = json.dumps(details, sort_keys=True) if details else None
@@ -151,12 +168,12 @@ class UsageStats:
 
     def copy(self) -> "UsageStats":
         copy = UsageStats()
-        copy._items = {key: item.copy() for key, item in list(self._items.items())}
+        copy._items = {key: item.copy() for key, item in list(self._totals().items())}
         return copy
 
     @property
     def items(self) -> list[UsageItem]:
-        return list(self._items.values())
+        return list(self._totals().values())
 
     @property
     def costs(self) -> Costs:
@@ -199,7 +216,7 @@ class UsageStats:
         return sum(item.count - item.reused for item in self.items if item.type == "model")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, UsageStats) and self._items == other._items
+        return isinstance(other, UsageStats) and self._totals() == other._totals()
 
     __hash__ = None  # type: ignore[assignment]
 
