@@ -150,8 +150,9 @@ def test_a_prompt_is_prose_with_tags_and_turns_back_into_python(lab):
     expect(lab.cell(0).locator(".rjp-token-flag")).to_have_text("--model")
     expect(lab.cell(1).locator(".rjp-token-name")).to_have_text("f")
     expect(lab.cell(1).locator(".rjp-token-hook")).to_have_text(["equip_system"])
-    lab.cell(0).locator(".cm-content").fill("import it")
-    expect(coloured.first).to_have_text("import")
+    lab.cell(0).locator(".cm-content").press("ControlOrMeta+a")
+    lab.page.keyboard.type("import it")
+    expect(coloured).to_have_text(["import"])
 
 
 def test_the_launcher_card_and_the_palette_make_cells_that_run(lab):
