@@ -1,6 +1,8 @@
 """One cell of a frame as one argument: what pandas did to it on the way in is undone."""
 
 import inspect
+import re
+import unicodedata
 from collections.abc import Callable, Hashable
 from functools import cache
 from types import NoneType, UnionType
@@ -17,6 +19,8 @@ OMITTED: Any = object()
 """Stands for a missing cell whose parameter has a default."""
 
 _EXACT_FLOATS = 2**53
+# "1,250" is left out: in much of the world it is a little more than 1.
+_GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
 _adapter = cache(TypeAdapter[Any])
 
 
@@ -65,9 +69,17 @@ def _convert(value: Any, kind: type, column: Hashable) -> Any:
     if kind is str:
         return str(value) if isinstance(value, int | float) else value
     try:
-        return _adapter(kind).validate_python(value.strip() if isinstance(value, str) else value)
+        return _adapter(kind).validate_python(
+            _plain_digits(value) if isinstance(value, str) else value
+        )
     except ValidationError:
         raise JobInputError(
             f"{column!r} is {value!r:.60} in this row, which is no {kind.__name__}. Mend the "
             "value, or read the file with its decimal= and thousands= marks."
         ) from None
+
+
+def _plain_digits(text: str) -> str:
+    wide = (unicodedata.decomposition(char).startswith("<wide>") for char in text)
+    text = (unicodedata.normalize("NFKC", text) if all(wide) else text).strip()
+    return text.replace(",", "") if _GROUPED_NUMBER.fullmatch(text) else text

@@ -73,7 +73,7 @@ class Books:
 
     def _booked(self, event: Event) -> None:
         record = event.data
-        if self._writes_ledger and record["cell"] is None:  # a notebook writes those of its cells
+        if self._writes_ledger:
             self._journal.note_usage(record)
         self._note_spend()
         if record["type"] != "model" or record["status"] != "ok":  # else its reply commits it

@@ -4,6 +4,8 @@ To the worker: `run`, `cancel`, `admitted`, `ping` and `stop`.
 From it: `ready`, `event`, `admit`, `release`, `replay` and `done`.
 """
 
+# mypy: disable-error-code="no-untyped-call, import-untyped"
+
 import asyncio
 import pkgutil
 from collections.abc import AsyncIterator, Awaitable, Callable

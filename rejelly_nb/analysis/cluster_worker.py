@@ -1,5 +1,7 @@
 """A Dask worker's side of a job: it runs agents, and asks the job before every request."""
 
+# mypy: disable-error-code="no-untyped-call, import-untyped"
+
 import asyncio
 import sys
 from collections.abc import Iterable
@@ -74,7 +76,8 @@ class _Row(Account):
     async def _run(self, plan: Plan, order: Message) -> Any:
         arguments, self._stored, trace = order.open()
         settings = plan.model, plan.registry, plan.providers, plan.scope
-        async with OpenRun(RunOptions(*settings, source=self, account=self)):
+        async with (opened := OpenRun(RunOptions(*settings, source=self, account=self))):
+            opened.span.merge(trace.attributes)
             # The row's real span is the job's to open, and all below it reports there.
             above = OpenSpan("runWith", {})
             above.trace, above.sinks = trace, (self._forward,)

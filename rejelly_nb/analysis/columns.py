@@ -10,7 +10,6 @@ import pandas as pd
 from rejelly_nb.core.jsonvalue import clean_text, dumps
 from rejelly_nb.core.plain import to_plain
 
-TIME = "datetime64[us, UTC]"
 _DTYPES: dict[frozenset[type], Any] = {
     frozenset({bool}): "boolean",
     frozenset({int}): "Int64",
@@ -30,7 +29,7 @@ def text_column(values: Sequence[str | None]) -> Any:
 
 def time_column(seconds: Sequence[float | None]) -> Any:
     micros = (pd.Series(np.array(seconds, float)) * 1e6).round().astype("Int64")
-    return pd.to_datetime(micros, unit="us", utc=True).astype(TIME).array
+    return pd.to_datetime(micros, unit="us", utc=True).dt.as_unit("us").array
 
 
 def typed_column(values: Sequence[Any], if_empty: type = str) -> Any:
@@ -38,13 +37,13 @@ def typed_column(values: Sequence[Any], if_empty: type = str) -> Any:
     kinds = frozenset(map(type, values)) - {type(None)} or frozenset({if_empty})
     if kinds == {str}:
         return text_column(values)
-    if kinds == {datetime}:
-        zoned = any(value.tzinfo for value in values if value)
-        return pd.to_datetime(list(values), utc=zoned).array
     try:
+        zoned = {bool(value.tzinfo) for value in values if value} if kinds == {datetime} else None
+        if zoned is not None and len(zoned) < 2:  # a time with no zone is not to be taken for UTC
+            return pd.to_datetime(list(values), utc=any(zoned)).array
         if dtype := _DTYPES.get(kinds):
             return pd.array(list(values), dtype=dtype)
-    except (OverflowError, TypeError, ValueError):  # past 64 bits: text keeps every digit
+    except (OverflowError, TypeError, ValueError):  # out of the dtype's range, which text never is
         pass
     return text_column([_as_text(to_plain(value)) for value in values])
 

@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 _TAIL = 0.025
 _ROUNDING = 1e-12
 # Costs have long right tails, so the unseen row lies this many times as far out as the worst seen.
-_UNSEEN_REACH = 3
+_UNSEEN_REACH = 4
 
 
 class Range(NamedTuple):

@@ -1,8 +1,9 @@
 """A job: one outer run, with an inner run for each row."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +13,7 @@ from rejelly_nb.analysis.answers import result_frame
 from rejelly_nb.analysis.books import Books
 from rejelly_nb.analysis.collector import fewer_collections
 from rejelly_nb.analysis.options import JobOptions, model_of
+from rejelly_nb.analysis.pool import run_pool
 from rejelly_nb.analysis.progress import Bar, Tally, models_of
 from rejelly_nb.analysis.row import Outcome, RowCall, call_agent
 from rejelly_nb.analysis.rows import Rows
@@ -50,15 +52,17 @@ class Job:
         self._schedule = Schedule(p for p in positions if p not in rows.faults)
         outer = current.get()
         self._inside_job = outer is not None and ROW in outer.attributes()
-        self.books = Books(journal, options.cap, writes_ledger=not self._inside_job)
+        # A notebook, or a job around this one, shows the progress and writes the ledger.
+        self._alone = host.session is None and not self._inside_job
+        self.books = Books(journal, options.cap, writes_ledger=self._alone)
 
     async def run(self, name: str) -> pd.DataFrame:
         """Return the frame of the rows, which is also the run's value however the run ends."""
         account, bus = self.books.account, self.books.bus
         options = RunOptions(event_bus=bus, trace={"name": name}, account=account, keep_inner=False)
         self._opened = opened = OpenRun(options)
-        self._bar = None if host.session or self._inside_job else Bar(name, len(self.positions))
-        saves_itself = host.session is None and current.get() is None
+        self._bar = Bar(name, len(self.positions)) if self._alone else None
+        saves_itself = self._alone and current.get() is None
         try:
             async with opened as run:
                 try:
@@ -80,11 +84,12 @@ class Job:
         schedule, ticker = self._schedule, asyncio.create_task(self._keep_reporting())
         try:
             async with self._row_call() as call:
-                await self._run_rows(call, schedule.take)
+                run_row, size = partial(self._run_row, call), self.options.concurrency
+                await run_pool(schedule.take, run_row, size)
                 if self.books.refusal:  # what is paid for already belongs in the result
                     salts, stored = self.rows.salts, self._journal.has_replies
                     paid = (p for p in list(schedule.pending) if stored(salts[p]))
-                    await self._run_rows(call, lambda: next(paid, None))
+                    await run_pool(lambda: next(paid, None), run_row, size)
         finally:
             await cancel_and_wait([ticker])
 
@@ -96,22 +101,6 @@ class Job:
             dask = import_module("rejelly_nb.analysis.cluster")
             async with dask.Cluster(client, self.agent, model_of(self.agent)) as cluster:
                 yield cluster.call
-
-    async def _run_rows(self, call: RowCall, take: Callable[[], int | None]) -> None:
-        running: set[asyncio.Task[None]] = set()
-        ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-        try:
-            while True:
-                while len(running) < self.options.concurrency and (position := take()) is not None:
-                    running.add(task := asyncio.create_task(self._run_row(call, position)))
-                    task.add_done_callback(ended.put_nowait)
-                if not running:
-                    return
-                running.remove(task := await ended.get())
-                if not task.cancelled():
-                    task.result()
-        finally:
-            await cancel_and_wait(running)
 
     async def _run_row(self, call: RowCall, position: int) -> None:
         replies = RowReplies(self._journal, self.rows.salts[position], self._variant)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -10,7 +10,7 @@ import pandas as pd
 
 from rejelly_nb.analysis.arguments import OMITTED, reader_of
 from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.jsonvalue import digest, dumps
+from rejelly_nb.core.jsonvalue import digest, dumps, library_of
 from rejelly_nb.core.plain import to_plain
 from rejelly_nb.errors import JobInputError
 
@@ -89,6 +89,10 @@ def _content(argument: tuple[str, Any]) -> bytes:
         return dumps(argument)
     if isinstance(value, set | frozenset):  # its order differs from process to process
         value = sorted(value, key=repr)
+    elif isinstance(value, Iterator):  # reading it would use it up
+        value = type(value).__name__
+    elif library_of(value) == "PIL":
+        value = digest(value.tobytes())
     return _MEMORY_ADDRESS.sub(b"", dumps([name, to_plain(value)]))
 
 

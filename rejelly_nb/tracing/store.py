@@ -30,6 +30,10 @@ _PLAIN_FIELDS = tuple(field for field in FIELDS if field not in _JSON_FIELDS)
 _COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
 _plain_values = itemgetter(*_PLAIN_FIELDS)
 _ADD_USAGE = f"INSERT INTO usage ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+_READ_USAGE = (
+    f"SELECT {', '.join(_COLUMNS)}, rowid FROM usage"
+    " WHERE rowid > ? AND (? IS NULL OR root_id = ?) ORDER BY rowid LIMIT 2000"
+)
 _ADD_RUN = "REPLACE INTO runs VALUES ((SELECT coalesce(max(position), 0) FROM runs) + ?, ?, ?, ?)"
 _PRUNE_RUNS = "DELETE FROM runs WHERE position <= (SELECT max(position) FROM runs) - ?"
 
@@ -45,9 +49,8 @@ class Store:
 
     def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
         """The ledger, oldest first: all of it, or that of one outermost run."""
-        query = f"SELECT {', '.join(_COLUMNS)} FROM usage WHERE ? IS NULL OR root_id = ?"
-        for rows in self.file.read_batches(query, root_id, root_id):
-            batch = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=True))
+        for rows in self.file.read_pages(_READ_USAGE, root_id, root_id):
+            batch = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=False))
             yield batch | {name: from_json(f"[{','.join(batch[name])}]") for name in _JSON_FIELDS}
 
     def save_run(self, run: Run) -> None:

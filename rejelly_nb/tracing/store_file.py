@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from importlib.resources import files
 from pathlib import Path
 from threading import RLock
@@ -15,7 +15,6 @@ from rejelly_nb.core.events import log
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"RjNb")
 BUSY_SECONDS = 30
-_ROWS_PER_FETCH = 10_000
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -62,17 +61,30 @@ class StoreFile:
 
     def read(self, query: str, *parameters: Any) -> list[Any]:
         """The file's rows, then the spare's."""
-        return [row for rows in self.read_batches(query, *parameters) for row in rows]
+        return [row for source in self._sources() for row in self._fetch(source, query, parameters)]
 
-    def read_batches(self, query: str, *parameters: Any) -> Iterator[list[Any]]:
+    def read_pages(self, query: str, *parameters: Any) -> Iterator[list[Any]]:
+        """Like `read`, in parts, with no lock held between them.
+
+        The query's last column is the rowid, and its first parameter the rowid to start after.
+        """
+        for source in self._sources():
+            after = 0
+            while rows := self._fetch(source, query, (after, *parameters)):
+                after = rows[-1][-1]
+                yield rows
+
+    def _sources(self) -> list[sqlite3.Connection]:
         with self._lock:
-            for connection in filter(None, (self._readable(), self._spare)):
-                try:
-                    with closing(connection.execute(query, parameters)) as cursor:
-                        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
-                            yield rows
-                except sqlite3.Error as error:
-                    self._give_up(error)
+            return [source for source in (self._readable(), self._spare) if source]
+
+    def _fetch(self, source: sqlite3.Connection, query: str, values: Sequence[Any]) -> list[Any]:
+        with self._lock:
+            try:
+                return source.execute(query, values).fetchall()
+            except sqlite3.Error as error:
+                self._give_up(error)
+                return []
 
     def compact(self) -> None:
         """Give deleted pages back, so that what they held is gone from the disk."""

@@ -78,9 +78,10 @@ class Journal:
 
     def finish(self) -> None:
         """Close the job: its next run starts from no spend, and runs its tools again."""
+        variants = self.job, self.job + "~"
         self.store.file.erase(
             ("DELETE FROM jobs WHERE job = ?", (self.job,)),
-            ("DELETE FROM replies WHERE job != '' AND job >= ?1 AND job < ?1 || '~'", (self.job,)),
+            ("DELETE FROM replies WHERE job != '' AND job BETWEEN ? AND ?", variants),
         )
 
 

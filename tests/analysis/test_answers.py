@@ -85,6 +85,8 @@ async def test_fields_named_like_the_run_columns_lose_nothing():
         (1, "a", None, {"b": 2}, [3]),
         ({"a": 1}, {"b": {"c": []}}),
         ([], []),
+        (datetime(1, 1, 1), None),
+        (datetime(2024, 2, 1), datetime(2024, 2, 1, tzinfo=UTC)),
         ([2**70], [0.5]),
     ],
 )

@@ -246,3 +246,15 @@ async def test_a_closed_client_is_named_as_the_cause(client):
     closed.close()
     with pytest.raises(ClusterError, match="client is closed"):
         await map_agent(echo, texts(3), model=cent_model(), client=closed)
+
+
+async def test_a_row_that_kills_every_worker_it_meets_fails_alone(client):
+    @create_agent
+    async def fragile(number):
+        if number == 3:
+            os._exit(1)
+        return await asyncio.sleep(0.05, number)
+
+    out = await map_agent(fragile, range(12), client=client)
+    assert list(out.index[out.run_status != "ok"]) == [3]
+    assert out.run_error[3].startswith("WorkerLostError")

@@ -18,7 +18,7 @@ async def test_the_range_covers_the_true_total_in_nine_trials_of_ten(length_spre
         covered.append(low <= total <= high)
         widths.append(high / low)
     assert np.mean(covered) >= 0.9
-    assert np.median(widths) < 4
+    assert np.median(widths) < 5
 
 
 async def test_the_full_run_reuses_the_pilot_and_its_cap_counts_it():

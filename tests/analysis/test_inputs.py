@@ -66,6 +66,19 @@ async def test_a_value_that_is_no_number_or_may_have_lost_digits_is_named():
     assert "'1,234'" in out.run_error[2]
 
 
+@pytest.mark.parametrize("typed", ["1250000", "1,250,000", "1,250,000.00", "１２５００００"])
+async def test_a_number_typed_in_a_way_that_has_one_meaning_is_read(typed):
+    assert (await map_agent(describe, [("a", typed)])).value[0] == "'a' 1250000 'none'"
+
+
+async def test_a_cell_that_is_an_iterator_reaches_the_agent_unread():
+    @create_agent
+    async def add(numbers):
+        return sum(numbers)
+
+    assert (await map_agent(add, [(n for n in (1, 2))])).value[0] == 3
+
+
 @pytest.mark.parametrize("label", ["Order ID", "ORDER_ID", " order-id ", "\ufefforder_id"])
 async def test_a_column_matches_whatever_its_case_and_spacing(label):
     out = await map_agent(describe, pd.DataFrame({label: ["a"], "Count": [1]}))

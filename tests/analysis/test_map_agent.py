@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import pytest
@@ -64,6 +65,14 @@ async def test_rows_run_at_once_but_never_more_than_the_concurrency():
 
     await map_agent(echo, texts(30), model=MockModel(slow), concurrency=7)
     assert peak == 7
+
+
+async def test_a_job_leaves_the_garbage_collector_as_it_found_it():
+    usual = gc.get_threshold()
+    await asyncio.gather(
+        *(map_agent(echo, texts(n), model=cent_model(delay=0.01)) for n in (1, 40))
+    )
+    assert gc.get_threshold() == usual
 
 
 async def test_model_overrides_the_agent_but_not_children_that_name_their_own():

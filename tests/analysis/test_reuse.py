@@ -9,6 +9,7 @@ from collections import Counter
 
 import pandas as pd
 import pytest
+from PIL import Image
 
 from rejelly_nb import create_agent, equip_instruction, equip_system, map_agent, prompt_agent, tool
 from rejelly_nb.testing import MockModel
@@ -51,6 +52,18 @@ async def test_an_edited_prompt_schema_or_model_misses():
     assert await ask("Rate it.", int, model) == CENT
     assert await ask("Rate.", float, model) == CENT
     assert await ask("Rate.", int, cent_model("1", id="other")) == CENT
+
+
+async def test_images_are_known_by_their_pixels():
+    @create_agent(model=(model := cent_model("A square.")))
+    async def look(picture):
+        equip_instruction([picture])
+        return await prompt_agent()
+
+    for colors in ("red", "blue"), ("blue", "red"):
+        out = await map_agent(look, [Image.new("RGB", (4, 4), color) for color in colors])
+    assert out.run_status.eq("ok").all()
+    assert len(model.calls) == 2
 
 
 async def test_identical_rows_get_separate_replies_and_keep_them():
