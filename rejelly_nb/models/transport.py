@@ -104,9 +104,10 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float
         "POST",
         _parse_url(url),
         headers={**_HEADERS, **headers},
-        content=body,
+        stream=httpx2.ByteStream(body),  # `content=` would work out headers that aiohttp sets
         extensions={"timeout": waits},
     )
+    request.read()
     try:
         raw = await client.send(request, stream=True)
     except _TRANSPORT_ERRORS as error:
