@@ -16,6 +16,7 @@ from rejelly_nb.render.figures import counted, duration, keywords, literal, pret
 from rejelly_nb.tracing.breakdown import source_name
 from rejelly_nb.tracing.tree import Span
 
+_MAX_IMAGES = 12
 _CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks, too
 
 
@@ -45,14 +46,14 @@ def _value(label: str, value: Any, detail: Detail, tone: str = "") -> Block:
 
 
 def _content(label: str, content: Any, detail: Detail, tone: str = "") -> Block:
-    text, images = text_of(content), []
+    text, images = text_of(content), list[str]()
     for part in content if isinstance(content, list) else ():
         if part["type"] != "image":
             continue
         url = part["image"]["url"]
         if not url.startswith("data:"):
             text += f"\n[image at {url}]"
-        elif shown := _thumbnail(url, detail):
+        elif len(images) < _MAX_IMAGES and (shown := _thumbnail(url, detail)):
             images.append(shown)
         else:
             text, detail.left_out = f"{text}\n[image]", True
@@ -127,7 +128,7 @@ def _turn(span: Span, detail: Detail) -> Iterator[Block]:
     yield from _message("reply", reply or (streamed(live) if live else {}), detail)
     if issues := span.data.get("issues"):
         yield _value("rejected", "\n".join(issues), detail, "warning")
-    yield Block("model", _call_facts(span, last), "quiet")
+    yield _value("model", _call_facts(span, last), detail, "quiet")
 
 
 def _sent(turn: Span, detail: Detail) -> Iterator[Block]:

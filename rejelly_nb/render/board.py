@@ -72,10 +72,6 @@ class Board:
         with self._lock:
             return [run for run in self._runs.values() if run.events]
 
-    @property
-    def running(self) -> bool:
-        return any(run.status == "running" for run in self.runs)
-
     def add(self, run: Run) -> None:
         with self._lock:
             self._runs[run.id] = run
@@ -188,7 +184,11 @@ def _answer(root: Span, detail: Detail) -> list[Block]:
     if root.failed:
         return [Block("", detail.clip(root.error or "", chars), "error")]
     if job := _latest_progress(root):
-        return [Block("", job["summary"], "quiet")] if job.get("summary") else []
+        return (
+            [Block("", detail.clip(job["summary"], _ANSWER_CHARS), "quiet")]
+            if job.get("summary")
+            else []
+        )
     if (value := root.data.get("value")) is None:
         return []
     if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:

@@ -51,7 +51,9 @@ def diff_view(diff: RunDiff, detail: Detail, text: bool) -> DiffView:
 def _lines(change: Change, detail: Detail) -> list[tuple[str, Pieces]]:
     old, new = ([] if v is None else pretty(v).split("\n") for v in (change.before, change.after))
     start = _shared_prefix(old, new) - _CONTEXT_LINES
-    old, new = (side[max(start, 0) :][:_MAX_COMPARED] for side in (old, new))
+    old, new = (side[max(start, 0) :] for side in (old, new))
+    uncompared = old[_MAX_COMPARED:] != new[_MAX_COMPARED:]
+    old, new = old[:_MAX_COMPARED], new[:_MAX_COMPARED]
     lines: list[tuple[str, Pieces]] = []
     for group in SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES):
         lines += [(" ", [("…", False)])] * bool(lines)
@@ -61,7 +63,7 @@ def _lines(change: Change, detail: Detail) -> list[tuple[str, Pieces]]:
             else:
                 lines += _replaced("\n".join(old[i:i_end]), "\n".join(new[j:j_end]), operation)
     clipped = [(sign, _clip(pieces, detail)) for sign, pieces in lines[: detail.rows]]
-    return clipped + [(" ", [("…", False)])] * (len(lines) > len(clipped))
+    return clipped + [(" ", [("…", False)])] * (uncompared or len(lines) > len(clipped))
 
 
 def _shared_prefix(old: list[str], new: list[str]) -> int:
@@ -86,6 +88,7 @@ def _replaced(old: str, new: str, operation: str) -> list[tuple[str, Pieces]]:
 
 
 def _clip(pieces: Pieces, detail: Detail) -> Pieces:
-    return [
-        (detail.clip(text, min(detail.chars, 600)), changed) for text, changed in pieces if text
-    ]
+    """A long text with changes all through it is cut short, as each of them costs a tag."""
+    pieces, most = [piece for piece in pieces if piece[0]], max(detail.chars // 10, 8)
+    shown = [(detail.clip(text, min(detail.chars, 600)), mark) for text, mark in pieces[:most]]
+    return shown + [(" …", False)] * (len(pieces) > most)

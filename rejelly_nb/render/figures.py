@@ -11,6 +11,7 @@ from rejelly_nb.core.usage import NANO_PER_UNIT, UsageItem, format_usd, nano_usd
 
 # Terminal escapes and direction overrides would let a text change what is shown around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MAX_UNITS = 5
 
 
 def printable(text: str) -> str:
@@ -96,7 +97,10 @@ class Spend:
     @property
     def notes(self) -> list[str]:
         """What the marks mean, and what the dollar figure leaves out."""
-        notes = [f"plus {amount:,} {unit}" for unit, amount in self.other_units.items()]
+        units = list(self.other_units.items())
+        notes = [f"plus {amount:,} {one_line(unit, 40)}" for unit, amount in units[:_MAX_UNITS]]
+        if len(units) > _MAX_UNITS:
+            notes.append(counted(len(units) - _MAX_UNITS, "more unit"))
         if self.unpriced:
             notes.append(f"{counted(self.unpriced, 'call')} with no known price")
         if self.estimated:

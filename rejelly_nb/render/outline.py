@@ -12,6 +12,7 @@ _SPANS_PER_ROW = 1.5  # roughly, as plumbing has no rows
 _LAST_FEW = 3
 _ROWS_OF_A_CALL = 3  # agent, generation, turn
 _ROWS_TO_A_FAILURE = 12
+_MAX_DEPTH = 80  # each level takes several frames of Python's stack to draw
 
 
 @dataclass(slots=True)
@@ -53,7 +54,10 @@ def _below(spans: list[Span]) -> list[Node]:
     return nodes
 
 
-def _share(nodes: list[Node], room: int, detail: Detail) -> list[Node]:
+def _share(nodes: list[Node], room: int, detail: Detail, depth: int = 0) -> list[Node]:
+    """Choose which of these siblings to show, and divide the rest of the room among them."""
+    if depth == _MAX_DEPTH:
+        room = 0
     if detail.only is not None:
         nodes = [node for node in nodes if any(span.id in detail.only for span in node.spans)]
     needs = [_need(node, detail) for node in nodes]
@@ -65,7 +69,7 @@ def _share(nodes: list[Node], room: int, detail: Detail) -> list[Node]:
         node, fair = nodes[index], spare // (len(chosen) - done)
         if needs[index] > 1:
             given = min(spare, max(fair, _least(node, needs[index]) - 1))
-            node.children = _share(_below(node.spans), given, detail)
+            node.children = _share(_below(node.spans), given, detail, depth + 1)
         spare -= _rows_in(node.children)
     return _with_gaps(nodes, set(chosen), detail)
 

@@ -1,5 +1,6 @@
 """The one renderer: views as HTML and as text, within a size."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
@@ -21,10 +22,12 @@ from rejelly_nb.render.figures import one_line, printable
 from rejelly_nb.tracing.diff import RunDiff
 from rejelly_nb.tracing.trace_file import write_atomically, write_events
 
-SAVED_BYTES = 170_000  # a notebook's JSON escapes, and the plain text, take it to about 200 KB
+SAVED_BYTES = 175_000
+TEXT_BYTES = 25_000
 LIVE_BYTES = 60_000
 FILE_BYTES = 20_000_000
-_TEXT_ROWS = 60
+_TEXT_LEVELS = ((60, 400, 0), (30, 200, 0))
+_BYTES_PER_LINE = 12  # a notebook saves each line as an indented JSON string
 _FILE_LEVELS = ((20_000, 200_000, 960), (8_000, 4_000, 320), *LEVELS)
 
 
@@ -81,9 +84,13 @@ def _fitted(
     draw: Callable[[Detail], str], limit: int, levels: Iterable[tuple[int, int, int]] = LEVELS
 ) -> str:
     for level in levels:
-        if len((html := draw(Detail(*level))).encode()) <= limit:
-            return html
+        if _saved_size(text := draw(Detail(*level))) <= limit:
+            return text
     return draw(Detail(*LAST_RESORT))
+
+
+def _saved_size(text: str) -> int:
+    return len(json.dumps(text, ensure_ascii=False).encode()) + text.count("\n") * _BYTES_PER_LINE
 
 
 def _keeps_text() -> bool:
@@ -108,8 +115,11 @@ def board_bundle(board: Board) -> dict[str, str]:
 
 
 def board_text(board: Board) -> str:
-    view = board.view(Detail(_TEXT_ROWS, 400, blocks=False), _keeps_text())
-    return _render("view.txt", view=view)
+    def draw(detail: Detail) -> str:
+        detail.blocks = False
+        return _render("view.txt", view=board.view(detail, _keeps_text()))
+
+    return _fitted(draw, TEXT_BYTES, _TEXT_LEVELS)
 
 
 def live_html(board: Board, detail: Detail | None = None, **controls: Any) -> str:
@@ -138,7 +148,7 @@ def bundle(value: Run | RunDiff) -> dict[str, str]:
 
     return {
         "text/html": _fitted(lambda detail: draw("diff.html", detail), SAVED_BYTES),
-        "text/plain": _fitted(lambda detail: draw("diff.txt", detail), SAVED_BYTES // 8),
+        "text/plain": _fitted(lambda detail: draw("diff.txt", detail), TEXT_BYTES),
     }
 
 

@@ -119,12 +119,12 @@ class Span:
 
     def own(self, kind: str) -> list["Span"]:
         """The spans of this kind below this one, without those of sub-agents."""
-        found = []
-        for child in self.children:
-            if child.kind == kind:
-                found.append(child)
-            elif child.kind != "agent":
-                found += child.own(kind)
+        found, stack = [], self.children[::-1]
+        while stack:
+            if (span := stack.pop()).kind == kind:
+                found.append(span)
+            elif span.kind != "agent":
+                stack += reversed(span.children)
         return found
 
     def __repr__(self) -> str:
