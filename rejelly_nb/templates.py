@@ -1,5 +1,7 @@
 """Prompts as Jinja templates: what a `%%prompt` cell runs, and what its exported module calls."""
 
+import builtins
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,10 +26,15 @@ _IMAGES = "rejelly images"
 @jinja2.pass_context
 def _as_text(context: jinja2.runtime.Context, value: Any) -> Any:
     """Print a value whole: `str` would leave out the middle of a frame or an array."""
+    if inspect.isroutine(value) or inspect.isclass(value):
+        raise PromptTemplateError(
+            f"The prompt would hold the function or class `{value.__name__}`, and not a value. "
+            "Call it, or define the variable that you meant."
+        )
     if is_picture(value):
         context[_IMAGES].append(value)
         return _IMAGE
-    if library_of(value) in ("pandas", "numpy") and getattr(value, "shape", ()):
+    if library_of(value) in ("pandas", "numpy") and getattr(value, "ndim", 0):
         return table_text(value)
     if isinstance(value, dict | list | tuple):
         return dumps(to_plain(value)).decode()
@@ -40,13 +47,16 @@ _environment = jinja2.Environment(
     comment_start_string="\0#",  # "{#" is ordinary text in CSS and Markdown
     comment_end_string="#\0",
 )
+# Without Jinja's own globals, which would hide a parameter named `range` or `namespace`.
+_bare_environment = _environment.overlay()
+_bare_environment.globals = {}
 _compile = lru_cache(maxsize=256)(_environment.from_string)
 
 
 def template_names(template: str) -> list[str]:
     """The variables that a template reads."""
     try:
-        return sorted(meta.find_undeclared_variables(_environment.parse(template)))
+        return sorted(meta.find_undeclared_variables(_bare_environment.parse(template)))
     except jinja2.TemplateSyntaxError as error:
         raise PromptTemplateError(
             f"Line {error.lineno} of the prompt is not valid Jinja: {error.message} "
@@ -69,7 +79,9 @@ def render_prompt(
     values = {**(arguments or {}), _IMAGES: images}
     for name, fallback in (fallbacks or {}).items():
         with suppress(NameError):
-            values[name] = scope[name] if name in scope else fallback()
+            value = scope[name] if name in scope else fallback()
+            if not (callable(value) and value is vars(builtins).get(name)):  # `id`, `input`…
+                values[name] = value
     try:
         text = _compile(template).render(values)
     except jinja2.UndefinedError as error:

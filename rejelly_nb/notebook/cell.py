@@ -1,31 +1,22 @@
 """One execution of a cell: the runs that it starts, their view, and stopping them."""
 
 import asyncio
-import signal
 import sys
 import threading
 from collections import Counter
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import ExecutionInfo
 
 from rejelly_nb import notebook
 from rejelly_nb.core.run import Run
-from rejelly_nb.notebook.tracebacks import shorten
+from rejelly_nb.notebook.interrupts import Interrupts, running_task
 
 if TYPE_CHECKING:
     from rejelly_nb.notebook.session import NotebookSession
 
 _CLICKS_ARRIVE_FROM = (7, 4)  # ipykernel
 _TEARDOWN_POLL_SECONDS = 0.01
-
-
-def _running_task() -> "asyncio.Task[Any] | None":
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
 
 
 class Cell:
@@ -44,11 +35,9 @@ class Cell:
         self._thread = threading.current_thread()
         self._outer = session.current
         self._task: asyncio.Task[Any] | None = self._outer._task if self._outer else _own_task()
-        self._stopped = self._closed = False
+        self.stopped = self._closed = False
         self._lock = threading.RLock()  # a cell's threads may start runs too
-        self._other_handler: Any = None
-        if self._thread is threading.main_thread():
-            self._other_handler = signal.signal(signal.SIGINT, self._on_interrupt)
+        self.interrupts = Interrupts(self)
 
     @property
     def owns_thread(self) -> bool:
@@ -60,15 +49,28 @@ class Cell:
         task = self._task
         return task is not None and not task.done() and not task.get_coro().cr_running  # type: ignore[union-attr]
 
+    @property
+    def ends_by_cancelling(self) -> bool:
+        """Whether `stop` is enough to end it. It is not if the cell waits for other threads."""
+        if self.stopped and self._task:
+            return True
+        return bool(self._inside) and not self._waits_outside_a_loop()
+
+    def _waits_outside_a_loop(self) -> bool:
+        """As in a plain `with run_with():`, before its first agent is called."""
+        return all(
+            run.status == "running" and not run.on_cancel for run in list(self._inside.values())
+        )
+
     def begin(self, run: Run) -> None:
-        if self._stopped:  # queued behind the runs that were stopped
-            raise shorten(asyncio.CancelledError())
+        if self.stopped:  # queued behind the runs that were stopped
+            raise asyncio.CancelledError
         with self._lock:
             self.runs[run.id] = run
             if self.owns_thread:
                 self._inside[run.id] = run
             version = getattr(sys.modules.get("ipykernel"), "version_info", (0,))
-            awaited = self._awaiting or (self._task is not None and self._task is _running_task())
+            awaited = self._awaiting or (self._task is not None and self._task is running_task())
             self.clickable = awaited and version[:2] >= _CLICKS_ARRIVE_FROM
             if self.session.settings.views and not self.quiet:
                 self.view = self.view or notebook.CellView(self)
@@ -85,18 +87,21 @@ class Cell:
 
     def finish_view(self) -> None:
         """Make the view static, unless it is still following a run in the background."""
-        with self._lock:
+        with self.interrupts.held(), self._lock:
             if self.view and not (self.runs and self.view.live):
                 view, self.view = self.view, None
                 view.finish()
 
     def close(self) -> None:
-        if self._stopped and self.runs and (loop := self.session.idle_loop()):
-            loop.run_until_complete(self._torn_down())  # in a terminal, nothing else would run it
-        if signal.getsignal(signal.SIGINT) == self._on_interrupt:
-            signal.signal(signal.SIGINT, self._other_handler)
-        self._closed = True
-        self.finish_view()
+        try:
+            if self.stopped and self.runs and (loop := self.session.idle_loop()):
+                loop.run_until_complete(self._torn_down())  # in a terminal, nothing else would
+        finally:
+            self._closed = True
+            self.finish_view()
+            if self.stopped and self.session.in_kernel and not self._outer:
+                self.interrupts.ignore_the_rest()
+            self.interrupts.release()
 
     async def _torn_down(self) -> None:
         while self.runs:
@@ -105,7 +110,7 @@ class Cell:
     def stop(self) -> None:
         """End the cell and all its runs, from any thread. No further run starts."""
         if not self._closed:
-            self._stopped = True
+            self.stopped = True
             if self._outer:
                 self._outer.stop()
             elif self._task:
@@ -118,22 +123,10 @@ class Cell:
         if self._task and self._awaiting and not self._task.cancelling():
             self._task.cancel()
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
-        """In a run, raising could land in the loop's own code, or kill the kernel from a task."""
-        again = self._stopped
-        if self.runs:
-            self.stop()
-        cancellable = any(run.on_cancel for run in list(self._inside.values()))
-        if not (cancellable or (again and self._task)):
-            if callable(self._other_handler):
-                self._other_handler(number, frame)
-        elif again and _running_task():  # the first could not get past blocking code
-            raise shorten(asyncio.CancelledError())
-
 
 def _own_task() -> "asyncio.Task[Any] | None":
     """A cell with a top-level `await` has a task. Any other runs inside the kernel's."""
-    task = _running_task()
+    task = running_task()
     return task if task and getattr(task.get_coro(), "__name__", "") == "run_cell_async" else None
 
 

@@ -16,6 +16,7 @@ from rejelly_nb.core.agent import Agent, create_agent
 from rejelly_nb.core.model import to_adapter
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.notebook.header import LIMITS, Header, read_model
+from rejelly_nb.notebook.history import cells_run, global_names
 from rejelly_nb.notebook.source import function_source, plain_python, prompt_body
 
 # What a body may use without importing it, and where each comes from.
@@ -29,6 +30,7 @@ class Definition:
     source: str
     options: dict[str, str]
     budget: float | None
+    place: int  # how many cells the history had
 
 
 definitions: WeakKeyDictionary[Callable[..., Any], Definition] = WeakKeyDictionary()
@@ -46,7 +48,8 @@ def define_agent(shell: InteractiveShell, header: Header, body: str) -> Agent[..
 def define_prompt(shell: InteractiveShell, header: Header, template: str) -> Agent[..., Any]:
     if not template.strip():
         raise UsageError("%%prompt: the cell has no text. Put the prompt below this line.")
-    return _define(shell, header, header.name or "prompt", prompt_body(header, template))
+    with _syntax_errors(lines_above=0):
+        return _define(shell, header, header.name or "prompt", prompt_body(header, template))
 
 
 @contextmanager
@@ -73,7 +76,7 @@ def _define(shell: InteractiveShell, header: Header, name: str, body: str) -> Ag
         options["model"], spelled["model"] = checked_model(flags.model, namespace)
     source = function_source(header, name, body)
     handler = _compile(source, _register(shell, source), namespace, flags.budget)
-    definitions[handler] = Definition(source, spelled, flags.budget)
+    definitions[handler] = Definition(source, spelled, flags.budget, len(cells_run(shell)))
     return create_agent(handler, **options)
 
 
@@ -123,13 +126,3 @@ def _locals_of(table: symtable.SymbolTable) -> set[str]:
     return {
         symbol.get_name() for symbol in symbols if symbol.is_local() or symbol.is_declared_global()
     }
-
-
-def global_names(table: symtable.SymbolTable) -> set[str]:
-    """The names that some code reads from its module."""
-    names = {
-        symbol.get_name()
-        for symbol in table.get_symbols()
-        if symbol.is_referenced() and symbol.is_global()
-    }
-    return names.union(*map(global_names, table.get_children()))

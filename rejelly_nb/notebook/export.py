@@ -4,7 +4,7 @@ import ast
 import builtins
 import inspect
 import pprint
-import symtable
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,13 +12,15 @@ from typing import Any
 import jinja2
 from IPython.core.error import UsageError
 
+import rejelly_nb
 from rejelly_nb.core.agent import Agent
 from rejelly_nb.core.model import model_name
-from rejelly_nb.core.plain import preview
 from rejelly_nb.core.secrets import MASK, is_secret_name, scrub
-from rejelly_nb.notebook.define import PROVIDED, Definition, definitions, global_names
-from rejelly_nb.notebook.history import Statement, last_bindings
+from rejelly_nb.notebook.define import PROVIDED, Definition, definitions
+from rejelly_nb.notebook.history import Statement, bindings, names_read_by
+from rejelly_nb.notebook.lines import UNREADABLE
 from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.render.figures import one_line, printable
 
 _MAX_LITERAL_CHARS = 20_000
 _templates = jinja2.Environment(
@@ -34,11 +36,12 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
     module.need(name)
     model = module.default_model() if agent.config.model is None else None
     scope = module.scope()
+    missing = [printable(one_line(what)) for what in module.missing]
     text = _templates.get_template("module.py.jinja").render(
         name=name,
-        imports=module.imports(wrapped=bool(scope)),
+        imports=module.imports(),
         blocks=module.blocks,
-        missing=module.missing,
+        missing=missing,
         model=model,
         scope=scope,
     )
@@ -50,8 +53,8 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
         raise UsageError(f"%agent_export: {path} exists. Add --force to overwrite it.") from None
     except OSError as error:
         raise UsageError(f"%agent_export: can't write {path}: {error.strerror}.") from None
-    missing = f" It can't carry these, so supply them: {', '.join(module.missing)}."
-    return f"Wrote {path}.{missing if module.missing else ''}"
+    advice = f" It can't carry these, so supply them: {', '.join(missing)}."
+    return f"Wrote {path}.{advice if missing else ''}"
 
 
 class _Module:
@@ -59,7 +62,7 @@ class _Module:
 
     def __init__(self, session: NotebookSession) -> None:
         self._session, self._namespace = session, session.shell.user_ns
-        self._bindings = last_bindings(session.shell)
+        self._bindings = bindings(session.shell)
         self._seen: set[str] = set()
         self._imports: dict[str, None] = {}
         self._provided: set[str] = set()
@@ -70,28 +73,60 @@ class _Module:
         if name in self._seen:
             return
         self._seen.add(name)
-        if name not in self._namespace or name == "get_ipython":
-            if name in PROVIDED:
-                self._provided.add(name)
-            elif name == "get_ipython":
-                self.missing.append("the magics that it uses")
-            elif not hasattr(builtins, name) and name not in self._session.scope:
-                self.missing.append(name)
+        if name == "get_ipython":
+            self.missing.append("the magics that it uses")
+        elif name == "rejelly_nb":
+            self._imports["import rejelly_nb"] = None
+        elif name in self._namespace:
+            self._carry(name, self._namespace[name], self._bindings.get(name, []))
+        elif name in PROVIDED:
+            self._provided.add(name)
+        elif not hasattr(builtins, name) and name not in self._session.scope:
+            self.missing.append(name)
+
+    def _carry(self, name: str, value: Any, statements: list[Statement]) -> None:
+        cell = definitions.get(value.handler) if isinstance(value, Agent) else None
+        later = [each for each in statements if cell and each.place >= cell.place]
+        if cell and value.id == name and all(each.builds_on(name) for each in later):
+            self._add(
+                _decorated(cell, self._spelled("create_agent"), self._spelled("equip_budget"))
+            )
+            statements = later
+        elif not _can_repeat(statements, name, value):
+            self._carry_value(name, value)
             return
-        value, statement = self._namespace[name], self._bindings.get(name)
-        if isinstance(value, Agent) and _is_cell(value, name):
-            self._add(_decorated(definitions[value.handler]))
-        elif statement and statement.is_import:
-            self._imports[statement.source] = None
-        elif statement and _is_code(value) and scrub(statement.source) == statement.source:
+        for statement in statements:
             self._add_statement(statement)
-        elif literal := _literal(name, value):
-            self.blocks.append(f"{name} = {literal}")
+
+    def _carry_value(self, name: str, value: Any) -> None:
+        if home := _importable_from(name, value):
+            self._imports[f"from {home} import {name}"] = None
+        elif source := _literal(name, value) or self._list_of_names(value):
+            self._add(f"{name} = {source}")
         else:
             self.missing.append(f"{name} ({type(value).__name__})")
 
+    def _list_of_names(self, value: Any) -> str | None:
+        """Source for a list such as `[find_order, refund]`."""
+        if type(value) not in (list, tuple) or not all(map(callable, value)):
+            return None
+        names = [getattr(item, "__name__", "") for item in value]
+        if any(
+            self._namespace.get(name) is not item for name, item in zip(names, value, strict=True)
+        ):
+            return None
+        return f"[{', '.join(names)}]" if type(value) is list else f"({', '.join(names)},)"
+
+    def _spelled(self, hook: str) -> str:
+        """The notebook may have another `create_agent`, such as LangChain's."""
+        ours = getattr(rejelly_nb, hook)
+        return hook if self._namespace.get(hook, ours) is ours else f"rejelly_nb.{hook}"
+
     def _add_statement(self, statement: Statement) -> None:
         """An assignment runs on import, so it is left out if anything that it reads is."""
+        if statement.is_import:
+            self._imports[statement.source] = None
+            return
         gaps = len(self.missing)
         self._add(statement.source)
         if statement.is_assignment and len(self.missing) > gaps:
@@ -99,16 +134,13 @@ class _Module:
             self.missing.append(f"what `{statement.source.partition('=')[0].strip()}` holds")
 
     def _add(self, source: str) -> None:
-        self._need_names_in(source)
+        for name in sorted(names_read_by(source)):
+            self.need(name)
         if scrub(source) != source:
             source = scrub(source)
             self.missing.append(f"the secret shown as {MASK}")
         if source not in self.blocks:
             self.blocks.append(source.rstrip())
-
-    def _need_names_in(self, source: str) -> None:
-        for name in sorted(global_names(symtable.symtable(source, "<export>", "exec"))):
-            self.need(name)
 
     def default_model(self) -> str | None:
         model = self._session.model
@@ -125,21 +157,36 @@ class _Module:
     def scope(self) -> str | None:
         whole = {key: v for key, v in self._session.scope.items() if _literal(key, v)}
         self.missing += [f"the scope's {key!r}" for key in self._session.scope if key not in whole]
-        return pprint.pformat(whole, width=92, sort_dicts=False) if whole else None
+        if not whole:
+            return None
+        self.need("rejelly_nb")
+        return pprint.pformat(whole, width=92, sort_dicts=False)
 
-    def imports(self, wrapped: bool) -> list[str]:
+    def imports(self) -> list[str]:
         lines = list(self._imports)
         for home in sorted(set(PROVIDED.values())):
             if names := sorted(name for name in self._provided if PROVIDED[name] == home):
                 lines.append(f"from {home} import {', '.join(names)}")
-        return lines + ["import rejelly_nb"] * wrapped
+        return lines
 
 
-def _is_cell(agent: Agent[..., Any], name: str) -> bool:
-    return agent.handler in definitions and agent.id == name and not agent.is_copy
+def _can_repeat(statements: list[Statement], name: str, value: Any) -> bool:
+    """Whether to run these statements again, rather than copy the value that they made."""
+    if not statements or any(scrub(each.source) != each.source for each in statements):
+        return False
+    if all(each.is_import for each in statements):
+        return True
+    return _is_code(value) and not statements[0].builds_on(name)
 
 
-def _decorated(definition: Definition) -> str:
+def _importable_from(name: str, value: Any) -> str | None:
+    """The module of a class or function that came by `import *` or `%run`."""
+    home = getattr(value, "__module__", "__main__") if callable(value) else "__main__"
+    found = home != "__main__" and getattr(sys.modules.get(home), name, None) is value
+    return home if found else None
+
+
+def _decorated(definition: Definition, decorator: str, capper: str) -> str:
     options = ", ".join(f"{key}={value}" for key, value in definition.options.items())
     [function] = ast.parse(definition.source).body
     assert isinstance(function, ast.AsyncFunctionDef)
@@ -147,13 +194,12 @@ def _decorated(definition: Definition) -> str:
     if definition.budget is not None:
         docstring = function.body[0] if ast.get_docstring(function) is not None else None
         after = docstring.end_lineno if docstring else function.lineno
-        lines.insert(after or 0, f"    equip_budget(max_usd={definition.budget!r})")
-    lines.insert(function.lineno - 1, f"@create_agent({options})" if options else "@create_agent")
+        lines.insert(after or 0, f"    {capper}(max_usd={definition.budget!r})")
+    lines.insert(function.lineno - 1, f"@{decorator}({options})" if options else f"@{decorator}")
     return "\n".join(lines).lstrip("\n")
 
 
 def _is_code(value: Any) -> bool:
-    """Whether the statement that made it should be run again, rather than its value copied."""
     home = type(value).__module__.partition(".")[0]
     simple = home in ("typing", "types", "re", "pathlib", "rejelly_nb")
     return simple or callable(value) or isinstance(value, ModuleType) or _is_adapter(value)
@@ -165,14 +211,21 @@ def _is_adapter(value: Any) -> bool:
 
 def _literal(name: str, value: Any) -> str | None:
     """Source for small, plain data with no secret in it."""
-    shown = preview(value)
-    if is_secret_name(name) or MASK in repr(scrub(shown)) or len(repr(shown)) > _MAX_LITERAL_CHARS:
+    if is_secret_name(name) or type(value).__module__ != "builtins":
         return None
-    if type(value).__module__ != "builtins":
-        return None
-    source = pprint.pformat(value, width=92, sort_dicts=False)
     try:
-        ast.literal_eval(source)
-    except (ValueError, SyntaxError):
+        source = repr(value)
+        if len(source) > _MAX_LITERAL_CHARS or ast.literal_eval(source) != value:
+            return None
+    except UNREADABLE:
         return None
-    return source if len(source) <= _MAX_LITERAL_CHARS else None
+    return None if _holds_secret(value) else pprint.pformat(value, width=92, sort_dicts=False)
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value, dict):
+        named = (item and is_secret_name(str(key)) for key, item in value.items())
+        return any(named) or _holds_secret(list(value.items()))
+    if isinstance(value, list | tuple | set):
+        return any(map(_holds_secret, value))
+    return scrub(text := str(value)) != text

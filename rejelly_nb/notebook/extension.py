@@ -7,7 +7,6 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from rejelly_nb.core.events import get_event_bus
 from rejelly_nb.core.host import host
-from rejelly_nb.errors import RejellyError
 from rejelly_nb.notebook.completion import make_matcher
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
@@ -15,7 +14,7 @@ from rejelly_nb.notebook.magics.setup import SetupMagics
 from rejelly_nb.notebook.magics.traces import TraceMagics
 from rejelly_nb.notebook.panel import attach as attach_panel
 from rejelly_nb.notebook.session import NotebookSession
-from rejelly_nb.notebook.tracebacks import render_traceback
+from rejelly_nb.notebook.tracebacks import shorten_tracebacks
 from rejelly_nb.notebook.transform import AwaitMagics, keep_body_as_typed
 
 _undo = ExitStack()
@@ -37,8 +36,7 @@ def load(shell: InteractiveShell) -> None:
     _insert(shell.input_transformers_cleanup, keep_body_as_typed)
     _insert(shell.input_transformers_post, AwaitMagics(session))
     _insert(shell.Completer.custom_matchers, make_matcher(session))
-    RejellyError._render_traceback_ = render_traceback  # type: ignore[attr-defined]
-    _undo.callback(delattr, RejellyError, "_render_traceback_")
+    _undo.callback(shorten_tracebacks(shell))
 
 
 def unload(shell: InteractiveShell) -> None:

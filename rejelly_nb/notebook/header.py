@@ -9,7 +9,14 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from rejelly_nb.notebook.lines import Flags, at_least, dollars, is_expression, split_code
+from rejelly_nb.notebook.lines import (
+    UNREADABLE,
+    Flags,
+    at_least,
+    dollars,
+    is_expression,
+    split_code,
+)
 
 _SIGNATURE = re.compile(r"(?:(?:async\s+)?def\s+)?(\w*)\s*(.*?):?", re.DOTALL)
 LIMITS = {"max_turn_steps": 1, "max_retries": 0, "max_reborns": 0}
@@ -77,7 +84,7 @@ def _name_and_signature(code: str) -> tuple[str, str]:
 def _parse(signature: str) -> ast.AsyncFunctionDef | None:
     try:
         [definition] = ast.parse(f"async def f{signature}:\n    pass").body
-    except (SyntaxError, ValueError):
+    except UNREADABLE:
         return None
     return definition if isinstance(definition, ast.AsyncFunctionDef) else None
 

@@ -6,14 +6,17 @@ import difflib
 import io
 import math
 import re
-import shlex
 import tokenize
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+# What Python's parser raises: for a slip, for a null or half a character, and for deep nesting.
+UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
+
 _FLAG_OR_COMMENT = re.compile(r"(?:^|(?<=\s))[-–—]-?[A-Za-z]|#")
+_PIECE = re.compile(r""""[^"]*"|'[^']*'|\s+|.""")
 _DOLLARS = re.compile(r"\$?(\d{1,3}(,\d{3})+\.?\d*|\d[\d_]*\.?\d*(e-?\d+)?|\.\d+)", re.IGNORECASE)
 
 
@@ -35,13 +38,7 @@ class Flags(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
     def read(self, text: str) -> argparse.Namespace:
-        lexer = shlex.shlex(text, posix=True)
-        lexer.whitespace_split, lexer.escape = True, ""  # a Windows path has backslashes
-        try:
-            words = list(lexer)
-        except ValueError:
-            self.error("a quote is not closed")
-        values, unknown = self.parse_known_args(words)
+        values, unknown = self.parse_known_args(self._words(text))
         if unknown:
             close = difflib.get_close_matches(unknown[0].partition("=")[0], self.names, 1)
             flags = f"It takes {', '.join(self.names)}." if self.names else f"See {self.prog}?"
@@ -49,6 +46,27 @@ class Flags(argparse.ArgumentParser):
                 f"{unknown[0]} is unknown. {f'Did you mean {close[0]}?' if close else flags}"
             )
         return values
+
+    def _words(self, text: str) -> list[str]:
+        """As a shell splits, but `out.loc[0, "run_id"]`, `a, b` and `C:\\x#1` stay as they are."""
+        words: list[str] = []
+        depth, apart = 0, True
+        for piece in _PIECE.findall(text):
+            if piece in ('"', "'"):
+                self.error("a quote is not closed")
+            if piece == "#" and apart:
+                break
+            if piece.isspace() and not depth:
+                apart = True
+                continue
+            if apart and not (words and words[-1].endswith(",") and piece.isalpha()):
+                words.append("")
+            apart = False
+            words[-1] += piece[1:-1] if piece[0] in "\"'" and not depth else piece
+            depth = max(depth + (piece in "([{") - (piece in ")]}"), 0)
+        if depth:
+            self.error("a bracket is not closed")
+        return words
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}")
@@ -86,7 +104,7 @@ def split_code(line: str, is_whole: Callable[[str], bool]) -> tuple[str, str] | 
 def is_expression(code: str) -> bool:
     try:
         ast.parse(code, mode="eval")
-    except SyntaxError:
+    except UNREADABLE:
         return False
     return True
 
@@ -95,7 +113,7 @@ def read_assignments(magic: str, line: str) -> tuple[str | None, bool]:
     """Turn `settings a=1 b=f(x)` into the source of a dict, and say if `--clear` was there."""
     try:
         tokens = list(tokenize.generate_tokens(io.StringIO(line.strip()).readline))
-    except (tokenize.TokenError, SyntaxError):
+    except (tokenize.TokenError, *UNREADABLE):
         raise UsageError(f"{magic}: a bracket or quote is not closed in {line!r}.") from None
     comments = [token.start[1] for token in tokens if token.type == tokenize.COMMENT]
     line = line.strip()[: min(comments, default=len(line))]

@@ -1,10 +1,13 @@
 """A notebook's state. It lives on an object, as context variables don't outlast a cell."""
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
 
 from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
@@ -17,7 +20,6 @@ from rejelly_nb.core.usage import UsageRecord, nano_usd
 from rejelly_nb.notebook.cache import CellCache
 from rejelly_nb.notebook.cell import Cell
 from rejelly_nb.notebook.settings import Rejelly
-from rejelly_nb.notebook.tracebacks import shorten
 from rejelly_nb.tracing.breakdown import everything
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class NotebookSession:
         self.account.spent[0] = sum(nano_usd(item.costs) for item in everything.items())
         self.caching = False
         self.recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
+        self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # of each one's cell
         self.active: dict[str, Cell | None] = {}  # by run id
         self.cells: list[Cell] = []  # more than one under %run or %%capture
         self.depth = 0
@@ -67,19 +70,22 @@ class NotebookSession:
 
     @contextmanager
     def watch(self, run: Run) -> Iterator[None]:
-        if cell := self.current:
-            cell.begin(run)
-        self.recent.append(run)
-        self.active[run.id] = cell
+        cell = self.current
+        undisturbed = cell.interrupts.held if cell else nullcontext
+        with undisturbed():
+            if cell:
+                cell.begin(run)
+                self.sources[run] = cell.info.raw_cell or ""
+            self.recent.append(run)
+            self.active[run.id] = cell
         try:
             yield
         finally:
-            del self.active[run.id]
-            if run.error:
-                shorten(run.error)
-            tracing.open_store().save_run(run)
-            if cell:
-                cell.end(run)
+            with undisturbed():
+                del self.active[run.id]
+                tracing.open_store().save_run(run)
+                if cell:
+                    cell.end(run)
 
     def note_usage(self, event: Event) -> None:
         record = cast(UsageRecord, event.data)
@@ -100,8 +106,10 @@ class NotebookSession:
         for name in names:
             self.shell.events.register(name, getattr(self, name))
         # The cell that loads the extension has begun, and may go on to run an agent.
-        if result := self.shell.displayhook.exec_result:
-            self.pre_run_cell(result.info)
+        for info in _executions():
+            self.pre_execute()
+            if not info.silent:
+                self.pre_run_cell(info)
 
         def stop() -> None:
             for name in names:
@@ -128,3 +136,10 @@ class NotebookSession:
                 self.cells[-1].close()
             finally:
                 self.cells.pop()
+
+
+def _executions() -> list[ExecutionInfo]:
+    """The cells that are running this code, outermost first. IPython keeps no list of them."""
+    code = InteractiveShell.run_cell_async.__code__
+    frames = [frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code is code]
+    return [frame.f_locals["info"] for frame in reversed(frames)]

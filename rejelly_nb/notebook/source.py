@@ -1,13 +1,14 @@
 """The Python function that a cell stands for. Its lines are the cell's lines."""
 
 import ast
+import io
 import textwrap
 
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
 
 from rejelly_nb.notebook.header import PROMPT_FLAGS, Header
-from rejelly_nb.notebook.lines import is_expression, read_assignments, split_code
+from rejelly_nb.notebook.lines import UNREADABLE, is_expression, read_assignments, split_code
 from rejelly_nb.notebook.transform import magic_call
 from rejelly_nb.templates import template_names
 
@@ -30,7 +31,7 @@ def function_source(header: Header, name: str, body: str) -> str:
         for number in range(node.lineno, node.end_lineno or 0)
     }
     indented = (
-        row if index in in_strings or not row.strip() else _INDENT + row
+        row if index in in_strings or not row.strip() else _INDENT + row.lstrip("\f")
         for index, row in enumerate(rows)
     )
     return f"{header.above}async def {name}{header.signature}:\n{''.join(indented)}"
@@ -39,14 +40,20 @@ def function_source(header: Header, name: str, body: str) -> str:
 def plain_python(body: str) -> str:
     """The body of an `%%agent` cell, with the magics in it translated."""
     body = body.rstrip() + "\n"
-    if body.lstrip("\n").startswith((" ", "\t")):
-        body = textwrap.dedent(body)
     try:
         ast.parse(body)
     except SyntaxError:
-        body = "".join(TransformerManager().do_token_transforms(body.splitlines(keepends=True)))
-    else:
-        return body
+        return _without_magics(body)
+    except UNREADABLE as error:
+        reason = str(error) or "it is nested too deeply"
+        raise UsageError(f"%%agent: Python can't read this cell: {reason}.") from None
+    return body
+
+
+def _without_magics(body: str) -> str:
+    if body.lstrip("\n").startswith((" ", "\t")):
+        body = textwrap.dedent(body)
+    body = "".join(TransformerManager().do_token_transforms(io.StringIO(body).readlines()))
     rows = body.encode().splitlines(keepends=True)
     for node in ast.walk(ast.parse(body)):
         if isinstance(node, ast.Call) and (call := magic_call(node)):
@@ -66,7 +73,12 @@ def _translate(magic: str, line: str) -> str | None:
             raise UsageError("Inside an agent, %equip_scope takes name=value. UNSET hides a key.")
         return f"equip_scope({values})"
     if magic == "agent" and (split := split_code(line, is_expression)) and split[0]:
-        return f"await ({split[0]})"
+        if split[1][:1] not in ("", "#"):
+            raise UsageError(
+                f"Inside an agent, %agent takes no flags, as in {split[1]!r}. For a cap, "
+                "use `async with run_with(budget=...)`."
+            )
+        return f"await ({split[0].removeprefix('await ')})"
     if magic in ("agent", "model", "budget", "equip_resource", "cache", "replay"):
         raise UsageError(
             f"%{magic} is for the whole notebook, so give it a cell of its own. For this agent, "

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rejelly_nb.notebook.lines import UNREADABLE
+
 if TYPE_CHECKING:
     from rejelly_nb.notebook.session import NotebookSession
 
@@ -49,7 +51,7 @@ class AwaitMagics:
             return lines
         try:
             calls = list(_magic_calls(ast.parse(source)))
-        except (SyntaxError, ValueError):
+        except UNREADABLE:
             return lines
         rows = source.encode().splitlines(keepends=True)  # columns count bytes
         for call in reversed(calls):

@@ -40,13 +40,9 @@ def shared_kernel(tmp_path_factory):
         yield kernel
 
 
-@pytest.fixture(scope="module", params=["6", "7"], ids="ipykernel{}".format)
-def shared_kernel_of_each_version(request, tmp_path_factory):
-    variables = request.getfixturevalue("ipykernel_6") if request.param == "6" else {}
-    with start_kernel(tmp_path_factory.mktemp("kernel"), **variables) as kernel:
-        kernel.version = kernel.eval("__import__('ipykernel').version_info[0]")
-        if kernel.version != request.param:
-            pytest.skip(f"ipykernel {kernel.version} is installed")
+@pytest.fixture(scope="session")
+def shared_kernel_6(ipykernel_6, tmp_path_factory):
+    with start_kernel(tmp_path_factory.mktemp("kernel"), **ipykernel_6) as kernel:
         yield kernel
 
 
@@ -62,6 +58,10 @@ def kernel(shared_kernel):
     yield from _fresh(shared_kernel)
 
 
-@pytest.fixture
-def any_kernel(shared_kernel_of_each_version):
-    yield from _fresh(shared_kernel_of_each_version)
+@pytest.fixture(params=["6", "7"], ids="ipykernel{}".format)
+def any_kernel(request):
+    kernel = request.getfixturevalue("shared_kernel_6" if request.param == "6" else "shared_kernel")
+    kernel.version = kernel.eval("__import__('ipykernel').version_info[0]")
+    if kernel.version != request.param:
+        pytest.skip(f"ipykernel {kernel.version} is installed")
+    yield from _fresh(kernel)

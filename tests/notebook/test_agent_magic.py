@@ -71,6 +71,12 @@ def test_the_line_magic_expands_nothing_and_sees_a_functions_locals(kernel):
     assert kernel.eval("f('a')") == "'A {X} $X'"
 
 
+def test_the_line_magic_may_await_an_argument(kernel):
+    kernel.run(SHOUT)
+    assert kernel.eval("%agent shout(await shout('a') + 'b')") == "'AB'"
+    assert kernel.eval("%agent await shout('a')") == "'A'"
+
+
 def test_the_line_magic_alone_lists_the_agents(kernel):
     kernel.run(SHOUT)
     assert kernel.run("%agent").stdout == "shout(text: str) -> str\n"
@@ -136,6 +142,9 @@ def test_a_syntax_error_names_the_cells_line(kernel):
         ("%%agent f() --model opnai:gpt-5\n1", "Did you mean 'openai:gpt-5'?"),
         ("%%agent f()\n# nothing", "no code"),
         ("%%agent f()\n%model local", "give it a cell of its own"),
+        ("%%agent f()\n%agent g() --budget 1", "takes no flags"),
+        ("%%prompt f(a, a)\nx", "duplicate argument"),
+        ("%model echo --budget 5", "--budget is unknown"),
         ("%agent nope(1)", "nope is not defined"),
         ("%agent 1 +", "not a Python expression"),
         ("%agent 1", "needs an agent call"),

@@ -53,3 +53,24 @@ def test_a_file_is_never_overwritten_unasked(kernel):
     assert (kernel.folder / "one.py").read_text() == "mine"
     kernel.run("%agent_export one one.py --force")
     assert run_in_fresh_process(kernel, "import one; print(one.one.run_sync())") == "1\n"
+
+
+def test_what_was_rebound_listed_or_imported_in_steps_is_carried(kernel):
+    kernel.run(
+        "import xml.dom\nimport xml.sax\nfrom textwrap import *\n"
+        "create_agent = 'of another library'\ndef a(): return 1\nTOOLS = [a]\n"
+        "async def twice(ctx, next): return 2 * await next()"
+    )
+    for _ in range(2):
+        kernel.run("%%agent f()\n[TOOLS[0](), dedent(' x'), xml.dom.Node.TEXT_NODE]")
+        kernel.run("f = rj.augment_agent(f, [twice])")
+    assert kernel.run("%agent_export f steps.py").stdout == "Wrote steps.py.\n"
+    printed = run_in_fresh_process(kernel, "import steps; print(steps.f.run_sync())")
+    assert printed == "[1, 'x', 3, 1, 'x', 3]\n"
+
+
+def test_a_secret_deep_in_data_is_left_behind(kernel):
+    kernel.run("rows = [*range(1500), {'password': 'hunter2'}]\nloop = []\nloop.append(loop)")
+    kernel.run("%%agent deep()\nrows, loop")
+    assert "loop (list), rows (list)" in kernel.run("%agent_export deep").stdout
+    assert "hunter2" not in (kernel.folder / "deep.py").read_text()

@@ -99,3 +99,23 @@ def test_in_a_terminal_magics_run_approval_is_typed_and_ctrl_c_stops(tmp_path):
         enter("paid, sorted(closed), len(slow.calls)", "([5], [1, 1, 2, 2], 4)")
     finally:
         shell.close(force=True)
+
+
+@pytest.mark.parametrize("cell", ["%run inner.ipynb", "%%capture\n%run inner.ipynb"])
+def test_a_notebook_that_loads_the_extension_can_be_run_from_a_cell(kernel, cell):
+    cells = ["%load_ext rejelly_nb", "%%agent one()\n1", "", "x = %agent one()"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbformat.write(notebook, kernel.folder / "inner.ipynb")
+    kernel.run("%unload_ext rejelly_nb")
+    kernel.run(cell)
+    result = kernel.run("x + await one()")
+    assert result.value == "2" and result.view["text/plain"].startswith("Done: one")
+    assert kernel.eval("len(get_ipython().meta.rejelly.cells)") == "1"
+
+
+def test_the_settings_and_the_last_run_outlast_a_reset(kernel):
+    kernel.run("%equip_scope a='kept'")
+    kernel.run("%%prompt\n{{ a }}")
+    kernel.run("%reset -f")
+    assert "kept" in kernel.run("%trace").view["text/plain"]
+    assert kernel.eval("%%prompt\n{{ a }} too") == "'kept too'"

@@ -49,3 +49,10 @@ def test_the_header_gives_the_schema_the_system_prompt_and_the_tools(kernel):
     header = '%%prompt -> int --model m --tools double,other --system "You are #{{ 1 + 1 }}."'
     assert kernel.eval(f"{header}\nDouble four.") == "8"
     assert kernel.eval("m.calls[0].messages[0]['content']") == "'You are #2.'"
+
+
+def test_a_name_of_pythons_or_jinjas_own_is_not_taken_for_a_value(kernel):
+    assert "'input' is undefined" in kernel.attempt("%%prompt\n{{ input }}").error
+    assert "function or class `estimate`" in kernel.attempt("%%prompt\n{{ estimate }}").error
+    kernel.run("%%prompt ask(namespace)\n{% for _ in range(2) %}{{ namespace }}{% endfor %}")
+    assert kernel.eval("%agent ask('ab')") == "'abab'"

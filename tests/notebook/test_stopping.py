@@ -34,7 +34,7 @@ def start_streaming(kernel, cell):
 
 def assert_stopped_cleanly(kernel):
     result = kernel.finish(10)
-    assert not result.ok and len(result.error.splitlines()) < 14, result.error
+    assert result.error and len(result.error.splitlines()) < 14, result.error
     kernel.run("await asyncio.sleep(0.1)")
     assert kernel.eval("sorted(closed), len(slow.calls)") == "([1, 2], 2)"
     assert (
@@ -63,6 +63,7 @@ def test_an_interrupt_ends_a_parent_with_streaming_children(any_kernel, cell):
     any_kernel.interrupt()
     result = assert_stopped_cleanly(any_kernel)
     assert result.view["text/plain"].startswith("Stopped")
+    assert not result.ok or "%%time" in cell  # which swallows every error in IPython 8
 
 
 @pytest.mark.parametrize(
@@ -182,3 +183,36 @@ def test_a_run_left_in_the_background_finishes_its_view_later(kernel):
     kernel.run("task = asyncio.create_task(patient())\nawait asyncio.sleep(0.01)")
     updates = kernel.run("go.set()\nawait task").displays.values()
     assert [view["text/plain"].splitlines()[:2] for view in updates] == [["Done: patient", "late"]]
+
+
+INTERRUPT_THRICE = "import signal\ndef mash(*_):\n    for _ in range(3): signal.raise_signal(2)\n"
+
+
+@pytest.mark.parametrize("call", ["%agent ask()", "await asyncio.gather(ask())", "ask.run_sync()"])
+def test_interrupts_while_a_run_is_stored_and_drawn_lose_neither(kernel, call):
+    kernel.run("%%agent ask()\nequip_instruction('paid for')\nawait prompt_agent()")
+    kernel.run(
+        f"{INTERRUPT_THRICE}from unittest.mock import patch\n"
+        "def interrupted(owner, name):\n"
+        "    real = getattr(owner, name)\n"
+        "    return patch.object(owner, name, lambda *args: mash() or real(*args))\n"
+        "from rejelly_nb.notebook import view\nfrom rejelly_nb.tracing.store import Store\n"
+        "patches = [interrupted(Store, 'save_run'), interrupted(view, 'board_bundle')]\n"
+        "for each in patches: each.start()"
+    )
+    result = kernel.attempt(call)
+    kernel.run("for each in patches: each.stop()")
+    assert result.view["text/plain"].startswith("Done: ask")
+    assert kernel.eval("rj.tracing.open_store().load_run(rj.last_run().id).value") == "'paid for'"
+
+
+def test_another_interrupt_does_not_cut_a_teardown_short(kernel):
+    kernel.run(
+        "import signal\nclosed = []\nasync def close(r):\n"
+        "    for _ in range(3):\n        signal.raise_signal(2)\n"
+        "        await asyncio.sleep(0.01)\n"
+        "    closed.append(r)"
+    )
+    body = "await equip_resource('r', create=lambda: 1, destroy=close)\nsignal.raise_signal(2)"
+    assert "Stopped" in kernel.attempt(f"%%agent\n{body}\nawait asyncio.sleep(600)").error
+    assert kernel.eval("closed") == "[1]"

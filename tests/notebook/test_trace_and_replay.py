@@ -79,3 +79,19 @@ def test_a_saved_run_whose_arguments_were_abridged_is_refused(kernel):
     kernel.run("await size(list(range(5000)))\nrj.last_run().save('long.jsonl')")
     assert "whole arguments" in kernel.attempt("%replay long.jsonl").error
     assert kernel.eval("%replay") == "5000"
+
+
+def test_a_variable_means_its_own_run_when_others_gave_the_same_value(kernel):
+    kernel.run("%%agent check(text)\nTrue")
+    kernel.run("first = %agent check('cats')")
+    kernel.run("second = %agent check('dogs')\nthird = first")
+    assert "cats" in kernel.run("%trace first").view["text/plain"]
+    assert "several runs gave" in kernel.attempt("%trace third").error
+
+
+def test_a_run_may_be_an_expression_or_a_file_named_like_a_variable(kernel):
+    kernel.run("%%agent\n'found'")
+    kernel.run("run = rj.last_run()\nrun.save('run.jsonl')\nids = {('a', 0): run.id}")
+    for name in ("run.jsonl", "ids['a', 0]"):
+        assert "found" in kernel.run(f"%trace {name}").view["text/plain"]
+    assert kernel.attempt("%trace ids[1]").error.startswith("UsageError: %trace: in ids[1], Key")

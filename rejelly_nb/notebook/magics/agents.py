@@ -171,6 +171,10 @@ async def _evaluate(code: str, namespace: dict[str, Any], budget: float | None) 
     async with capped or nullcontext():
         try:
             value = eval(compiled, namespace)
+            if compiled.co_flags & inspect.CO_COROUTINE:  # it has an `await` of its own
+                value = await value
+                if not inspect.isawaitable(value):
+                    return value
         except NameError as error:
             if error.name != name:
                 raise

@@ -1,3 +1,6 @@
+import re
+from contextlib import suppress
+from os import PathLike
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -21,24 +24,43 @@ class SessionMagics(Magics):
 
     def find_run(self, magic: str, text: str | None) -> Run:
         """The last run, or one named by a variable, an expression, its id or a file."""
-        recent, namespace = self.session.recent, self.shell.user_ns
-        if text is None:
+        recent = self.session.recent
+        if text is None or text == "last_run()":
             if not recent:
                 raise UsageError(f"{magic}: nothing has run in this kernel yet.")
             return recent[-1]
-        found: Any = text
-        if text.partition("[")[0].partition("(")[0].partition(".")[0] in namespace:
-            found = eval(text, namespace) if is_expression(text) else text
-        elif text == "last_run()":
-            return self.find_run(magic, None)
+        found = self._evaluated(magic, text)
         if isinstance(found, Run):
             return found
-        for run in reversed(recent):
-            if run.value is found or (isinstance(found, str) and run.id.startswith(found)):
-                return run  # `first = %agent …` holds the run's value, and means the run
+        if found is not text and (givers := [run for run in recent if run.value is found]):
+            return self._giver(magic, text, givers)
+        if isinstance(found, str | PathLike) and found:
+            if begun := [run for run in recent if run.id.startswith(str(found))]:
+                return begun[-1]
+            with suppress(RunNotFoundError, OSError):
+                return tracing.load_run(found)
+        raise UsageError(f"{magic}: {text} is not a run. Give a run, its id or a .jsonl file.")
+
+    def _evaluated(self, magic: str, text: str) -> Any:
+        """The value of an expression over the notebook's variables. Other text stays as it is."""
+        namespace = self.shell.user_ns
+        first_name = re.split(r"\W", text)[0]
+        if first_name not in namespace or text.endswith(".jsonl") or not is_expression(text):
+            return text
         try:
-            return tracing.load_run(str(found))
-        except (RunNotFoundError, OSError):
-            raise UsageError(
-                f"{magic}: {text} is not a run. Give a run, its id or a .jsonl file."
-            ) from None
+            return eval(text, namespace)
+        except Exception as error:
+            raise UsageError(f"{magic}: in {text}, {type(error).__name__}: {error}") from None
+
+    def _giver(self, magic: str, name: str, runs: list[Run]) -> Run:
+        """`first = %agent …` means the run, but many runs may give the same `True` or label."""
+        variable = re.escape(name)
+        binds = re.compile(rf"\b{variable} *= *(%|await\b|.*run_sync)|--out[ =]{variable}\b")
+        sources = self.session.sources
+        if bound := [run for run in runs if binds.search(sources.get(run, ""))]:
+            last = bound[-1].events[0].data["cell"]
+            runs = [run for run in bound if run.events[0].data["cell"] == last]
+        if len(runs) > 1:
+            ids = ", ".join(run.id[:8] for run in runs[-5:])
+            raise UsageError(f"{magic}: several runs gave the value of {name}. Choose one: {ids}.")
+        return runs[0]

@@ -1,6 +1,7 @@
 """The magics that set what every later run starts from."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,13 @@ def _cap(text: str) -> Cap:
     return NO_CAP if text.lower() == "off" else Cap.of(usd=dollars(text))
 
 
+def _split_model_string(line: str) -> tuple[str, str]:
+    text, *rest = re.split(r"\s(?=#|--)", line, maxsplit=1)
+    return text.strip(), "".join(rest)
+
+
 BUDGET_FLAGS = Flags("%budget").add("cap", nargs="?", type=_cap).switch("--live")
+MODEL_FLAGS = Flags("%model")
 CACHE_WORDS = ("on", "off", "clear")
 CACHE_FLAGS = Flags("%cache").add("word", nargs="?", type=str.lower, choices=CACHE_WORDS)
 
@@ -38,8 +45,9 @@ class SetupMagics(SessionMagics):
         %model openai:gpt-5-mini
         %model my_model
         """
-        split = split_code(line, is_expression)
-        if text := split[0] if split else line.partition(" #")[0].strip():
+        text, rest = split_code(line, is_expression) or _split_model_string(line)
+        MODEL_FLAGS.read(rest)
+        if text:
             self.session.model, _ = notebook.checked_model(text, self.shell.user_ns)
         if model := self.session.model or os.environ.get("REJELLY_MODEL"):
             print(notebook.describe_model(model))
