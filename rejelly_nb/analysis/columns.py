@@ -22,9 +22,10 @@ _DTYPES: dict[frozenset[type], Any] = {
 
 def text_column(values: Sequence[str | None]) -> Any:
     try:
-        return pd.array(values, dtype="string")
-    except UnicodeEncodeError:  # Arrow refuses a lone surrogate
-        return pd.array([value and clean_text(value) for value in values], dtype="string")
+        "".join(filter(None, values)).encode()  # far quicker than cleaning each
+    except UnicodeEncodeError:  # a lone surrogate, which no file can hold
+        values = [value and clean_text(value) for value in values]
+    return pd.array(values, dtype="string")
 
 
 def time_column(seconds: Sequence[float | None]) -> Any:
