@@ -34,7 +34,7 @@ def _as_text(context: jinja2.runtime.Context, value: Any) -> Any:
     if is_picture(value):
         context[_IMAGES].append(value)
         return _IMAGE
-    if library_of(value) in ("pandas", "numpy") and getattr(value, "ndim", 0):
+    if library_of(value) in ("pandas", "numpy") and getattr(value, "ndim", 0) > 0:
         return table_text(value)
     if isinstance(value, dict | list | tuple):
         return dumps(to_plain(value)).decode()
