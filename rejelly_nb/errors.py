@@ -54,7 +54,7 @@ class RunEndedError(HookError):
 
 
 class MissingAwaitError(HookError):
-    """A handler called a prompt function, and returned without awaiting it."""
+    """A prompt, or the call of a sub-agent, was never awaited."""
 
 
 class NotAFunctionError(HookError, TypeError):

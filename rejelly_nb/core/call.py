@@ -18,7 +18,8 @@ def begin_call(call: AgentCall) -> Coroutine[Any, Any, Any]:
     try:
         bound = call.agent.signature.bind(*call.args, **call.kwargs)
     except TypeError as error:
-        raise TypeError(f"{call.agent.id}(): {error}") from None
+        given = f" It was given: {', '.join(call.kwargs)}." * bool(call.kwargs)
+        raise TypeError(f"{call.agent.id}(): {error}.{given}") from None
     bound.apply_defaults()
     if caller := current.get():
         caller.check_alive()

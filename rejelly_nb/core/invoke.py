@@ -12,6 +12,7 @@ from rejelly_nb.core.chain import run_chain
 from rejelly_nb.core.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.hooks.memory import take_memory_changes
 from rejelly_nb.core.jsonvalue import dumps
+from rejelly_nb.core.missing_await import check_result
 from rejelly_nb.core.plain import preview
 from rejelly_nb.core.rewind import rewinding
 from rejelly_nb.core.spans import OpenSpan
@@ -145,6 +146,7 @@ async def _generation(
         with OpenSpan("generation", {"generation": draft.generation}) as span:
             try:
                 result = await run_chain(layers, ctx, partial(_handle, agent, ctx, draft))
+                check_result(context, result)
             except BaseException as error:
                 drain = isinstance(error, Exception)
                 raise

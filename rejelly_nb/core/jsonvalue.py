@@ -49,7 +49,8 @@ def _copy(value: Any, ancestors: set[int]) -> Any:
     if isinstance(value, CoroutineType):
         value.close()
         raise _UnfitError("is a coroutine, so an `await` is missing")
-    raise _UnfitError(f"is of type {type(value).__name__}")
+    how = ' (use its .model_dump(mode="json"))' * hasattr(value, "model_dump")
+    raise _UnfitError(f"is of type {type(value).__name__}{how}")
 
 
 def _copy_container(

@@ -9,6 +9,7 @@ from rejelly_nb.core.content import text_of
 from rejelly_nb.core.jsonvalue import copy_json, dumps
 from rejelly_nb.core.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.metering import fill_record
+from rejelly_nb.core.missing_await import check_messages
 from rejelly_nb.core.model import Reasoning, StreamOptions, Text, ToolCallChunk, Usage
 from rejelly_nb.core.model_call import ModelCall
 from rejelly_nb.core.plain import preview, to_plain
@@ -81,7 +82,7 @@ def make_options(
 
 
 def use_step(runtime: PromptRuntime) -> None:
-    runtime.context()
+    check_messages(runtime.context(), runtime.history.messages)
     runtime.history.check_sendable()
     prompt = runtime.prompt
     if prompt.used_turn_steps >= prompt.max_turn_steps:

@@ -148,3 +148,44 @@ async def test_a_prompt_that_is_returned_without_await_is_awaited(agent):
         return prompt_chat("hi")
 
     assert (await hasty()).data == "ok"
+
+
+@create_agent
+async def research(topic):
+    return topic
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_a_call_that_was_printed_into_a_prompt_without_await_is_not_paid_for(agent, model):
+    @agent
+    async def brief():
+        equip_instruction(f"Summarise: {research('owls')}")
+        return await prompt_agent()
+
+    with pytest.raises(errors.MissingAwaitError, match=r"before research\("):
+        await brief()
+    assert not model.calls
+
+
+async def test_a_prompt_may_quote_a_coroutine(agent, model):
+    @agent
+    async def explain():
+        equip_instruction("Why do I see <coroutine object f at 0x7f00>?")
+        return await prompt_agent()
+
+    await explain()
+    assert len(model.calls) == 1
+
+
+async def test_a_list_of_calls_that_were_not_awaited_is_no_result(agent):
+    @agent
+    async def gather():
+        return [research("owls")]
+
+    with pytest.raises(errors.MissingAwaitError, match=r"before research\("):
+        await gather()
+
+
+def test_a_mistyped_argument_is_named():
+    with pytest.raises(TypeError, match=r"'topic'.*given: topik"):
+        research(topik="owls")
