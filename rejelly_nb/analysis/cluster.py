@@ -26,6 +26,7 @@ from rejelly_nb.tracing.store_job import RowReplies
 
 SECONDS_WITHOUT_WORKERS = 60
 _POLL_SECONDS = 0.25
+_WAIT_SECONDS = 0.02
 _CLOSING_SECONDS = 2
 
 
@@ -61,6 +62,7 @@ class Cluster:
         self._numbers = count()
         self._failure: ClusterError | None = None
         self._one_at_a_time = asyncio.Lock()
+        self._reserved: _Worker | None = None
 
     async def __aenter__(self) -> Self:
         self._watching = asyncio.create_task(self._watch())
@@ -74,12 +76,15 @@ class Cluster:
         """Run a row. If its worker dies, go on elsewhere from its stored replies."""
         for _ in range(2):
             with suppress(WorkerLostError):
-                return await self._try(arguments, replies)
-        async with self._one_at_a_time:  # so that a row which kills workers fails alone
-            return await self._try(arguments, replies)
+                return await self._try(await self._least_busy(), arguments, replies)
+        async with self._one_at_a_time:  # with a worker to itself, a death is the row's own doing
+            try:
+                return await self._try(await self._reserve(), arguments, replies)
+            finally:
+                self._reserved = None
 
-    async def _try(self, arguments: dict[str, Any], replies: RowReplies) -> Any:
-        worker, number = await self._least_busy(), next(self._numbers)
+    async def _try(self, worker: _Worker, arguments: dict[str, Any], replies: RowReplies) -> Any:
+        number = next(self._numbers)
         relay = worker.relays[number] = Relay(worker.link, number, replies)
         try:
             return await relay.run(arguments)
@@ -87,11 +92,20 @@ class Cluster:
             del worker.relays[number]
 
     async def _least_busy(self) -> _Worker:
-        while not self._workers:
+        while not (free := [w for w in self._workers.values() if w is not self._reserved]):
             if self._failure:
                 raise self._failure
-            await asyncio.sleep(0.02)
-        return min(self._workers.values(), key=lambda worker: len(worker.relays))
+            await asyncio.sleep(_WAIT_SECONDS)
+        return min(free, key=lambda worker: len(worker.relays))
+
+    async def _reserve(self) -> _Worker:
+        """Keep new rows from a worker, and wait until it has none."""
+        while True:
+            worker = self._reserved = await self._least_busy()
+            while worker.relays:
+                await asyncio.sleep(_WAIT_SECONDS)
+            if worker in self._workers.values():
+                return worker
 
     async def _watch(self) -> None:
         last_seen = monotonic()
