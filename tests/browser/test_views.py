@@ -151,4 +151,5 @@ def test_the_explorer_searches_filters_and_loads_details_on_demand(lab):
     expect(view.locator(".rj-block", has_text="sent user")).to_contain_text("item-250")
     view.get_by_role("searchbox").fill("")
     view.get_by_label("Failures only").check()
-    expect(view.locator("summary", has_text="using")).to_contain_text("item-321")
+    expect(view.locator("summary", has_text="using").first).to_contain_text("item-321")
+    expect(view.locator("summary", has_text="using")).to_have_count(1)
