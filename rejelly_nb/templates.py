@@ -89,6 +89,8 @@ def render_prompt(
             f"In the prompt, {error.message}. A name must be a parameter, a key of the scope "
             "or a notebook variable."
         ) from None
+    except RecursionError:
+        raise PromptTemplateError("A value in the prompt is nested too deeply to print.") from None
     if not images:
         return text
     first, *rest = text.split(_IMAGE)

@@ -44,7 +44,8 @@ def reader_of(agent: Agent[..., Any], name: str, column: Hashable) -> Callable[[
 
     def read(cell: Any) -> Any:
         value = cell.item() if isinstance(cell, np.number | np.bool_ | np.str_) else cell
-        if pd.isna(value) is not True:
+        is_blank = isinstance(value, str) and not value.strip()
+        if not is_blank and pd.isna(value) is not True:
             return _convert(value, kind, column) if converts else value
         if parameter.default is not parameter.empty:
             return OMITTED

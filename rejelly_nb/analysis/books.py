@@ -10,6 +10,7 @@ from rejelly_nb.core.events import Event, EventBus
 from rejelly_nb.core.run_with import enclosing_account
 from rejelly_nb.core.usage import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetExceededError
+from rejelly_nb.render.figures import HELD_BACK
 from rejelly_nb.tracing.store_job import Journal, Spend
 
 
@@ -21,6 +22,7 @@ class Books:
         self._earlier = journal.earlier_spend()
         self._attempt = os.urandom(8).hex()
         self.reused_tools = 0
+        self._waits: list[bool] = []  # at each report, whether a dollar cap held a call back
         self.refusal: BudgetExceededError | None = None
         self.gate = Gate(enclosing_account(), self._before_sending)
         self.account = Account("this job", self.gate, cap)
@@ -50,7 +52,10 @@ class Books:
     def figures(self) -> dict[str, float | None]:
         """For `job:progress`. Beside a cap, the spend is all that the cap counts."""
         cap = self.account.cap.nano_usd
+        capped = (account for account in self.account.chain if account.cap.nano_usd < math.inf)
+        self._waits.append(any(account.waiting for account in capped))
         return {
+            "held_back": self._waits[-1],
             "spent_nano_usd": self._note_spend().spent
             if cap == math.inf
             else self.account.spent[0],
@@ -66,6 +71,8 @@ class Books:
             yield f"Calls in flight at a kill count at their worst case, {format_usd(held)}."
         if self.refusal:
             yield str(self.refusal)
+        elif sum(self._waits) * 2 > len(self._waits):
+            yield f"It ran slowly, as {HELD_BACK}."
 
     def _before_sending(self) -> None:
         if self._note_spend().held:

@@ -18,12 +18,16 @@ class Tally:
     def __init__(self, total: int) -> None:
         self.total = total
         self.statuses: Counter[str] = Counter()
-        self.reused = self._timed = 0
+        self.reused = self._timed = self._tool_errors = 0
+        self._error_types: Counter[str] = Counter()
         self._began = monotonic()
 
     def add(self, outcome: Outcome) -> None:
         self.statuses[outcome.status] += 1
         self.reused += outcome.reused
+        self._tool_errors += outcome.tool_errors
+        if outcome.status == "error":
+            self._error_types[outcome.error_type] += 1
         self._timed += outcome.run_id is not None and not outcome.reused
 
     def figures(self) -> dict[str, Any]:
@@ -31,6 +35,7 @@ class Tally:
             "total": self.total,
             "done": self.statuses["ok"] + self.statuses["error"],
             "failed": self.statuses["error"],
+            "failed_tools": self._tool_errors,
             "reused": self.reused,
             "seconds_left": self._seconds_left(),
         }
@@ -46,6 +51,11 @@ class Tally:
         rows = [f"{statuses['ok']:,} of {counted(self.total, 'row')} answered"]
         rows += [f"{statuses[key]:,} {word}" for key, word in words.items() if statuses[key]]
         sentences = [", ".join(rows)]
+        if causes := [name for name, _ in self._error_types.most_common(3)]:
+            sentences.append(f"Rows failed with {', '.join(causes)}: see run_error")
+        if self._tool_errors:
+            failed = counted(self._tool_errors, "tool call")
+            sentences.append(f"{failed} failed: see run_tool_errors")
         if models := models_of(usage):
             cost = spend.cost.replace("reused", "$0").replace("unknown", "an unknown amount")
             sentences.append(f"Spent {cost} on {', '.join(models)}")

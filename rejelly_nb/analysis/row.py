@@ -36,6 +36,11 @@ class Outcome:
     full_seconds: float | None = None
     reused: bool = False
 
+    @property
+    def error_type(self) -> str:
+        """Without the message, which may quote the row."""
+        return (self.error or "").partition(":")[0]
+
     @classmethod
     def of(cls, run: Run, full_seconds: float) -> "Outcome":
         usage, events = run.usage, run.events

@@ -41,8 +41,8 @@ class Rows:
     def __init__(self, agent: Agent[..., Any], data: Iterable[Any], columns: Columns | None):
         if not isinstance(agent, Agent):
             raise TypeError(
-                f"{agent!r:.60} is not an agent. Pass the agent itself, without calling it, and "
-                "make one of an async function with @create_agent."
+                f"A {type(agent).__name__} is not an agent. Pass the agent first, without calling "
+                "it, and make one of an async function with @create_agent."
             )
         data = as_pandas(data)
         self.index = data.index

@@ -106,6 +106,11 @@ class Account:
         self._held = [0, 0, 0]
         self._queue: deque[_Waiter] | None = None
 
+    @property
+    def waiting(self) -> bool:
+        """Whether a call is waiting for room under this account's cap."""
+        return bool(self._queue)
+
     def usage(self) -> UsageStats:
         with _lock:
             return self.aggregate.copy()

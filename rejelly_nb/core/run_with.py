@@ -106,7 +106,9 @@ class OpenRun:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         run = self.run
-        run.status, run.error, run.on_cancel = status_of(error), error, None
+        # A job that stops early still returns its rows, and sets its span's status itself.
+        run.status = status_of(error) if error else self.span.result.get("status", "ok")
+        run.error, run.on_cancel = error, None
         self.context.abandoned = True
         if self.adopted and (outer := self.context.parent):
             outer.children.tasks.discard(self.adopted)

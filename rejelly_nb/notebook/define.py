@@ -17,6 +17,7 @@ from rejelly_nb.core.model import to_adapter
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.notebook.header import LIMITS, Header, read_model
 from rejelly_nb.notebook.history import cells_run, global_names
+from rejelly_nb.notebook.slips import check_body
 from rejelly_nb.notebook.source import function_source, plain_python, prompt_body
 
 # What a body may use without importing it, and where each comes from.
@@ -39,8 +40,7 @@ definitions: WeakKeyDictionary[Callable[..., Any], Definition] = WeakKeyDictiona
 def define_agent(shell: InteractiveShell, header: Header, body: str) -> Agent[..., Any]:
     with _syntax_errors(lines_above=header.above.count("\n") + 1):
         python = plain_python(body)
-        if not ast.parse(python).body:
-            raise UsageError("%%agent: the cell has no code. Put the agent's Python below it.")
+        check_body(ast.parse(python), header.definition.returns)
     with _syntax_errors(lines_above=0):
         return _define(shell, header, header.name or "agent", python)
 

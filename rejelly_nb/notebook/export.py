@@ -4,6 +4,7 @@ import ast
 import builtins
 import inspect
 import pprint
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,7 @@ from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.figures import one_line, printable
 
 _MAX_LITERAL_CHARS = 20_000
+_VARIABLE = re.compile(r"(\w+) \(")  # as one is listed among what is missing
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
 )
@@ -36,12 +38,15 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
     module.need(name)
     model = module.default_model() if agent.config.model is None else None
     scope = module.scope()
+    if variables := [found[1] for what in module.missing if (found := _VARIABLE.match(what))]:
+        module.need("rejelly_nb")
     missing = [printable(one_line(what)) for what in module.missing]
     text = _templates.get_template("module.py.jinja").render(
         name=name,
         imports=module.imports(),
         blocks=module.blocks,
         missing=missing,
+        variables=variables,
         model=model,
         scope=scope,
     )

@@ -25,7 +25,8 @@ def describe_model(model: ModelLike) -> str:
     costs = [cost for usage in samples if (cost := cost_of(adapter, usage)) is not None]
     if not costs:
         return (
-            f"{name}: price unknown. To cap it, use OpenAIModel(..., price=Price(input, output))."
+            f"{name}: price unknown. Check the name; if it is right, give it a price with "
+            "OpenAIModel(..., price=Price(input, output))."
         )
     given, written = (nano_usd(cost) * 1_000_000 // _SAMPLE_TOKENS for cost in costs)
     if not given and not written:

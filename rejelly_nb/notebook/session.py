@@ -20,6 +20,7 @@ from rejelly_nb.core.usage import UsageRecord, nano_usd
 from rejelly_nb.notebook.cache import CellCache
 from rejelly_nb.notebook.cell import Cell
 from rejelly_nb.notebook.settings import Rejelly
+from rejelly_nb.notebook.slips import missing_await_hint
 from rejelly_nb.tracing.breakdown import everything
 
 if TYPE_CHECKING:
@@ -136,6 +137,8 @@ class NotebookSession:
                 self.cells[-1].close()
             finally:
                 self.cells.pop()
+            if hint := result and missing_await_hint(result):
+                print(hint, file=sys.stderr)
 
 
 def _executions() -> list[ExecutionInfo]:

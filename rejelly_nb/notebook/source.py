@@ -9,6 +9,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from rejelly_nb.notebook.header import PROMPT_FLAGS, Header
 from rejelly_nb.notebook.lines import UNREADABLE, is_expression, read_assignments, split_code
+from rejelly_nb.notebook.slips import check_placeholders
 from rejelly_nb.notebook.transform import magic_call
 from rejelly_nb.templates import template_names
 
@@ -91,6 +92,8 @@ def prompt_body(header: Header, template: str) -> str:
     """The body of the agent that a `%%prompt` cell defines."""
     definition, flags = header.definition, header.flags
     parameters = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+    whole = f"{template}\n{flags.system or ''}"
+    check_placeholders(whole, set(parameters).difference(template_names(whole)))
     statements = []
     if flags.system:
         statements.append(f"equip_system({_rendering(flags.system, parameters)})")

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from threading import RLock
 from time import time
-from typing import Any
 
 from rejelly_nb.core.account import Account
 from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import format_usd, nano_usd
+from rejelly_nb.core.usage import nano_usd
 from rejelly_nb.render.blocks import Block, streamed
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
 from rejelly_nb.render.detail import Detail
 from rejelly_nb.render.figures import counted, duration, one_line, pretty
+from rejelly_nb.render.jobs import failed_tools, latest_report, progress_of
 from rejelly_nb.render.outline import outline
 from rejelly_nb.render.rows import Clock, Row, rows_of
 from rejelly_nb.tracing.breakdown import Breakdown
@@ -119,7 +119,7 @@ class Board:
         if count > len(roots):
             view.rows.insert(0, Row("", "gap", counted(count - len(roots), "other run"), 0))
             detail.left_out = True
-        view.progress = next(filter(None, map(_progress, reversed(roots))), None)
+        view.progress = progress_of(roots)
         view.answer = _answer(roots[0], detail) if count == 1 else _streams(roots)
         view.run_id = runs[0].id if count == 1 else ""
         return view
@@ -155,40 +155,19 @@ def _alerts(roots: list[Span], statuses: Counter[str]) -> list[str]:
     if statuses.total() > 1:
         troubled = ("error", "over_budget", "cancelled")
         alerts += [f"{statuses[s]:,} {_WORDS[s].lower()}" for s in troubled if statuses[s]]
-    if failed := sum(len(root.tree.failed_tools) for root in roots):
+    if failed := sum(len(root.tree.failed_tools) + failed_tools(root) for root in roots):
         alerts.append(f"{counted(failed, 'tool call')} failed")
     return alerts
-
-
-def _latest_progress(root: Span) -> dict[str, Any] | None:
-    reports = (event.data for event in reversed(root.events) if event.type == "job:progress")
-    return next(reports, None)
-
-
-def _progress(root: Span) -> Gauge | None:
-    if not (job := _latest_progress(root)):
-        return None
-    facts = [f"{job['done']:,} of {counted(job['total'], 'row')}"]
-    facts += [f"{job[key]:,} {key}" for key in ("failed", "reused") if job.get(key)]
-    if job.get("cap_nano_usd") is None and job.get("spent_nano_usd"):
-        facts.append(format_usd(job["spent_nano_usd"]))
-    if job.get("seconds_left") and root.end is None:
-        facts.append(f"about {duration(job['seconds_left'])} left")
-    return Gauge.of("Rows", job["done"], job["total"], " · ".join(facts))
 
 
 def _answer(root: Span, detail: Detail) -> list[Block]:
     chars = min(_ANSWER_CHARS, max(detail.chars, 400))
     if root.end is None:
         return _streams([root])
-    if root.failed:
-        return [Block("", detail.clip(root.error or "", chars), "error")]
-    if job := _latest_progress(root):
-        return (
-            [Block("", detail.clip(job["summary"], _ANSWER_CHARS), "quiet")]
-            if job.get("summary")
-            else []
-        )
+    if root.failed and root.error:
+        return [Block("", detail.clip(root.error, chars), "error")]
+    if job := latest_report(root):
+        return [Block("", detail.clip(job.get("summary", ""), _ANSWER_CHARS))]
     if (value := root.data.get("value")) is None:
         return []
     if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:

@@ -88,7 +88,7 @@ def budget_table(breakdown: Breakdown, gauges: list[Gauge]) -> BudgetTable:
 
 
 def _calls(items: list[UsageItem]) -> str:
-    return f"{sum(item.count for item in items):,}"
+    return f"{sum(item.count - item.reused for item in items):,}"
 
 
 def _quantity(items: list[UsageItem]) -> str:

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from rejelly_nb.core.usage import format_usd
 from rejelly_nb.render.detail import Detail
 from rejelly_nb.render.figures import Spend, one_line, pretty
-from rejelly_nb.tracing.diff import Change, RunDiff
+from rejelly_nb.tracing.diff import Change, RunDiff, usage_if_live
 
 _CONTEXT_LINES = 2
 _MAX_COMPARED = 2_000  # lines or words; difflib is quadratic
@@ -32,7 +32,7 @@ class DiffView:
 
 
 def diff_view(diff: RunDiff, detail: Detail, text: bool) -> DiffView:
-    was, now = (Spend.of(run.usage.items) for run in (diff.before, diff.after))
+    was, now = (Spend.of(usage_if_live(run).items) for run in (diff.before, diff.after))
     tokens = f"{was.tokens or 0} → {now.tokens or 0} tokens"
     cost = f"{was.cost or '$0'} → {now.cost or '$0'}"
     if change := now.token_count - was.token_count:
@@ -45,7 +45,14 @@ def diff_view(diff: RunDiff, detail: Detail, text: bool) -> DiffView:
         for change in changes[: detail.rows // 4]
     ]
     title = " → ".join(dict.fromkeys(one_line(run.name, 40) for run in (diff.before, diff.after)))
-    return DiffView(title, [tokens, cost], hunks, len(changes) - len(hunks))
+    return DiffView(title, [tokens, cost, *_replayed(diff)], hunks, len(changes) - len(hunks))
+
+
+def _replayed(diff: RunDiff) -> list[str]:
+    events = (event for run in (diff.before, diff.after) for event in run.events)
+    reused = {event.type for event in events if event.data.get("reused")}
+    notes = {"turn:end": "as if no reply were reused", "tool:call:end": "tools were replayed"}
+    return [note for kind, note in notes.items() if kind in reused]
 
 
 def _lines(change: Change, detail: Detail) -> list[tuple[str, Pieces]]:

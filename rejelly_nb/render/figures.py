@@ -109,3 +109,6 @@ class Spend:
             saving = f", saving {format_usd(self.saved_nano_usd)}" * bool(self.saved_nano_usd)
             notes.append(f"{counted(self.reused, 'call')} reused{saving}")
         return notes
+
+
+HELD_BACK = "the cap has room for few calls at once: raise it, or give the model a max_tokens"

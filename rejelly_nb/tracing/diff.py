@@ -8,6 +8,7 @@ from rejelly_nb.core.content import Content
 from rejelly_nb.core.host import host
 from rejelly_nb.core.jsonvalue import digest, same_json
 from rejelly_nb.core.run import Run
+from rejelly_nb.core.usage import UsageStats
 from rejelly_nb.tracing.breakdown import source_name
 from rejelly_nb.tracing.tree import Span
 
@@ -55,8 +56,19 @@ def diff_runs(before: Run, after: Run) -> RunDiff:
     return RunDiff(before, after, changes)
 
 
+def usage_if_live(run: Run) -> UsageStats:
+    """As if nothing had been reused, or a replay would make any edit look like a saving."""
+    records: list[Any] = [event.data for event in run.events if event.type == "budget:update"]
+    for index, record in enumerate(records):
+        if record["reused"]:
+            saved = record["saved_nano_usd"]
+            costs = None if saved is None else {"nano_usd": saved}
+            records[index] = record | {"reused": False, "costs": costs}
+    return UsageStats(records) if records else run.usage  # a job keeps its rows' events apart
+
+
 def _facts(run: Run) -> dict[str, dict[str, Any]]:
-    root, usage = run.trace, run.usage
+    root, usage = run.trace, usage_if_live(run)
     facts = {
         "run": {
             "status": root.status,

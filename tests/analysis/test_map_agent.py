@@ -229,13 +229,16 @@ async def test_progress_is_reported_as_events_and_on_stderr(progress, capsys):
         "total": 3,
         "done": 3,
         "failed": 1,
+        "failed_tools": 0,
+        "held_back": False,
         "reused": 1,
         "concurrency": 16,
         "spent_nano_usd": 10**7,
         "saved_nano_usd": 10**7,
         "cap_nano_usd": 2 * 10**9,
         "seconds_left": None,
-        "summary": "2 of 3 rows answered, 1 failed. Spent $0.01 on mock. "
+        "summary": "2 of 3 rows answered, 1 failed. Rows failed with JobInputError: see run_error. "
+        "Spent $0.01 on mock. "
         "Reused 1 model call, saving $0.01.",
     }
     shown = capsys.readouterr().err

@@ -22,6 +22,7 @@ from rejelly_nb.core.sync import run_sync
 from rejelly_nb.notebook.header import AGENT_FLAGS, PROMPT_FLAGS, Header, read_header
 from rejelly_nb.notebook.lines import Flags, dollars, is_expression, split_code
 from rejelly_nb.notebook.magics.base import SessionMagics
+from rejelly_nb.notebook.slips import check_line_magic
 
 CALL_FLAGS = Flags("%agent").add("--budget", type=dollars).switch("--quiet")
 REPLAY_FLAGS = Flags("%replay").add("run", nargs="?").add("--before")
@@ -127,6 +128,8 @@ class AgentMagics(SessionMagics):
         return self._run_cell(agent(), header) if header.runs else None
 
     def _plan_call(self, line: str, local_ns: dict[str, Any] | None) -> Job | None:
+        if cell := self.session.current:
+            check_line_magic(cell.info.raw_cell or "")
         if (split := split_code(line, is_expression)) is None:
             raise UsageError(f"%agent: {line!r} is not a Python expression. Write: %agent f(text)")
         code, flags = split[0], CALL_FLAGS.read(split[1])

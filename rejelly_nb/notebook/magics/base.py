@@ -27,7 +27,10 @@ class SessionMagics(Magics):
         recent = self.session.recent
         if text is None or text == "last_run()":
             if not recent:
-                raise UsageError(f"{magic}: nothing has run in this kernel yet.")
+                raise UsageError(
+                    f"{magic}: nothing has run in this kernel yet. For an earlier run, give its id "
+                    "from usage_frame(history=True)."
+                )
             return recent[-1]
         found = self._evaluated(magic, text)
         if isinstance(found, Run):
