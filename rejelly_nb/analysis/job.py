@@ -11,7 +11,6 @@ import pandas as pd
 
 from rejelly_nb.analysis.answers import result_frame
 from rejelly_nb.analysis.books import Books
-from rejelly_nb.analysis.collector import fewer_collections
 from rejelly_nb.analysis.options import JobOptions, model_of
 from rejelly_nb.analysis.pool import run_pool
 from rejelly_nb.analysis.progress import Bar, Tally, models_of
@@ -19,6 +18,7 @@ from rejelly_nb.analysis.row import Outcome, RowCall, call_agent
 from rejelly_nb.analysis.rows import Rows
 from rejelly_nb.analysis.schedule import Schedule
 from rejelly_nb.core.agent import Agent
+from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.context import current
 from rejelly_nb.core.host import host
 from rejelly_nb.core.run_with import OpenRun, RunOptions
@@ -66,7 +66,7 @@ class Job:
         try:
             async with opened as run:
                 try:
-                    with fewer_collections():
+                    with bulk_work:
                         await self._work()
                 finally:
                     run.value = frame = self._conclude()

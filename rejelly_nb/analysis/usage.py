@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rejelly_nb.analysis.collector import fewer_collections
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.records import Source, batches_of, row_ids
+from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
 from rejelly_nb.tracing.ledger import FIELDS, Batch
 
@@ -21,7 +21,7 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
 
         usage_frame().groupby("agent").cost_usd.sum()
     """
-    with fewer_collections():
+    with bulk_work:
         records = _joined(batches_of(source, history))
     prompt, completion = _counts(records["prompt_tokens"]), _counts(records["completion_tokens"])
     cost = _dollars([None if costs is None else nano_usd(costs) for costs in records["costs"]])

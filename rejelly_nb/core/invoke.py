@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rejelly_nb.core.account import NO_CAP, Account
 from rejelly_nb.core.chain import run_chain
+from rejelly_nb.core.collector import one_agent
 from rejelly_nb.core.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.hooks.memory import take_memory_changes
 from rejelly_nb.core.jsonvalue import dumps
@@ -74,7 +75,7 @@ async def invoke(
         base.model = agent.config.model
     span = OpenSpan("agent", {"name": agent.id, "path": invocation.path, "arguments": arguments})
     span.agent_id = agent.id
-    with span:
+    with span, one_agent:
         try:
             value = await _generations(base, invocation, bound, span)
         finally:

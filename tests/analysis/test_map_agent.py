@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import os
 
 import pytest
@@ -65,14 +64,6 @@ async def test_rows_run_at_once_but_never_more_than_the_concurrency():
 
     await map_agent(echo, texts(30), model=MockModel(slow), concurrency=7)
     assert peak == 7
-
-
-async def test_a_job_leaves_the_garbage_collector_as_it_found_it():
-    usual = gc.get_threshold()
-    await asyncio.gather(
-        *(map_agent(echo, texts(n), model=cent_model(delay=0.01)) for n in (1, 40))
-    )
-    assert gc.get_threshold() == usual
 
 
 async def test_model_overrides_the_agent_but_not_children_that_name_their_own():
@@ -221,7 +212,8 @@ async def test_a_cap_of_the_rows_own_stops_those_rows_only():
     assert list(out.run_status) == ["over_budget"] * 50 + ["ok"] * 10
 
 
-async def test_progress_is_reported_as_events_and_on_stderr(progress, capsys):
+async def test_progress_is_reported_as_events_and_on_stderr(progress, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # tqdm cuts the bar to fit
     model = cent_model()
     await map_agent(echo, ["a"], model=model)
     await map_agent(echo, ["a", "b", None], model=model, budget=2)

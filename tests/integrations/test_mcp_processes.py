@@ -23,7 +23,8 @@ from tests.support.kernel import start_kernel
 # It never answers, and it ignores the end of its stdin.
 MUTE = "import os, sys, time; open(sys.argv[1], 'w').write(str(os.getpid())); time.sleep(120)"
 SCRIPT = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 from rejelly_nb import create_agent
 from rejelly_nb.integrations.mcp import equip_mcp
 

@@ -46,7 +46,9 @@ def encode(events, newline="\n", space=" ", indent=None):
 
 
 def cut(whole, data):
-    points = data.draw(st.sets(st.integers(1, max(1, len(whole) - 1)), max_size=30))
+    # Ids in a stream vary in length, and what is drawn may not depend on that.
+    drawn = data.draw(st.sets(st.integers(0, 2**16), max_size=30))
+    points = {point % len(whole) for point in drawn}
     every = data.draw(st.booleans())
     edges = range(len(whole) + 1) if every else sorted({0, *points, len(whole)})
     return [whole[start:end] for start, end in pairwise(edges)]

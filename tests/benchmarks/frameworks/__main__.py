@@ -58,21 +58,29 @@ def shown(seconds):
     return f"{seconds * scale:.3g} {unit}"
 
 
-def report(ours, peers):
+def report(ours, bare, peers):
     names = [name.replace("_", "-") for name in peers]
-    print("| Workload | rejelly_nb |", *(f"{name} |" for name in names), "Times less | Target |")
-    print("|---" + "|--:" * (len(peers) + 3) + "|")
+    print(
+        "| Workload | Bare | rejelly_nb |",
+        *(f"{name} |" for name in names),
+        "Times less | Target |",
+    )
+    print("|---" + "|--:" * (len(peers) + 4) + "|")
     for own, theirs, title, target in LINES:
         figures = [peer.get(theirs) for peer in peers.values()]
         if own in ours:
             ratio = min(filter(None, figures), default=0) / ours[own]
             verdict = f"{target}{', missed' * (ratio < target)}" if target else "–"
-            cells = [title, *map(shown, [ours[own], *figures]), f"{ratio:.1f}", verdict]
+            cells = [
+                title,
+                *map(shown, [bare.get(own), ours[own], *figures]),
+                f"{ratio:.1f}",
+                verdict,
+            ]
             print(f"| {' | '.join(cells)} |")
     if {"json200", "json2000"} <= set(ours):
-        print(
-            f"\nTen times the JSON items costs {ours['json2000'] / ours['json200']:.1f} times as much."
-        )
+        growth = ours["json2000"] / ours["json200"]
+        print(f"\nTen times the JSON items costs {growth:.1f} times as much.")
     load, sdk = ours["load_ext"], ours["import openai"]
     print(f"`%load_ext rejelly_nb` takes {shown(load)}: {load / sdk:.2f} of `import openai`.")
 
@@ -83,7 +91,7 @@ def main():
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS), choices=WORKLOADS)
     options = parser.parse_args()
-    rounds = {framework: [] for framework in ["rejelly", *options.peers]}
+    rounds = {framework: [] for framework in ["rejelly", "bare", *options.peers]}
     with subprocess.Popen(module("server"), stdout=subprocess.PIPE, text=True) as server:
         try:
             port = server.stdout.readline().strip()
@@ -92,7 +100,8 @@ def main():
                     figures.append(measure(framework, port, options.workloads))
         finally:
             server.terminate()
-    report(medians(rounds.pop("rejelly")), {name: medians(r) for name, r in rounds.items()})
+    figures = {framework: medians(each) for framework, each in rounds.items()}
+    report(figures.pop("rejelly"), figures.pop("bare"), figures)
 
 
 main()

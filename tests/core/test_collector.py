@@ -1,0 +1,18 @@
+import asyncio
+import gc
+
+from rejelly_nb import create_agent
+
+
+@create_agent
+async def threshold():
+    await asyncio.sleep(0.01)
+    return gc.get_threshold()
+
+
+async def test_the_collector_waits_longer_only_while_many_agents_run():
+    usual = gc.get_threshold()
+    assert await threshold() == usual
+    first, *_ = await asyncio.gather(*(threshold() for _ in range(100)))
+    assert first[0] > usual[0]
+    assert gc.get_threshold() == usual
