@@ -43,7 +43,7 @@ class Outcome:
 
     @classmethod
     def of(cls, run: Run, full_seconds: float) -> "Outcome":
-        usage, events = run.usage, run.events
+        usage, events = run.account.aggregate, run.events  # the run has ended, so no copy is needed
         cost, saved = usage.cost_usd, usage.saved_usd
         records = [event.data for event in events if event.type == "budget:update"]
         unknown = cost is None or any(record["saved_nano_usd"] is None for record in records)

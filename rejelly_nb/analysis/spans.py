@@ -8,6 +8,7 @@ import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.records import Source, runs_of
+from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.run import Run
 from rejelly_nb.core.run_with import last_run
 from rejelly_nb.tracing.store import is_job
@@ -22,7 +23,11 @@ def span_frame(source: Source | None = None) -> pd.DataFrame:
         span_frame().query("kind == 'tool:call'").groupby("name").duration_s.median()
     """
     runs = [each for run in runs_of(last_run() if source is None else source) for each in _own(run)]
-    found = [(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)]
+    with bulk_work:
+        return _frame([(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)])
+
+
+def _frame(found: list[tuple[str, Span, int]]) -> pd.DataFrame:
     spans = [span for _, span, _ in found]
     columns = {
         "run_id": text_column([run_id for run_id, _, _ in found]),
@@ -58,7 +63,8 @@ def _walk(root: Span) -> Iterator[tuple[Span, int]]:
 def _usage_columns(spans: Sequence[Span]) -> dict[str, Any]:
     counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), "int64")
     dtypes = counts | {"cost_usd": "float64", "saved_usd": "float64"}
+    usages = [span.usage for span in spans]
     return {
-        name: np.array([getattr(span.usage, name) for span in spans], dtype)
+        name: np.array([getattr(usage, name) for usage in usages], dtype)
         for name, dtype in dtypes.items()
     }

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from pydantic_core import from_json
 
+from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events import Event
 from rejelly_nb.core.host import host
 from rejelly_nb.core.jsonvalue import clean_text, dumps
@@ -87,7 +88,8 @@ class Store:
 
     def _unpack(self, packed: bytes) -> Run | None:
         try:
-            run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
+            with bulk_work:
+                run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
         except zlib.error:
             return None
         if is_job(run):
@@ -142,7 +144,8 @@ def entry_statements(salt: str, key: str, entry: Entry, job: str = "") -> list[S
 
 def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
     kept = events if _keeps_text() else without_text(events)
-    packed = zlib.compress(dumps([event.to_dict() for event in kept]), 1)
+    packer = zlib.compressobj(1, memLevel=4)  # most traces are small, and set-up would dominate
+    packed = packer.compress(dumps([event.to_dict() for event in kept])) + packer.flush()
     if len(packed) > MAX_TRACE_BYTES:
         return []
     row = (len(packed), events[0].data["run_id"], is_row, packed)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events import Event
 from rejelly_nb.core.messages import Message
 from rejelly_nb.core.reply import Reply
@@ -37,7 +38,8 @@ class Span:
 
     @staticmethod
     def root_of(events: Iterable[Event]) -> "Span":
-        return SpanTree(events).roots[0]
+        with bulk_work:
+            return SpanTree(events).roots[0]
 
     @property
     def name(self) -> str:

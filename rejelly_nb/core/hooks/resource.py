@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
@@ -197,24 +197,25 @@ def expect_resource(key: str, optional: bool = False) -> Any:
     db = expect_resource("db")
     """
     context = in_run("expect_resource")
-    exposed = _exposed(context.invocation)
-    if key in exposed:
-        return exposed[key].value
+    held = list(_held_above(context.invocation))
+    for resources in held:
+        if (resource := resources.get(key)) and resource.exposed and resource.made:
+            return resource.value
     if key in context.run.providers or optional:
         return context.run.providers.get(key)
-    known = ", ".join([*exposed, *context.run.providers]) or "none"
+    exposed = (
+        r.key for resources in held for r in list(resources.values()) if r.exposed and r.made
+    )
+    known = ", ".join(dict.fromkeys([*exposed, *context.run.providers])) or "none"
     raise ResourceNotFoundError(
         f"There is no resource {key!r} (available: {known}). Provide it with %equip_resource, "
         "run_with(providers=…), or equip_resource(..., expose=True) before calling this agent."
     )
 
 
-def _exposed(invocation: Invocation | None) -> dict[str, _Resource]:
-    found: dict[str, _Resource] = {}
+def _held_above(invocation: Invocation | None) -> Iterator[dict[str, _Resource]]:
+    """The resources of this agent and of each ancestor, nearest first."""
     while invocation:
         if invocation.resources:
-            for resource in list(invocation.resources.by_key.values()):
-                if resource.exposed and resource.made:
-                    found.setdefault(resource.key, resource)
+            yield invocation.resources.by_key
         invocation = invocation.parent
-    return found
