@@ -158,7 +158,7 @@ def _create(path: Path) -> None:
 
 def _connect(target: str) -> sqlite3.Connection:
     return sqlite3.connect(
-        target, BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False, uri=True
+        target, timeout=BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False, uri=True
     )
 
 
