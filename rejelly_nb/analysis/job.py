@@ -141,8 +141,8 @@ class Job:
             if position not in self.outcomes:
                 self._record(position, never_run)
         self.complete = not (books.refusal or self._tally.statuses["cancelled"])
-        if not self.complete:
-            self._opened.span.result["status"] = "over_budget" if books.refusal else "error"
+        if cause := books.refusal or self._schedule.stopped_by:
+            self._opened.span.fail(cause)
         tally = self._tally.describe(usage, books.reused_tools)
         summary = " ".join([tally, *books.remarks(), *self._why_unfinished()])
         self._report(summary=summary)

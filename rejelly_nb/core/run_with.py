@@ -106,7 +106,7 @@ class OpenRun:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         run = self.run
-        # A job that stops early still returns its rows, and sets its span's status itself.
+        # A job that stops early still returns its rows, and marks its span as failed itself.
         run.status = status_of(error) if error else self.span.result.get("status", "ok")
         run.error, run.on_cancel = error, None
         self.context.abandoned = True

@@ -164,10 +164,12 @@ def _answer(root: Span, detail: Detail) -> list[Block]:
     chars = min(_ANSWER_CHARS, max(detail.chars, 400))
     if root.end is None:
         return _streams([root])
-    if root.failed and root.error:
-        return [Block("", detail.clip(root.error, chars), "error")]
+    error = [Block("", detail.clip(root.error or "", chars), "error")] * root.failed
     if job := latest_report(root):
-        return [Block("", detail.clip(job.get("summary", ""), _ANSWER_CHARS))]
+        summary = Block("", detail.clip(job.get("summary", ""), _ANSWER_CHARS))
+        return [summary] if root.status == "over_budget" else [summary, *error]  # it names the cap
+    if error:
+        return error
     if (value := root.data.get("value")) is None:
         return []
     if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:

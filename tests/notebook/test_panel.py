@@ -100,6 +100,12 @@ def test_a_job_is_one_run_that_says_how_far_it_got(kernel):
     assert (job["detail"], job["cost"]) == ("3 of 3 rows, 1 failed", "$0.0004")
 
 
+def test_a_job_that_its_cap_stopped_says_why(kernel):
+    kernel.run(f"{AGENTS}\nawait rj.map_agent(say, list('abcde'), reuse=False, budget=0.0005)")
+    [job] = panel(kernel, counts(over_budget=1))["runs"]
+    assert "The cap of $0.0005 on this job is reached" in job["detail"]
+
+
 def test_the_state_is_repeated_while_a_cell_blocks_and_an_idle_kernel_is_silent(any_kernel):
     any_kernel.start("time.sleep(100)")
     any_kernel.wait_for(lambda result: len(updates(result)) >= 3, 20)
