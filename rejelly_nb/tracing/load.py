@@ -11,6 +11,7 @@ from rejelly_nb.tracing.store import open_store, scratch_store
 from rejelly_nb.tracing.trace_file import read_events
 
 _RUN_ID = re.compile(r"[0-9a-f]{0,16}")
+_SHOWN_LENGTH = 8  # of an id in a view
 
 
 def load_run(run: str | PathLike[str]) -> Run:
@@ -28,6 +29,7 @@ def load_run(run: str | PathLike[str]) -> Run:
     with suppress(RunNotFoundError):
         if last_run().id == run:
             return last_run()
-    with suppress(RunNotFoundError):
-        return scratch_store().load_run(run)
+    if len(run) >= _SHOWN_LENGTH:  # a shorter start might also fit runs in the store
+        with suppress(RunNotFoundError):
+            return scratch_store().load_run(run)
     return open_store().load_run(run)
