@@ -13,6 +13,6 @@ async def threshold():
 async def test_the_collector_waits_longer_only_while_many_agents_run():
     usual = gc.get_threshold()
     assert await threshold() == usual
-    first, *_ = await asyncio.gather(*(threshold() for _ in range(100)))
-    assert first[0] > usual[0]
+    seen = await asyncio.gather(*(threshold() for _ in range(100)))
+    assert max(seen)[0] > usual[0]  # the last to wake find the crowd gone
     assert gc.get_threshold() == usual
