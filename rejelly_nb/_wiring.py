@@ -5,17 +5,17 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, cast
 
 from rejelly_nb import models, render, tracing
-from rejelly_nb.core.events import get_event_bus
-from rejelly_nb.core.host import host
-from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.bus import get_event_bus
+from rejelly_nb.core.runtime.host import host
 from rejelly_nb.tracing.breakdown import everything
 from rejelly_nb.tracing.ledger import ledger
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from rejelly_nb.core.model import ModelAdapter
-    from rejelly_nb.core.run import Run
+    from rejelly_nb.core.llm.adapter import ModelAdapter
+    from rejelly_nb.core.runtime.run import Run
 
 
 class _Services:

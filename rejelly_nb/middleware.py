@@ -5,11 +5,11 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rejelly_nb.core.chain import Middleware, check_function, settle
+from rejelly_nb.core.events.spans import warn
 from rejelly_nb.core.fatal import is_fatal
-from rejelly_nb.core.host import host
-from rejelly_nb.core.spans import warn
-from rejelly_nb.core.tool_call import ToolContext
+from rejelly_nb.core.middleware import Middleware, check_function, settle
+from rejelly_nb.core.prompting.tool_call import ToolContext
+from rejelly_nb.core.runtime.host import host
 from rejelly_nb.errors import ApprovalDeniedError, CallTimeoutError, HookError
 
 __all__ = ["require_approval", "retry", "timeout"]

@@ -1,9 +1,9 @@
 """The primitives that `prompt_agent` and `prompt_chat` are built on, for policies of your own."""
 
-from rejelly_nb.core.policy import PromptRuntime, create_agent_policy
-from rejelly_nb.core.tool_round import execute_tools
-from rejelly_nb.core.turn import execute_turn
-from rejelly_nb.core.validation import execute_validated_turn, execute_validation
+from rejelly_nb.core.prompting.policy import PromptRuntime, create_agent_policy
+from rejelly_nb.core.prompting.tool_round import execute_tools
+from rejelly_nb.core.prompting.turn import execute_turn
+from rejelly_nb.core.prompting.validation import execute_validated_turn, execute_validation
 
 __all__ = [
     "PromptRuntime",

@@ -11,10 +11,10 @@ from typing import Any
 import jinja2
 from jinja2 import meta
 
-from rejelly_nb.core.content import is_picture, table_text
 from rejelly_nb.core.hooks.scope import expect_scope
-from rejelly_nb.core.jsonvalue import dumps, library_of
-from rejelly_nb.core.plain import to_plain
+from rejelly_nb.core.llm.content import is_picture, table_text
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import dumps, library_of
 from rejelly_nb.errors import PromptTemplateError
 
 __all__ = ["render_prompt"]

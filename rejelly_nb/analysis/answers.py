@@ -13,8 +13,8 @@ from pydantic import BaseModel, RootModel
 from rejelly_nb.analysis.arguments import options_of, typed_signature
 from rejelly_nb.analysis.columns import text_column, typed_column
 from rejelly_nb.analysis.row import Outcome
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.jsonvalue import clean_text, library_of
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.values.json import clean_text, library_of
 
 MAX_FIELDS = 200
 _MAX_DEPTH = 4

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
-from rejelly_nb.core.agent import Agent
+from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.errors import JobInputError
 
 OMITTED: Any = object()

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 
 from rejelly_nb.analysis.gate import Gate
-from rejelly_nb.core.account import NO_CAP, Account, Cap
-from rejelly_nb.core.events import Event, EventBus
-from rejelly_nb.core.run_with import enclosing_account
-from rejelly_nb.core.usage import NANO_PER_USD, format_usd
+from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
+from rejelly_nb.core.budget.usage import NANO_PER_USD, format_usd
+from rejelly_nb.core.events.bus import Event, EventBus
+from rejelly_nb.core.runtime.run_with import enclosing_account
 from rejelly_nb.errors import BudgetExceededError
 from rejelly_nb.render.figures import HELD_BACK
 from rejelly_nb.tracing.store_job import Journal, Spend

@@ -16,10 +16,10 @@ from distributed import Client, KilledWorker
 from rejelly_nb.analysis.cluster_link import Link, Plan, on_client, pack
 from rejelly_nb.analysis.cluster_relay import Relay
 from rejelly_nb.analysis.cluster_worker import serve
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.context import in_run
-from rejelly_nb.core.model import ModelLike
-from rejelly_nb.core.spans import warn
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.events.spans import warn
+from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.errors import ClusterError, WorkerLostError
 from rejelly_nb.tracing.store_job import RowReplies

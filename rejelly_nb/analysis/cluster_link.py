@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import cloudpickle
 from distributed import Client, Queue
 
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.model import ModelLike
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.llm.adapter import ModelLike
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from time import time
 from typing import Any, cast
 
 from rejelly_nb.analysis.cluster_link import Link, Message
-from rejelly_nb.core.account import Claim
-from rejelly_nb.core.booking import book, new_record, notify
-from rejelly_nb.core.context import in_run
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.secrets import scrub
-from rejelly_nb.core.spans import describe_error, status_of
-from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.core.budget.account import Claim
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.spans import describe_error, status_of
+from rejelly_nb.core.runtime.booking import book, new_record, notify
+from rejelly_nb.core.runtime.context import in_run
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetError
 from rejelly_nb.tracing.store_job import RowReplies
 

@@ -14,11 +14,11 @@ from distributed import get_client, secede
 
 from rejelly_nb.analysis.cluster_link import Link, Message, Plan, pack
 from rejelly_nb.analysis.row import call_agent, error_text
-from rejelly_nb.core.account import Account, Amount, Cap, Claim
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.replay import Entry
-from rejelly_nb.core.run_with import OpenRun, RunOptions
-from rejelly_nb.core.spans import OpenSpan, current_span
+from rejelly_nb.core.budget.account import Account, Amount, Cap, Claim
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.spans import OpenSpan, current_span
+from rejelly_nb.core.runtime.replay import Entry
+from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.errors import AgentExitError
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rejelly_nb.core.jsonvalue import clean_text, dumps
-from rejelly_nb.core.plain import to_plain
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import clean_text, dumps
 
 _DTYPES: dict[frozenset[type], Any] = {
     frozenset({bool}): "boolean",

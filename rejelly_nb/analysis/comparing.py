@@ -19,9 +19,9 @@ from rejelly_nb.analysis.options import (
     with_model,
 )
 from rejelly_nb.analysis.rows import Columns, Rows, as_pandas
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.chain import settle
-from rejelly_nb.core.model import ModelLike
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.middleware import settle
 from rejelly_nb.tracing.store_job import open_journal
 
 if TYPE_CHECKING:

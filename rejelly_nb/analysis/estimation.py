@@ -13,10 +13,10 @@ from rejelly_nb.analysis.job import Job
 from rejelly_nb.analysis.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
 from rejelly_nb.analysis.row import Outcome
 from rejelly_nb.analysis.rows import Columns, Rows
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.jsonvalue import digest
-from rejelly_nb.core.model import ModelLike
-from rejelly_nb.core.usage import format_usd, usd_to_nano
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.usage import format_usd, usd_to_nano
+from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.values.json import digest
 from rejelly_nb.errors import PilotError
 from rejelly_nb.render.figures import counted, duration, printable
 from rejelly_nb.tracing.store_job import open_journal

@@ -4,8 +4,8 @@ import math
 import sys
 from collections.abc import Callable
 
-from rejelly_nb.core.account import Account, Cap, Claim
-from rejelly_nb.core.events import Event
+from rejelly_nb.core.budget.account import Account, Cap, Claim
+from rejelly_nb.core.events.bus import Event
 
 # A tenth more in each round of replies. Faster, and too many requests would meet a 429.
 _GROWTH_PER_REPLY = 0.1

@@ -17,11 +17,11 @@ from rejelly_nb.analysis.progress import Bar, Tally, models_of
 from rejelly_nb.analysis.row import Outcome, RowCall, call_agent
 from rejelly_nb.analysis.rows import Rows
 from rejelly_nb.analysis.schedule import Schedule
-from rejelly_nb.core.agent import Agent
+from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.collector import bulk_work
-from rejelly_nb.core.context import current
-from rejelly_nb.core.host import host
-from rejelly_nb.core.run_with import OpenRun, RunOptions
+from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.tracing.ledger import ROW
 from rejelly_nb.tracing.store_job import Journal, RowReplies

@@ -8,8 +8,8 @@ import pandas as pd
 from rejelly_nb.analysis.job import Job
 from rejelly_nb.analysis.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
 from rejelly_nb.analysis.rows import Columns, Rows
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.model import ModelLike
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.tracing.store_job import open_journal
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from rejelly_nb.analysis.rows import Rows
-from rejelly_nb.core.account import NO_CAP, Cap
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.context import current
-from rejelly_nb.core.host import host
-from rejelly_nb.core.jsonvalue import digest, dumps
-from rejelly_nb.core.model import ModelLike, model_name, to_adapter
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.account import NO_CAP, Cap
+from rejelly_nb.core.llm.adapter import ModelLike, model_name, to_adapter
+from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.values.json import digest, dumps
 
 if TYPE_CHECKING:
     from distributed import Client

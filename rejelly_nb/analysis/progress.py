@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rejelly_nb.analysis.row import Outcome
-from rejelly_nb.core.usage import UsageStats, format_usd
+from rejelly_nb.core.budget.usage import UsageStats, format_usd
 from rejelly_nb.render.figures import Spend, counted, printable
 
 _SECONDS_BETWEEN_LOG_LINES = 30

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import UsageItem, UsageStats
+from rejelly_nb.core.budget.usage import UsageItem, UsageStats
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.tracing.ledger import FIELDS, ROW, Batch, batch_of, ledger
 from rejelly_nb.tracing.load import load_run
 from rejelly_nb.tracing.store import is_job, open_store

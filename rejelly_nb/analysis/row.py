@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from inspect import BoundArguments
 from typing import Any
 
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.spans import Status, describe_error
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.events.spans import Status, describe_error
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.tracing.store_job import RowReplies
 
 RowCall = Callable[[dict[str, Any], RowReplies], Awaitable[Any]]

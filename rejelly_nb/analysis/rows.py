@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from rejelly_nb.analysis.arguments import OMITTED, reader_of
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.jsonvalue import digest, dumps, library_of
-from rejelly_nb.core.plain import to_plain
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import digest, dumps, library_of
 from rejelly_nb.errors import JobInputError
 
 Columns = Mapping[str, Hashable]

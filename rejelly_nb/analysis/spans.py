@@ -9,10 +9,10 @@ import pandas as pd
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.records import Source, runs_of
 from rejelly_nb.core.collector import bulk_work
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.run_with import last_run
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.runtime.run_with import last_run
 from rejelly_nb.tracing.store import is_job
-from rejelly_nb.tracing.tree import Span
 
 
 def span_frame(source: Source | None = None) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from rejelly_nb.core.jsonvalue import digest
+from rejelly_nb.core.values.json import digest
 
 _LONGEST = 64
 _DIGEST_CHARS = 8

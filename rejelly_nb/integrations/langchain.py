@@ -9,10 +9,10 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.tools import Tool as SingleInputTool
 from langchain_core.utils.function_calling import convert_to_openai_function
 
-from rejelly_nb.core.content import Part, ToolContent, to_part
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.plain import to_plain
-from rejelly_nb.core.tool import Tool, tool
+from rejelly_nb.core.llm.content import Part, ToolContent, to_part
+from rejelly_nb.core.tools.definition import Tool, tool
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ExternalToolError, ToolDefinitionError
 from rejelly_nb.integrations._names import safe_name
 

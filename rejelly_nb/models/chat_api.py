@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rejelly_nb.core.content import Part, text_of
-from rejelly_nb.core.jsonvalue import digest, dumps
-from rejelly_nb.core.messages import CallDict, Message
-from rejelly_nb.core.model import ToolCallChunk
+from rejelly_nb.core.llm.adapter import ToolCallChunk
+from rejelly_nb.core.llm.content import Part, text_of
+from rejelly_nb.core.llm.messages import CallDict, Message
+from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.faults import ServerFault
 from rejelly_nb.models.reader import Reader, parse_json
 from rejelly_nb.models.request import Request, with_text_only_tools

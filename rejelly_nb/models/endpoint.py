@@ -7,7 +7,7 @@ from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
-from rejelly_nb.core.secrets import register_secret
+from rejelly_nb.core.values.secrets import register_secret
 from rejelly_nb.errors import ApiKeyError, ModelConfigError
 from rejelly_nb.models.presets import CUSTOM, PRESETS, Dialect, Preset
 

@@ -7,8 +7,8 @@ from email.utils import parsedate_to_datetime
 from time import time
 from typing import Any
 
-from rejelly_nb.core.jsonvalue import clean_text, dumps
-from rejelly_nb.core.secrets import MASK, scrub
+from rejelly_nb.core.values.json import clean_text, dumps
+from rejelly_nb.core.values.secrets import MASK, scrub
 from rejelly_nb.errors import (
     ApiKeyError,
     ContextOverflowError,

@@ -10,8 +10,7 @@ from time import time
 
 from limits import RateLimitItem, RateLimitItemPerSecond
 
-from rejelly_nb.core.metering import own_limit, prompt_tokens
-from rejelly_nb.core.model import (
+from rejelly_nb.core.llm.adapter import (
     ModelContext,
     ModelEvent,
     ModelMiddleware,
@@ -19,6 +18,7 @@ from rejelly_nb.core.model import (
     Usage,
     model_name,
 )
+from rejelly_nb.core.llm.metering import own_limit, prompt_tokens
 from rejelly_nb.errors import ModelConfigError, RateLimitError
 from rejelly_nb.models.limit_store import LEASE_SECONDS, open_store
 from rejelly_nb.models.settings import check_count

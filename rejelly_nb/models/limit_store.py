@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from limits.storage import MemoryStorage, RedisStorage
 from limits.strategies import MovingWindowRateLimiter
 
-from rejelly_nb.core.secrets import register_secret, scrub
+from rejelly_nb.core.values.secrets import register_secret, scrub
 from rejelly_nb.errors import MissingExtraError, ModelConfigError
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from threading import Event
 from types import ModuleType
 from typing import Any, Final
 
-from rejelly_nb.core.messages import Message
-from rejelly_nb.core.metering import OUTPUT_LIMIT_OPTIONS, own_limit
-from rejelly_nb.core.model import ModelEvent, Note, Queued, StreamOptions, Usage
-from rejelly_nb.core.usage import Costs
+from rejelly_nb.core.budget.usage import Costs
+from rejelly_nb.core.llm.adapter import ModelEvent, Note, Queued, StreamOptions, Usage
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.metering import OUTPUT_LIMIT_OPTIONS, own_limit
 from rejelly_nb.errors import MissingExtraError, ModelConfigError
 from rejelly_nb.models.local_prompt import Prompt, make_prompt, read_reply
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import mistralrs
 
-from rejelly_nb.core.model import Finish, ModelEvent, Text, Usage
+from rejelly_nb.core.llm.adapter import Finish, ModelEvent, Text, Usage
 from rejelly_nb.errors import ContextOverflowError, ModelConfigError, ModelError
 from rejelly_nb.models.local_download import fetch
 from rejelly_nb.models.local_prompt import Prompt

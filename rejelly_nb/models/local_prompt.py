@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from rejelly_nb.core.content import text_of
-from rejelly_nb.core.messages import Message
-from rejelly_nb.core.model import ModelEvent, StreamOptions, Text, ToolCallChunk, ToolSpec
-from rejelly_nb.core.validation import CORRECTION
+from rejelly_nb.core.llm.adapter import ModelEvent, StreamOptions, Text, ToolCallChunk, ToolSpec
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.prompting.validation import CORRECTION
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models.local_grammar import CALL_MARK, make_grammar
 

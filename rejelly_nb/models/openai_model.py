@@ -6,11 +6,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any, Literal, get_args
 
-from rejelly_nb.core.jsonvalue import copy_json, dumps
-from rejelly_nb.core.messages import Message
-from rejelly_nb.core.model import ModelEvent, Note, Queued, StreamOptions, Usage, model_name
-from rejelly_nb.core.secrets import is_secret_name, register_secret
-from rejelly_nb.core.usage import Costs, usd_to_nano
+from rejelly_nb.core.budget.usage import Costs, usd_to_nano
+from rejelly_nb.core.llm.adapter import ModelEvent, Note, Queued, StreamOptions, Usage, model_name
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.core.values.secrets import is_secret_name, register_secret
 from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
 from rejelly_nb.models import chat_api, responses_api
 from rejelly_nb.models.endpoint import find_endpoint

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from rejelly_nb.core.jsonvalue import clean_text
-from rejelly_nb.core.model import ModelEvent, Reasoning, Text
+from rejelly_nb.core.llm.adapter import ModelEvent, Reasoning, Text
+from rejelly_nb.core.values.json import clean_text
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _MAX_LEADING_CHARS = 1_000

@@ -1,6 +1,6 @@
 """The names that the author of an adapter needs. The core defines them."""
 
-from rejelly_nb.core.model import (
+from rejelly_nb.core.llm.adapter import (
     Extra,
     Finish,
     ModelAdapter,

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.model import Extra, Finish, ModelEvent, ToolCallChunk, Usage
+from rejelly_nb.core.llm.adapter import Extra, Finish, ModelEvent, ToolCallChunk, Usage
 from rejelly_nb.models.faults import ServerFault
 from rejelly_nb.models.prose import Prose
 from rejelly_nb.models.request import Request

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rejelly_nb.core.content import Part, join_content, text_of
-from rejelly_nb.core.jsonvalue import digest, dumps
-from rejelly_nb.core.messages import Message
-from rejelly_nb.core.model import StreamOptions, ToolSpec
+from rejelly_nb.core.llm.adapter import StreamOptions, ToolSpec
+from rejelly_nb.core.llm.content import Part, join_content, text_of
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.endpoint import Endpoint
 from rejelly_nb.models.faults import OVERFLOW
 from rejelly_nb.models.presets import SchemaMode

@@ -4,7 +4,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 
 from rejelly_nb import models
-from rejelly_nb.core.model import ModelAdapter
+from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.errors import UnknownModelError
 from rejelly_nb.models.presets import PRESETS
 

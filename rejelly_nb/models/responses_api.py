@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rejelly_nb.core.content import Part, text_of
-from rejelly_nb.core.messages import Message
-from rejelly_nb.core.model import ToolCallChunk
+from rejelly_nb.core.llm.adapter import ToolCallChunk
+from rejelly_nb.core.llm.content import Part, text_of
+from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.faults import ServerFault
 from rejelly_nb.models.reader import Reader
 from rejelly_nb.models.request import Request, with_text_only_tools

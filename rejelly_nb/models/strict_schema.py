@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.jsonvalue import dumps
+from rejelly_nb.core.values.json import dumps
 
 _STRUCTURE = frozenset({"type", "enum", "const", "title", "description"})
 _CONSTRAINTS = frozenset(

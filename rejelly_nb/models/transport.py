@@ -11,7 +11,7 @@ import aiohttp
 import httpx2
 import openai
 
-from rejelly_nb.core.model import close_stream
+from rejelly_nb.core.llm.adapter import close_stream
 from rejelly_nb.models.faults import BrokenConnection, ServerFault
 from rejelly_nb.models.reader import parse_json
 

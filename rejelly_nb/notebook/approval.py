@@ -13,8 +13,8 @@ from typing import Any
 from IPython.core.error import StdinNotImplementedError
 from prompt_toolkit import PromptSession
 
-from rejelly_nb.core.plain import preview
-from rejelly_nb.core.secrets import scrub
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.render.figures import printable
 
 _keyboard = threading.Lock()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rejelly_nb import tracing
 
 if TYPE_CHECKING:
-    from rejelly_nb.core.replay import Entry
+    from rejelly_nb.core.runtime.replay import Entry
 
 
 class CellCache:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import ExecutionInfo
 
 from rejelly_nb import notebook
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.interrupts import Interrupts, running_task
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import rejelly_nb
-from rejelly_nb.core.agent import Agent, create_agent
-from rejelly_nb.core.model import to_adapter
+from rejelly_nb.core.agents.agent import Agent, create_agent
+from rejelly_nb.core.llm.adapter import to_adapter
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.notebook.header import LIMITS, Header, read_model
 from rejelly_nb.notebook.history import cells_run, global_names

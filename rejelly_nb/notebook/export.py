@@ -14,9 +14,9 @@ import jinja2
 from IPython.core.error import UsageError
 
 import rejelly_nb
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.model import model_name
-from rejelly_nb.core.secrets import MASK, is_secret_name, scrub
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.llm.adapter import model_name
+from rejelly_nb.core.values.secrets import MASK, is_secret_name, scrub
 from rejelly_nb.notebook.define import PROVIDED, Definition, definitions
 from rejelly_nb.notebook.history import Statement, bindings, names_read_by
 from rejelly_nb.notebook.lines import UNREADABLE

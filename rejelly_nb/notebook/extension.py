@@ -5,8 +5,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from rejelly_nb.core.events import get_event_bus
-from rejelly_nb.core.host import host
+from rejelly_nb.core.events.bus import get_event_bus
+from rejelly_nb.core.runtime.host import host
 from rejelly_nb.notebook.completion import make_matcher
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics

@@ -7,9 +7,9 @@ from threading import RLock
 from time import time
 from typing import Any
 
-from rejelly_nb.core.account import Account
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.figures import Spend, counted, duration, keywords, one_line, printable
 

@@ -8,12 +8,12 @@ from typing import Any
 from IPython.core.error import UsageError
 from pydantic import TypeAdapter
 
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.replay import SnapshotSource
-from rejelly_nb.core.run import AgentCall, Run
-from rejelly_nb.core.run_with import OpenRun, RunOptions
-from rejelly_nb.core.secrets import MASK
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.runtime.replay import SnapshotSource
+from rejelly_nb.core.runtime.run import AgentCall, Run
+from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.tracing.snapshot import restore_snapshot
 
 # How a trace marks a value that it did not record whole.

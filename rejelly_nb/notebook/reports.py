@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rejelly_nb.core.account import Account
-from rejelly_nb.core.agent import Agent
-from rejelly_nb.core.metering import cost_of
-from rejelly_nb.core.model import ModelLike, Usage, model_name, to_adapter
-from rejelly_nb.core.plain import preview
-from rejelly_nb.core.secrets import scrub
-from rejelly_nb.core.usage import format_usd, nano_usd
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.usage import format_usd, nano_usd
+from rejelly_nb.core.llm.adapter import ModelLike, Usage, model_name, to_adapter
+from rejelly_nb.core.llm.metering import cost_of
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.render.budget import account_gauges, budget_table
 from rejelly_nb.render.figures import literal, printable
 from rejelly_nb.render.page import budget_bundle

@@ -13,10 +13,10 @@ from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
 from rejelly_nb import notebook, tracing
-from rejelly_nb.core.account import Account
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import UsageRecord, nano_usd
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.usage import UsageRecord, nano_usd
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.cache import CellCache
 from rejelly_nb.notebook.cell import Cell
 from rejelly_nb.notebook.settings import Rejelly
@@ -24,7 +24,7 @@ from rejelly_nb.notebook.slips import missing_await_hint
 from rejelly_nb.tracing.breakdown import everything
 
 if TYPE_CHECKING:
-    from rejelly_nb.core.model import ModelLike
+    from rejelly_nb.core.llm.adapter import ModelLike
 
 _RECENT_RUNS = 20  # older ones are read from the store
 

@@ -10,7 +10,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from rejelly_nb.core.secrets import scrub
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import RejellyError
 from rejelly_nb.render.figures import printable
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rejelly_nb import widgets
-from rejelly_nb.core.events import log
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.bus import log
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.approval import show_arguments
 from rejelly_nb.render.board import Board
 from rejelly_nb.render.page import board_bundle, live_html

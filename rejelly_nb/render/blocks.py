@@ -6,15 +6,15 @@ from itertools import islice
 from typing import Any
 
 from rejelly_nb import render
-from rejelly_nb.core.content import text_of
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.reply import Reply
-from rejelly_nb.core.secrets import scrub
-from rejelly_nb.core.spans import RESERVED_PREFIX
+from rejelly_nb.core.events.spans import RESERVED_PREFIX
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.reply import Reply
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.render.detail import Detail
 from rejelly_nb.render.figures import counted, duration, keywords, literal, pretty
 from rejelly_nb.tracing.breakdown import source_name
-from rejelly_nb.tracing.tree import Span
 
 _MAX_IMAGES = 12
 _CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks, too

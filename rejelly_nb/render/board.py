@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from threading import RLock
 from time import time
 
-from rejelly_nb.core.account import Account
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import nano_usd
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.usage import nano_usd
+from rejelly_nb.core.events.tree import Span, SpanTree
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.blocks import Block, streamed
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
 from rejelly_nb.render.detail import Detail
@@ -18,7 +19,6 @@ from rejelly_nb.render.outline import outline
 from rejelly_nb.render.rows import Clock, Row, rows_of
 from rejelly_nb.tracing.breakdown import Breakdown
 from rejelly_nb.tracing.redact import without_text
-from rejelly_nb.tracing.tree import Span, SpanTree
 
 _KEPT_OF_EACH_STATUS = 10
 _SHOWN_RUNNING = 10

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rejelly_nb.core.account import Account
-from rejelly_nb.core.usage import UsageItem, format_usd
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.usage import UsageItem, format_usd
 from rejelly_nb.render.figures import Spend, one_line
 from rejelly_nb.tracing.breakdown import Breakdown
 

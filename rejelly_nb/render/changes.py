@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from rejelly_nb.core.usage import format_usd
+from rejelly_nb.core.budget.usage import format_usd
 from rejelly_nb.render.detail import Detail
 from rejelly_nb.render.figures import Spend, one_line, pretty
 from rejelly_nb.tracing.diff import Change, RunDiff, usage_if_live

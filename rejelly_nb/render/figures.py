@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.usage import NANO_PER_UNIT, UsageItem, format_usd, nano_usd
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageItem, format_usd, nano_usd
 
 # Terminal escapes and direction overrides would let a text change what is shown around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

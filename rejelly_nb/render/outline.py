@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from rejelly_nb.core.events.tree import Span
 from rejelly_nb.render.detail import Detail
-from rejelly_nb.tracing.tree import Span
 
 _PLUMBING = ("promptAgent", "model:call", "tools:execute")
 _FOLDING = ("agent", "runWith")

@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from rejelly_nb.core.host import host
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.board import Board, View
 from rejelly_nb.render.budget import BudgetTable
 from rejelly_nb.render.changes import diff_view

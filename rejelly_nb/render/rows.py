@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from rejelly_nb.core.content import text_of
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.render.blocks import (
     Block,
     blocks_of,
@@ -13,7 +14,6 @@ from rejelly_nb.render.blocks import (
 from rejelly_nb.render.detail import Detail
 from rejelly_nb.render.figures import Spend, counted, duration, keywords, literal, one_line
 from rejelly_nb.render.outline import Node, folds, is_open
-from rejelly_nb.tracing.tree import Span
 
 _KINDS = {"runWith": "agent", "agent": "agent", "generation": "generation", "turn": "turn"}
 _MAX_INDENT = 12

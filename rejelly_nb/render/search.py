@@ -1,7 +1,7 @@
 """The explorer's filters."""
 
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.tracing.tree import Span
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.values.json import dumps
 
 
 def matching(roots: list[Span], query: str, failures_only: bool) -> frozenset[str] | None:

@@ -8,17 +8,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rejelly_nb.core.chain import settle
-from rejelly_nb.core.content import text_of
-from rejelly_nb.core.context import current
-from rejelly_nb.core.host import host
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.messages import Message
-from rejelly_nb.core.metering import estimate_usage, prompt_tokens
-from rejelly_nb.core.model import Finish, ModelEvent, StreamOptions, Text, ToolCallChunk, Usage
-from rejelly_nb.core.plain import to_plain
-from rejelly_nb.core.usage import Costs
-from rejelly_nb.core.validation import CORRECTION
+from rejelly_nb.core.budget.usage import Costs
+from rejelly_nb.core.llm.adapter import (
+    Finish,
+    ModelEvent,
+    StreamOptions,
+    Text,
+    ToolCallChunk,
+    Usage,
+)
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.metering import estimate_usage, prompt_tokens
+from rejelly_nb.core.middleware import settle
+from rejelly_nb.core.prompting.validation import CORRECTION
+from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.price import Price
 

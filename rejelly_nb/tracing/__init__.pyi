@@ -2,9 +2,9 @@ from .diff import diff_runs as diff_runs
 from .events import Event as Event
 from .events import EventBus as EventBus
 from .events import Run as Run
+from .events import Span as Span
 from .events import get_event_bus as get_event_bus
 from .load import load_run as load_run
 from .snapshot import dump_snapshot as dump_snapshot
 from .snapshot import restore_snapshot as restore_snapshot
 from .store import open_store as open_store
-from .tree import Span as Span

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from rejelly_nb.core.usage import UsageItem, UsageRecord, UsageStats
+from rejelly_nb.core.budget.usage import UsageItem, UsageRecord, UsageStats
 
 if TYPE_CHECKING:
-    from rejelly_nb.core.run import Run
+    from rejelly_nb.core.runtime.run import Run
 
 
 class Breakdown:

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.content import Content
-from rejelly_nb.core.host import host
-from rejelly_nb.core.jsonvalue import digest, same_json
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import UsageStats
+from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.llm.content import Content
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.json import digest, same_json
 from rejelly_nb.tracing.breakdown import source_name
-from rejelly_nb.tracing.tree import Span
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.values.json import dumps
 
 BATCH = 2_000
 FIELDS = tuple(UsageRecord.__annotations__)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rejelly_nb.core.events import Event
+from rejelly_nb.core.events.bus import Event
 
 # What is not listed is dropped, so a field that is added to events later can't leak.
 _KEPT = frozenset(

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from rejelly_nb.core.context import in_run
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.jsonvalue import copy_json, dumps
-from rejelly_nb.core.replay import SNAPSHOT_VERSION, relative_key
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.secrets import MASK
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime.context import in_run
+from rejelly_nb.core.runtime.replay import SNAPSHOT_VERSION, relative_key
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.errors import SnapshotError
 
 _ENTRY_FIELDS = ("message", "finish_reason", "usage", "nano_usd", "content", "cut_chars")

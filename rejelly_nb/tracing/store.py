@@ -11,13 +11,13 @@ from typing import Any, cast
 
 from pydantic_core import from_json
 
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.collector import bulk_work
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.host import host
-from rejelly_nb.core.jsonvalue import clean_text, dumps
-from rejelly_nb.core.replay import Entry, ReplaySource
-from rejelly_nb.core.run import Run
-from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.replay import Entry, ReplaySource
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.json import clean_text, dumps
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.tracing.ledger import FIELDS, Batch
 from rejelly_nb.tracing.redact import without_text

@@ -10,7 +10,7 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
-from rejelly_nb.core.events import log
+from rejelly_nb.core.events.bus import log
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"RjNb")

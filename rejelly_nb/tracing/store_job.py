@@ -10,8 +10,8 @@ from threading import RLock
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from rejelly_nb.core.events import Event, log
-from rejelly_nb.core.replay import Entry
+from rejelly_nb.core.events.bus import Event, log
+from rejelly_nb.core.runtime.replay import Entry
 from rejelly_nb.tracing.store import (
     Store,
     StoredReplies,

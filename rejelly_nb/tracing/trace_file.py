@@ -14,9 +14,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.events import Event, TraceContext
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.usage import UsageRecord
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.bus import Event, TraceContext
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import TraceFileError
 
 FORMAT = "rejelly_nb trace"

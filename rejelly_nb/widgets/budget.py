@@ -4,8 +4,8 @@ from typing import Any
 
 import traitlets
 
-from rejelly_nb.core.host import host
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.budget import BudgetTable, account_gauges, budget_table
 from rejelly_nb.render.page import budget_html
 from rejelly_nb.tracing.breakdown import Breakdown, everything

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from time import thread_time
 
-from rejelly_nb.core.events import log
+from rejelly_nb.core.events.bus import log
 
 _SHORTEST_WAIT = 0.1
 _LONGEST_WAIT = 2.0

@@ -5,7 +5,7 @@ from typing import Any
 
 import traitlets
 
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.board import Board
 from rejelly_nb.render.detail import Detail
 from rejelly_nb.render.page import live_html

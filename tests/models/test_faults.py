@@ -12,7 +12,8 @@ from time import time
 import pytest
 
 from rejelly_nb import errors, run_with
-from rejelly_nb.core import model_call, reply
+from rejelly_nb.core.llm import reply
+from rejelly_nb.core.prompting import model_call
 from rejelly_nb.models import OpenAIModel, Price, exchange, sse
 from tests.models.helpers import answer, ask, attempts, chat, rows, until
 from tests.support.openai_server import Fail, OpenAIServer, Raw, Say, chunk

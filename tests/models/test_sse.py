@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rejelly_nb.core.model import StreamOptions
-from rejelly_nb.core.reply import Reply
+from rejelly_nb.core.llm.adapter import StreamOptions
+from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models import OpenAIModel, transport
 from rejelly_nb.models.sse import SseDecoder

@@ -19,7 +19,7 @@ from rejelly_nb import (
     map_agent,
     usage_frame,
 )
-from rejelly_nb.core.host import host
+from rejelly_nb.core.runtime.host import host
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.tracing import Run, load_run
 from rejelly_nb.tracing import store as store_module

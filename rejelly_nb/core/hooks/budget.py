@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.account import Cap
-from rejelly_nb.core.booking import book, new_record, notify
-from rejelly_nb.core.context import Context, in_run, open_draft
-from rejelly_nb.core.jsonvalue import copy_json
-from rejelly_nb.core.metering import is_costs
-from rejelly_nb.core.plain import preview
-from rejelly_nb.core.secrets import scrub
-from rejelly_nb.core.usage import UsageRecord, UsageStats
+from rejelly_nb.core.budget.account import Cap
+from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
+from rejelly_nb.core.llm.metering import is_costs
+from rejelly_nb.core.runtime.booking import book, new_record, notify
+from rejelly_nb.core.runtime.context import Context, in_run, open_draft
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import copy_json
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import HookError
 
 

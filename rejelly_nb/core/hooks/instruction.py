@@ -1,7 +1,7 @@
 from typing import Any
 
-from rejelly_nb.core.content import to_content
-from rejelly_nb.core.context import open_draft
+from rejelly_nb.core.llm.content import to_content
+from rejelly_nb.core.runtime.context import open_draft
 
 
 def equip_instruction(content: Any) -> None:

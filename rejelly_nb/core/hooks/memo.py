@@ -3,9 +3,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
-from rejelly_nb.core.chain import check_function, settle
-from rejelly_nb.core.context import in_agent
-from rejelly_nb.core.jsonvalue import copy_json, same_json
+from rejelly_nb.core.middleware import check_function, settle
+from rejelly_nb.core.runtime.context import in_agent
+from rejelly_nb.core.values.json import copy_json, same_json
 
 T = TypeVar("T")
 

@@ -1,10 +1,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from rejelly_nb.core.context import Invocation, current, in_agent
-from rejelly_nb.core.jsonvalue import copy_json, same_json
-from rejelly_nb.core.plain import preview
-from rejelly_nb.core.secrets import mask
+from rejelly_nb.core.runtime.context import Invocation, current, in_agent
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import copy_json, same_json
+from rejelly_nb.core.values.secrets import mask
 
 T = TypeVar("T")
 

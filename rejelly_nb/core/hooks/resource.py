@@ -4,11 +4,11 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
-from rejelly_nb.core.chain import check_function, settle
-from rejelly_nb.core.context import Invocation, in_agent, in_run
-from rejelly_nb.core.jsonvalue import is_numpy_scalar
-from rejelly_nb.core.spans import OpenSpan, current_span, warn
+from rejelly_nb.core.events.spans import OpenSpan, current_span, warn
+from rejelly_nb.core.middleware import check_function, settle
+from rejelly_nb.core.runtime.context import Invocation, in_agent, in_run
 from rejelly_nb.core.tasks import wait_through_cancellation
+from rejelly_nb.core.values.json import is_numpy_scalar
 from rejelly_nb.errors import HookError, ResourceNotFoundError, RunEndedError
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ from typing import Any, Final, TypeVar, overload
 
 from pydantic import ValidationError
 
-from rejelly_nb.core.context import in_run
-from rejelly_nb.core.jsonvalue import copy_json, dumps
-from rejelly_nb.core.plain import preview
-from rejelly_nb.core.schema import adapter_for, describe_faults
+from rejelly_nb.core.llm.answer import adapter_for, describe_faults
+from rejelly_nb.core.runtime.context import in_run
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.errors import ExpectScopeError, NotJsonError
 
 T = TypeVar("T")

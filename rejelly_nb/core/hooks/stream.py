@@ -3,11 +3,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rejelly_nb.core.chain import check_function
-from rejelly_nb.core.context import in_run, open_draft
-from rejelly_nb.core.messages import ToolCall
-from rejelly_nb.core.model import ToolCallChunk, Usage
-from rejelly_nb.core.spans import warn
+from rejelly_nb.core.events.spans import warn
+from rejelly_nb.core.llm.adapter import ToolCallChunk, Usage
+from rejelly_nb.core.llm.messages import ToolCall
+from rejelly_nb.core.middleware import check_function
+from rejelly_nb.core.runtime.context import in_run, open_draft
 from rejelly_nb.core.tasks import cancel_and_wait
 
 

@@ -1,6 +1,6 @@
-from rejelly_nb.core.content import refuse_coroutine
-from rejelly_nb.core.context import open_draft
-from rejelly_nb.core.jsonvalue import clean_text
+from rejelly_nb.core.llm.content import refuse_coroutine
+from rejelly_nb.core.runtime.context import open_draft
+from rejelly_nb.core.values.json import clean_text
 from rejelly_nb.errors import InvalidContentError
 
 

@@ -2,13 +2,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.chain import Middleware, checked_middleware
-from rejelly_nb.core.content import Content
-from rejelly_nb.core.context import open_draft
-from rejelly_nb.core.functions import name_of
-from rejelly_nb.core.jsonvalue import copy_json
-from rejelly_nb.core.messages import ToolCall, ToolOutput
-from rejelly_nb.core.tool import Tool, augment_tool
+from rejelly_nb.core.llm.content import Content
+from rejelly_nb.core.llm.messages import ToolCall, ToolOutput
+from rejelly_nb.core.middleware import Middleware, checked_middleware
+from rejelly_nb.core.runtime.context import open_draft
+from rejelly_nb.core.tools.definition import Tool, augment_tool
+from rejelly_nb.core.values.functions import name_of
+from rejelly_nb.core.values.json import copy_json
 from rejelly_nb.errors import DuplicateToolNameError
 
 

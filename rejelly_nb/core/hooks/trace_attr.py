@@ -1,8 +1,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from rejelly_nb.core.context import in_run
-from rejelly_nb.core.spans import check_attributes, current_span, warn
+from rejelly_nb.core.events.spans import check_attributes, current_span, warn
+from rejelly_nb.core.runtime.context import in_run
 
 
 def equip_trace_attr(

@@ -1,8 +1,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rejelly_nb.core.chain import check_function
-from rejelly_nb.core.context import open_draft
+from rejelly_nb.core.middleware import check_function
+from rejelly_nb.core.runtime.context import open_draft
 
 Verdict = bool | str | None
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from mcp import Client, ConnectionClosedError, MCPError, types
 
-from rejelly_nb.core.content import Part
-from rejelly_nb.core.messages import Message
+from rejelly_nb.core.llm.content import Part
+from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.errors import McpServerError
 from rejelly_nb.integrations.mcp.content import part_of, value_of
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from mcp import types
 
-from rejelly_nb.core.content import IMAGE_TYPES, Part, ToolContent, image_part, text_of, to_part
-from rejelly_nb.core.jsonvalue import dumps
+from rejelly_nb.core.llm.content import IMAGE_TYPES, Part, ToolContent, image_part, text_of, to_part
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ExternalToolError
 
 Block = types.ContentBlock | types.TextResourceContents | types.BlobResourceContents

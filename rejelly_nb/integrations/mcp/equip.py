@@ -6,11 +6,11 @@ from functools import partial
 
 from mcp import types
 
-from rejelly_nb.core.chain import Middleware
-from rejelly_nb.core.context import open_draft
 from rejelly_nb.core.hooks.resource import equip_resource
 from rejelly_nb.core.hooks.tool import equip_tool
-from rejelly_nb.core.tool import tool
+from rejelly_nb.core.middleware import Middleware
+from rejelly_nb.core.runtime.context import open_draft
+from rejelly_nb.core.tools.definition import tool
 from rejelly_nb.errors import McpToolNotFoundError
 from rejelly_nb.integrations._names import safe_name
 from rejelly_nb.integrations.mcp.connection import DEFAULT_TIMEOUT, McpConnection

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 from mcp import Client, StdioServerParameters
 from mcp.server import MCPServer, Server
 
-from rejelly_nb.core.jsonvalue import digest
 from rejelly_nb.core.tasks import cancel_and_wait, wait_through_cancellation
+from rejelly_nb.core.values.json import digest
 from rejelly_nb.errors import McpServerError
 from rejelly_nb.integrations.mcp.connection import McpConnection, is_connected
 from rejelly_nb.integrations.mcp.process import child_transport, last_words

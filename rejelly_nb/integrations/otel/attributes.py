@@ -5,10 +5,10 @@ from typing import Any, cast
 
 from opentelemetry.trace import SpanKind
 
-from rejelly_nb.core.events import Event
-from rejelly_nb.core.jsonvalue import dumps
-from rejelly_nb.core.usage import NANO_PER_UNIT, UsageRecord, UsageStats
-from rejelly_nb.tracing.tree import Span
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageRecord, UsageStats
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.values.json import dumps
 
 Attributes = dict[str, Any]
 

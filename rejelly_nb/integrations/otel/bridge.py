@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from opentelemetry import context, trace
 
-from rejelly_nb.core.events import Event, get_event_bus
-from rejelly_nb.core.spans import current_span
+from rejelly_nb.core.events.bus import Event, get_event_bus
+from rejelly_nb.core.events.spans import current_span
+from rejelly_nb.core.events.tree import Span, SpanTree
 from rejelly_nb.integrations.otel import attributes, content
-from rejelly_nb.tracing.tree import Span, SpanTree
 
 _NOT_SPAN_EVENTS = ("budget:update", "job:progress")  # one becomes attributes; one is for views
 _W3C_IDS = re.compile(r"([0-9a-f]{32}) ([0-9a-f]{16})", re.IGNORECASE)

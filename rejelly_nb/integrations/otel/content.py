@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.content import Content, Part
-from rejelly_nb.core.messages import CallDict, Message
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.llm.content import Content, Part
+from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.integrations.otel.attributes import Attributes, encode
-from rejelly_nb.tracing.tree import Span
 
 
 def of_span(span: Span) -> Attributes:

@@ -18,7 +18,7 @@ from IPython.core.magic import (
 
 import rejelly_nb
 from rejelly_nb import notebook
-from rejelly_nb.core.sync import run_sync
+from rejelly_nb.core.agents.sync import run_sync
 from rejelly_nb.notebook.header import AGENT_FLAGS, PROMPT_FLAGS, Header, read_header
 from rejelly_nb.notebook.lines import Flags, dollars, is_expression, split_code
 from rejelly_nb.notebook.magics.base import SessionMagics

@@ -11,9 +11,9 @@ from IPython.display import display
 
 import rejelly_nb
 from rejelly_nb import notebook, tracing, widgets
-from rejelly_nb.core.account import NO_CAP, Cap
+from rejelly_nb.core.budget.account import NO_CAP, Cap
+from rejelly_nb.core.budget.usage import format_usd
 from rejelly_nb.core.hooks.scope import with_layer
-from rejelly_nb.core.usage import format_usd
 from rejelly_nb.errors import NotJsonError
 from rejelly_nb.notebook.lines import Flags, dollars, is_expression, read_assignments, split_code
 from rejelly_nb.notebook.magics.base import SessionMagics

@@ -5,7 +5,7 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from rejelly_nb import tracing, widgets
-from rejelly_nb.core.run import Run
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.lines import Flags
 from rejelly_nb.notebook.magics.base import SessionMagics
 

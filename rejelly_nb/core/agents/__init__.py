@@ -1,0 +1,1 @@
+"""Agents: making one, calling it, and running its generations."""

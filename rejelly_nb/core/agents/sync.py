@@ -1,0 +1,46 @@
+"""Running a coroutine from code that can't await."""
+
+import asyncio
+import contextvars
+import threading
+import weakref
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import nest_asyncio2
+
+from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.runtime.host import host
+
+T = TypeVar("T")
+
+
+class _ThreadLoop:
+    """One loop per thread, kept between calls so that connections are too."""
+
+    def __init__(self) -> None:
+        self.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        weakref.finalize(self, self.runner.close)
+
+
+_local = threading.local()
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        nest_asyncio2.apply(loop)
+        return loop.run_until_complete(coroutine)
+    context = current.get()
+    owner = context.task if context and (context.invocation or context.in_tool) else None
+    if owner and not owner.done():  # a sync tool's thread: the agent's own loop does the work
+        return asyncio.run_coroutine_threadsafe(coroutine, owner.get_loop()).result()
+    if host.session and (idle := host.session.idle_loop()):
+        return idle.run_until_complete(coroutine)
+    if not hasattr(_local, "loop"):
+        _local.loop = _ThreadLoop()
+    result: T = _local.loop.runner.run(coroutine, context=contextvars.copy_context())
+    return result

@@ -1,0 +1,1 @@
+"""Money: what was used, the accounts that it is booked on, and their caps."""

@@ -1,0 +1,1 @@
+"""The events that a run reports, and the spans that they form."""

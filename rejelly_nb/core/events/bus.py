@@ -1,0 +1,110 @@
+"""Trace events, and the bus that carries them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from inspect import iscoroutinefunction
+from typing import TYPE_CHECKING, Any
+
+from rejelly_nb.errors import NotAFunctionError
+
+if TYPE_CHECKING:
+    from rejelly_nb.core.llm.reply import Reply
+
+log = logging.getLogger("rejelly_nb")
+
+
+@dataclass(slots=True)
+class TraceContext:
+    """Where an event stands in its trace."""
+
+    trace_id: str
+    span_id: str
+    parent_span_id: str | None
+    attributes: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Event:
+    """One thing that happened in a run. `data` holds JSON values, and is not to be changed.
+
+    While a model call streams, `live` on its start event is the reply so far.
+    """
+
+    type: str
+    timestamp: float
+    agent_id: str | None
+    trace: TraceContext
+    data: dict[str, Any]
+    live: "Reply | None" = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        trace = self.trace
+        return {
+            "type": self.type,
+            "timestamp": self.timestamp,
+            "agent_id": self.agent_id,
+            "trace": {
+                "trace_id": trace.trace_id,
+                "span_id": trace.span_id,
+                "parent_span_id": trace.parent_span_id,
+                "attributes": trace.attributes,
+            },
+            "data": self.data,
+        }
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Event":
+        return cls(**{**fields, "trace": TraceContext(**fields["trace"])})
+
+
+Subscriber = Callable[[Event], object]
+
+
+class EventBus:
+    """Hands each event to its subscribers, at once and in the context that it happened in.
+
+    stop = get_event_bus().subscribe("agent:end", print)
+    """
+
+    def __init__(self) -> None:
+        self._subscriptions: dict[object, tuple[str, Subscriber]] = {}
+        self._by_type: dict[str, list[Subscriber]] = {}
+
+    def subscribe(self, type: str, fn: Subscriber) -> Callable[[], None]:
+        """Call `fn` with events of this type, or all for "*". Returns the unsubscriber."""
+        if not callable(fn) or iscoroutinefunction(fn):
+            raise NotAFunctionError(
+                f"A subscriber must be a plain function, not {fn!r:.60}. "
+                "To await something, put the event in a queue."
+            )
+        token = object()
+        self._subscriptions[token] = type, fn
+        self._by_type = {}
+
+        def unsubscribe() -> None:
+            self._subscriptions.pop(token, None)
+            self._by_type = {}
+
+        return unsubscribe
+
+    def emit(self, event: Event) -> None:
+        by_type = self._by_type
+        subscribers = by_type.get(event.type)
+        if subscribers is None:
+            wanted = ("*", event.type)
+            subscriptions = list(self._subscriptions.values())
+            subscribers = by_type[event.type] = [fn for on, fn in subscriptions if on in wanted]
+        for fn in subscribers:
+            try:
+                fn(event)
+            except Exception:
+                log.exception("A subscriber failed on %s", event.type)
+
+
+_bus = EventBus()
+
+
+def get_event_bus() -> EventBus:
+    """Return the bus that every run in this process reports to."""
+    return _bus

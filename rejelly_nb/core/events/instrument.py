@@ -1,0 +1,89 @@
+"""Spans around the methods of a client that we don't own."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from wrapt import ObjectProxy
+
+from rejelly_nb.core.events.spans import OpenSpan, current_span, warn
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A finished call, as `derive` sees it."""
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+Derive = Callable[[Operation], Mapping[str, Any] | None]
+
+
+def instrument(
+    client: T, *, ops: Iterable[str], name: str | None = None, derive: Derive | None = None
+) -> T:
+    """Return a stand-in for `client` whose listed methods are spans. The client is unchanged.
+
+    Arguments and results are not recorded; `derive` picks the attributes that are.
+
+        db = instrument(db, name="db", ops=["query"], derive=lambda op: {"rows": len(op.result)})
+    """
+    label = name or type(client).__name__
+    ops = [ops] if isinstance(ops, str) else ops
+    methods = {op: staticmethod(_traced(getattr(client, op), label, op, derive)) for op in ops}
+    stand_in: T = type("Instrumented", (ObjectProxy,), methods)(client)
+    return stand_in
+
+
+def _traced(
+    method: Callable[..., Any], name: str, op: str, derive: Derive | None
+) -> Callable[..., Any]:
+    def finish(span: OpenSpan, call: Operation) -> Any:
+        try:
+            span.set_attributes((derive and derive(call)) or {})
+        except Exception as error:
+            warn(f"derive failed for {name}.{op}: {error!r}")
+        span.end(None)
+        return call.result
+
+    async def finish_later(span: OpenSpan, pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
+        with _inside(span):
+            return finish(span, Operation(op, args, kwargs, await pending))
+
+    @functools.wraps(method)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        span = OpenSpan("instrument:op", {"name": name, "op": op})
+        span.emit("instrument:op:start", span.data)
+        with _inside(span):
+            result = method(*args, **kwargs)
+            if inspect.iscoroutine(result):  # plain methods too may hand back the real work
+                return finish_later(span, result, args, kwargs)
+            return finish(span, Operation(op, args, kwargs, result))
+
+    @functools.wraps(method)
+    async def traced_async(*args: Any, **kwargs: Any) -> Any:
+        return await traced(*args, **kwargs)
+
+    return traced_async if inspect.iscoroutinefunction(method) else traced
+
+
+@contextmanager
+def _inside(span: OpenSpan) -> Iterator[None]:
+    """One stretch of a span that may have a second. Only a failure ends the span."""
+    outside = current_span.get()
+    current_span.set(span)
+    try:
+        yield
+    except BaseException as error:
+        span.end(error)
+        raise
+    finally:
+        current_span.set(outside)

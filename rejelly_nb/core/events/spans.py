@@ -1,0 +1,143 @@
+"""A span while it is open: the source of every trace event."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextvars import ContextVar
+from itertools import count
+from time import time
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from rejelly_nb.core.events.bus import Event, Subscriber, TraceContext, get_event_bus, log
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import clean_text, copy_json
+from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.errors import BudgetExceededError, NotJsonError
+
+Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
+
+RESERVED_PREFIX = "rejelly."
+_MAX_ERROR_CHARS = 4_000
+_NO_ATTRIBUTES: dict[str, Any] = {}
+_span_ids = count(int.from_bytes(os.urandom(7)) + (1 << 60))
+
+current_span: ContextVar["OpenSpan | None"] = ContextVar("rejelly_span", default=None)
+
+
+def status_of(error: BaseException | None) -> Status:
+    if error is None:
+        return "ok"
+    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit):
+        return "cancelled"
+    if isinstance(error, BaseExceptionGroup):
+        return status_of(error.exceptions[0])
+    return "over_budget" if isinstance(error, BudgetExceededError) else "error"
+
+
+def describe_error(error: BaseException) -> dict[str, str]:
+    try:
+        message = clean_text(scrub(str(error))[:_MAX_ERROR_CHARS])
+    except Exception:  # a broken __str__ must not take the place of the error
+        message = ""
+    return {"type": type(error).__name__, "message": message}
+
+
+class OpenSpan:
+    """Emits `<kind>:start` with `data` on entry, and `<kind>:end` with `result` on exit."""
+
+    __slots__ = ("_token", "agent_id", "data", "kind", "result", "sinks", "start", "trace")
+
+    agent_id: str | None
+    sinks: tuple[Subscriber, ...]
+    trace: TraceContext
+
+    def __init__(self, kind: str, data: dict[str, Any]) -> None:
+        self.kind, self.data = kind, data
+        self.result: dict[str, Any] = {}
+        span_id = hex(next(_span_ids))[2:]
+        if parent := current_span.get():
+            self.sinks, self.agent_id = parent.sinks, parent.agent_id
+            above = parent.trace
+            self.trace = TraceContext(above.trace_id, span_id, above.span_id, _NO_ATTRIBUTES)
+        else:
+            self.sinks, self.agent_id = (get_event_bus().emit,), None
+            self.trace = TraceContext(os.urandom(16).hex(), span_id, None, _NO_ATTRIBUTES)
+
+    def __enter__(self) -> Self:
+        self._token = current_span.set(self)
+        self.start = self.send(self.kind + ":start", scrub(self.data))
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.end(error)
+        if kind is not GeneratorExit:  # the collector closes a coroutine from any context
+            current_span.reset(self._token)
+
+    def end(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.fail(error)
+        result = scrub(self.result) if self.result else self.result
+        result.setdefault("status", "ok")
+        self.send(self.kind + ":end", result)
+
+    def fail(self, error: BaseException) -> None:
+        self.result["status"] = status_of(error)
+        self.result["error"] = describe_error(error)
+
+    def emit(self, type: str, data: dict[str, Any]) -> Event:
+        return self.send(type, scrub(data))
+
+    def send(self, type: str, data: dict[str, Any]) -> Event:
+        """Emit data that is known to hold no secret."""
+        event = Event(type, time(), self.agent_id, self.trace, data)
+        for sink in self.sinks:
+            sink(event)
+        return event
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        """Put one JSON value on this span."""
+        self.set_attributes({key: value})
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Merge JSON values into this span's attributes. Events already sent keep theirs."""
+        self.merge(check_attributes(attributes))
+
+    def merge(self, checked: dict[str, Any]) -> None:
+        if checked:
+            old = self.trace
+            merged = old.attributes | checked
+            self.trace = TraceContext(old.trace_id, old.span_id, old.parent_span_id, merged)
+
+
+def check_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(attributes, Mapping):
+        raise NotJsonError(f"Attributes are a dict, such as {{'user': 7}}, not {attributes!r:.60}.")
+    checked: dict[str, Any] = {}
+    for key, value in copy_json(dict(attributes), "attributes").items():
+        if key.startswith(RESERVED_PREFIX):
+            warn(f"The attribute {key!r} was skipped: the prefix {RESERVED_PREFIX!r} is reserved.")
+        else:
+            checked |= preview({key: value})
+    return scrub(checked)
+
+
+def warn(message: str) -> None:
+    """Log a warning, and put it in the trace."""
+    message = clean_text(scrub(message)[:_MAX_ERROR_CHARS])
+    log.warning("%s", message)
+    if span := current_span.get():
+        span.emit("sys:log", {"level": "warning", "message": message})
+
+
+def custom_span(name: str, attributes: Mapping[str, Any] | None = None) -> OpenSpan:
+    """Time a block of your own code as a span of the trace.
+
+    with custom_span("rank", {"candidates": 40}) as span:
+        span.set_attribute("kept", 5)
+    """
+    span = OpenSpan("custom:span", {"name": name})
+    span.set_attributes(attributes or {})
+    return span

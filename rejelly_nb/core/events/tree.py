@@ -1,0 +1,201 @@
+"""Events as a tree of spans."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
+from rejelly_nb.core.collector import bulk_work
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.reply import Reply
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Span:
+    """A start event and its end, with all that happened between them.
+
+    `kind` is the events' type without `:start`, `data` is their data merged, and `events` holds the
+    point events. `records`, `size` (in spans) and `failures` include all that is below it. A
+    rejected turn's data gains `issues`, and a reborn generation's `changes`.
+    """
+
+    id: str
+    kind: str
+    parent: "Span | None"
+    agent_id: str | None
+    start: float
+    data: dict[str, Any]
+    attributes: dict[str, Any]
+    tree: "SpanTree"
+    opening: Event
+    end: float | None = None
+    children: list["Span"] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    records: list[UsageRecord] = field(default_factory=list)
+    size: int = 0
+    failures: int = 0
+
+    @staticmethod
+    def root_of(events: Iterable[Event]) -> "Span":
+        with bulk_work:
+            return SpanTree(events).roots[0]
+
+    @property
+    def name(self) -> str:
+        data = self.data
+        match self.kind:
+            case "generation" | "turn":
+                return f"{self.kind} {data[self.kind]}"
+            case "promptAgent":
+                return str(data["policy"])
+            case "model:call":
+                return str(data["model"])
+            case "tools:execute":
+                return f"tools {data['step']}"
+            case "resource:op":
+                return f"{data['op']} {data['key']}"
+            case "instrument:op":
+                return f"{data['name']}.{data['op']}"
+        return str(data.get("name", self.kind))
+
+    @property
+    def status(self) -> str:
+        return str(self.data.get("status", "running"))
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("error", "over_budget")
+
+    @property
+    def error(self) -> str | None:
+        error = self.data.get("error")
+        return error and ": ".join(filter(None, (error["type"], error.get("message"))))
+
+    @property
+    def usage(self) -> UsageStats:
+        return UsageStats(self.records)
+
+    @property
+    def duration(self) -> float | None:
+        """In seconds; None while it runs."""
+        return None if self.end is None else self.end - self.start
+
+    @property
+    def live(self) -> Reply | None:
+        """For a model call that is streaming, the reply so far."""
+        return self.opening.live
+
+    @property
+    def messages(self) -> list[Message]:
+        """For a turn, all that was sent. Its own data has only what earlier turns lack."""
+        pieces, turn = [], cast("Span | None", self)
+        while turn:
+            pieces.append(turn.data.get("messages", ()))
+            turn = self.tree.spans.get(turn.data.get("continues", ""))
+        return [message for piece in reversed(pieces) for message in piece]
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        """For a turn, its `tools`, `schema`, `tool_choice` and `settings`."""
+        source = self.tree.spans.get(self.data.get("setup_as", ""), self)
+        return cast(dict[str, Any], source.data.get("setup", {}))
+
+    def walk(self) -> Iterator["Span"]:
+        """This span and all below it, each before its children."""
+        stack = [self]
+        while stack:
+            yield (span := stack.pop())
+            stack += reversed(span.children)
+
+    def lineage(self) -> Iterator["Span"]:
+        """This span, then each one above it."""
+        span: Span | None = self
+        while span:
+            yield span
+            span = span.parent
+
+    def find(self, kind: str) -> list["Span"]:
+        """Every span of this kind, from here down."""
+        return [span for span in self.walk() if span.kind == kind]
+
+    def own(self, kind: str) -> list["Span"]:
+        """The spans of this kind below this one, without those of sub-agents."""
+        found, stack = [], self.children[::-1]
+        while stack:
+            if (span := stack.pop()).kind == kind:
+                found.append(span)
+            elif span.kind != "agent":
+                stack += reversed(span.children)
+        return found
+
+    def __repr__(self) -> str:
+        return f"<Span {self.kind} {self.name!r} {self.status}>"
+
+
+class SpanTree:
+    """Grows as it is fed, so that a live view pays for each event once."""
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.spans: dict[str, Span] = {}
+        self.roots: list[Span] = []
+        self.failed_tools: list[Span] = []
+        self.streaming: dict[str, Span] = {}
+        self.fed = 0
+        for event in events:
+            self.feed(event)
+
+    def feed(self, event: Event) -> None:
+        self.fed += 1
+        kind, _, phase = event.type.rpartition(":")
+        if phase == "start":
+            self._open(kind, event)
+        elif span := self.spans.get(event.trace.span_id):
+            (self._close if phase == "end" else self._note)(span, event)
+
+    def _close(self, span: Span, event: Event) -> None:
+        span.end, span.attributes = event.timestamp, event.trace.attributes
+        span.data = span.data | event.data
+        self.streaming.pop(span.id, None)
+        if span.failed:
+            for above in span.lineage():
+                above.failures += 1
+            if span.kind == "tool:call":
+                self.failed_tools.append(span)
+
+    def _note(self, span: Span, event: Event) -> None:
+        span.events.append(event)
+        if event.type == "budget:update":
+            for above in span.lineage():
+                above.records.append(cast(UsageRecord, event.data))
+        elif event.type == "agent:reborn":
+            ended = next(child for child in reversed(span.children) if child.kind == "generation")
+            ended.data = ended.data | {"changes": event.data.get("changes", {})}
+        elif event.type == "validation:fail":
+            self._reject(span, event.data)
+
+    def _reject(self, span: Span, verdict: dict[str, Any]) -> None:
+        for turn in reversed(span.children):
+            if turn.kind == "turn" and turn.data["turn"] == verdict["turn"]:
+                turn.data = turn.data | {"issues": verdict.get("issues", [verdict["failure_type"]])}
+                return
+
+    def _open(self, kind: str, event: Event) -> None:
+        trace = event.trace
+        parent = self.spans.get(trace.parent_span_id or "")
+        span = self.spans[trace.span_id] = Span(
+            trace.span_id,
+            kind,
+            parent,
+            event.agent_id,
+            event.timestamp,
+            event.data,
+            trace.attributes,
+            self,
+            event,
+        )
+        (parent.children if parent else self.roots).append(span)
+        for above in span.lineage():
+            above.size += 1
+        if kind == "model:call":
+            self.streaming[span.id] = span

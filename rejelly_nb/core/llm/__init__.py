@@ -1,0 +1,1 @@
+"""What a model is sent and what it sends back, whoever provides it."""

@@ -1,0 +1,89 @@
+"""Calling users' functions: the one middleware chain, and sync-or-async callbacks."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from inspect import isawaitable, iscoroutine, isfunction
+from typing import Any, TypeVar
+
+from rejelly_nb.core.values.functions import name_of, signature_of
+from rejelly_nb.errors import NotAFunctionError
+
+T = TypeVar("T")
+
+Middleware = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+
+
+def chain(
+    middleware: Sequence[Callable[..., Any]], ctx: object, innermost: Callable[..., T]
+) -> Callable[..., T]:
+    """Wrap `innermost`, first outermost. Each layer gets `ctx`, the call's arguments and `next`."""
+    call = innermost
+    for layer in reversed(middleware):
+        call = partial(_enter, layer, ctx, call)
+    return call
+
+
+def _enter(layer: Callable[..., Any], ctx: object, inner: Callable[..., Any], *args: Any) -> Any:
+    return layer(ctx, *args, inner)
+
+
+def run_chain(
+    middleware: Sequence[Callable[..., Any]],
+    ctx: object,
+    innermost: Callable[..., Awaitable[T]],
+    *args: Any,
+) -> Awaitable[T]:
+    """Call `innermost` inside layers that each give one result."""
+    if not middleware:
+        return innermost(*args)
+    return chain([partial(_settled, layer) for layer in middleware], ctx, innermost)(*args)
+
+
+async def _settled(layer: Callable[..., Any], *args: Any) -> Any:
+    result = layer(*args)
+    while isawaitable(result):  # `return next()` can only have been meant with an `await`
+        result = await result
+    return result
+
+
+async def settle(result: T | Awaitable[T]) -> T:
+    """Await the result of a callback if it was async."""
+    return await result if isawaitable(result) else result
+
+
+def check_function(what: str, fn: object) -> None:
+    """Refuse the result of a call where the function itself is needed."""
+    if not callable(fn):
+        if iscoroutine(fn):
+            fn.close()
+        raise NotAFunctionError(
+            f"{what} must be a function, not {type(fn).__name__}. "
+            "Pass it without calling it, or write `lambda: ...`."
+        )
+
+
+def checked_middleware(
+    layers: Iterable[T], parameters: tuple[str, ...] = ("ctx", "next")
+) -> tuple[T, ...]:
+    """Refuse now what would fail only once a model had been paid to call it."""
+    if callable(layers):
+        raise NotAFunctionError(f"Middleware goes in a list: [{name_of(layers)}].")
+    layers = tuple(layers)
+    for layer in layers:
+        check_function("Middleware", layer)
+        if not _takes(layer, len(parameters)):
+            raise NotAFunctionError(
+                f"{name_of(layer)} is not middleware, which takes ({', '.join(parameters)}). "
+                f"If it makes middleware, call it: {name_of(layer)}(...)."
+            )
+    return layers
+
+
+def _takes(fn: Any, count: int) -> bool:
+    if isfunction(fn) and fn.__code__.co_argcount == count:
+        return True
+    try:
+        signature_of(fn).bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""The prompt loop: turns, validation and tool calls."""

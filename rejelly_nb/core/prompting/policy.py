@@ -1,0 +1,175 @@
+"""Policies: how a generation's one prompt is carried out, on a frozen draft."""
+
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from rejelly_nb.core.events.spans import OpenSpan, warn
+from rejelly_nb.core.hooks.tool import ToolTurn
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
+from rejelly_nb.core.llm.content import Content, join_content, to_content
+from rejelly_nb.core.llm.messages import History, Message, Messages, to_message
+from rejelly_nb.core.runtime.context import Context, Draft, current, in_agent
+from rejelly_nb.core.tools.definition import Tool, to_tool
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.errors import (
+    DuplicateToolNameError,
+    InvalidPromptRuntimeError,
+    PromptAgentAlreadyCalledError,
+)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(slots=True)
+class Prompt:
+    """What all forks of a runtime share."""
+
+    context: Context
+    draft: Draft
+    max_turn_steps: int
+    max_retries: int
+    traced: dict[str | bytes, str]  # digest → the turn that recorded it
+    used_turn_steps: int = 0
+    turns: int = 0  # retries too
+    tool_turns: list[ToolTurn] = field(default_factory=list)
+    validated: bool = False
+    ended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PromptRuntime:
+    """The frozen draft. To go on from it, make a new one with `extend` or `fork`."""
+
+    prompt: Prompt
+    history: History
+    tools_by_name: Mapping[str, Tool]
+    model: ModelAdapter
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """Copies: to send changed ones, pass them to `fork`."""
+        return tuple(map(to_message, self.history.messages))
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        return tuple(self.tools_by_name.values())
+
+    @property
+    def system(self) -> str:
+        return "\n\n".join(self.prompt.draft.systems)
+
+    @property
+    def instruction(self) -> Content:
+        return to_content(join_content(self.prompt.draft.instructions))
+
+    @property
+    def used_turn_steps(self) -> int:
+        return self.prompt.used_turn_steps
+
+    @property
+    def max_turn_steps(self) -> int:
+        return self.prompt.max_turn_steps
+
+    @property
+    def max_retries(self) -> int:
+        return self.prompt.max_retries
+
+    def extend(self, messages: Messages) -> "PromptRuntime":
+        """Return a fork with these messages added."""
+        history = self.history.extend(messages)
+        return PromptRuntime(self.prompt, history, self.tools_by_name, self.model)
+
+    def fork(
+        self,
+        *,
+        messages: Messages | None = None,
+        tools: Iterable[Callable[..., Any] | Tool] | None = None,
+        model: ModelLike | None = None,
+    ) -> "PromptRuntime":
+        """Return a copy with these replaced. All forks draw on one turn budget."""
+        return PromptRuntime(
+            self.prompt,
+            self.history if messages is None else History().extend(messages),
+            self.tools_by_name if tools is None else _by_name(tools),
+            self.model if model is None else self.prompt.context.run.resolve(model),
+        )
+
+    def context(self) -> Context:
+        """The caller's context, which must be inside this runtime's policy."""
+        context = current.get()
+        if self.prompt.ended or context is None or context.draft is not self.prompt.draft:
+            when = "after its policy had ended" if self.prompt.ended else "from another agent"
+            raise InvalidPromptRuntimeError(
+                f"A prompt runtime was used {when}. Use it only inside the policy's handler."
+            )
+        return context
+
+
+def _by_name(tools: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
+    definitions = [to_tool(fn) for fn in tools]
+    by_name = {definition.name: definition for definition in definitions}
+    if len(by_name) < len(definitions):
+        raise DuplicateToolNameError(f"Two tools share a name: {[d.name for d in definitions]}.")
+    return by_name
+
+
+def create_agent_policy(
+    handler: Callable[Concatenate[PromptRuntime, P], Awaitable[R]], id: str | None = None
+) -> Callable[P, Coroutine[Any, Any, R]]:
+    """Make a prompt function like `prompt_agent`. Its handler gets the runtime, then the arguments.
+
+    @create_agent_policy
+    async def one_shot(runtime):
+        return (await execute_turn(runtime, tool_choice="none")).text
+    """
+    name = id or getattr(handler, "__name__", "policy")
+
+    @functools.wraps(handler)
+    def policy(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        if (context := current.get()) and context.draft:
+            context.draft.called_policy = name
+        return carry_out(*args, **kwargs)
+
+    async def carry_out(*args: P.args, **kwargs: P.kwargs) -> R:
+        runtime = _freeze(name)
+        prompt, draft = runtime.prompt, runtime.prompt.draft
+        data: dict[str, Any] = {"policy": name}
+        if draft.loop_middleware:
+            data["loop_middleware"] = preview({m.name: m.config for m in draft.loop_middleware})
+        if prompt.context.scope:
+            data["scope"] = preview(prompt.context.scope)
+        with OpenSpan("promptAgent", data):
+            try:
+                result = await handler(runtime, *args, **kwargs)
+            finally:
+                prompt.ended = True
+            if draft.validators and not prompt.validated:
+                warn(f"The policy {name} skipped the validators. Call execute_validation in it.")
+            return result
+
+    carry_out.__name__ = carry_out.__qualname__ = name  # for "was never awaited"
+    return policy
+
+
+def _freeze(policy: str) -> PromptRuntime:
+    context, invocation = in_agent(policy)
+    draft, config = context.draft, invocation.agent.config
+    assert draft
+    if draft.prompted or context.in_tool:
+        raise PromptAgentAlreadyCalledError(
+            f"{policy}() was called {'in a tool' if context.in_tool else 'a second time'}, but a "
+            "generation prompts once. To prompt again, `return reborn()` or call a sub-agent."
+        )
+    draft.prompted = True
+    messages: list[Message] = []
+    if draft.systems:
+        messages.append({"role": "system", "content": "\n\n".join(draft.systems)})
+    if draft.instructions:
+        messages.append({"role": "user", "content": join_content(draft.instructions)})
+    traced = invocation.traced if context.run is invocation.run else {}  # each run stands alone
+    prompt = Prompt(context, draft, config.max_turn_steps, config.max_retries, traced)
+    model = context.run.resolve(context.model)
+    return PromptRuntime(prompt, History().extend(messages), draft.tools, model)

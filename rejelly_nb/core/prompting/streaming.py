@@ -1,0 +1,81 @@
+"""One turn, as `on_stream` consumers see it."""
+
+from time import monotonic
+from typing import Any
+
+from rejelly_nb.core.hooks.stream import StreamEvent, Streams
+from rejelly_nb.core.llm.adapter import Extra, ModelEvent, Reasoning, Text, ToolCallChunk, Usage
+from rejelly_nb.core.llm.answer import WRAPPER_KEY, AnswerType
+from rejelly_nb.core.llm.messages import ToolCall
+from rejelly_nb.core.llm.partial import PartialJson
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import clean_text
+
+_PARTIAL_SECONDS = 0.05
+_PARTIAL_GROWTH = 16  # or sooner, when the text has grown by one part in this many
+
+
+class TurnStream:
+    def __init__(self, streams: Streams, turn_index: int, answer: AnswerType | None) -> None:
+        self._publish, self._index, self._answer = streams.publish, turn_index, answer
+
+    def start(self) -> None:
+        """Begin an attempt. After a broken one, this tells consumers to start over."""
+        self._parser = PartialJson()
+        self._unparsed: list[str] = []
+        self._chars = self._parsed_chars = 0
+        self._parsed_at = monotonic()
+        self._publish(StreamEvent("turn_start", self._index))
+
+    def add(self, event: ModelEvent) -> None:
+        match event:
+            case Text(delta):
+                self._publish(StreamEvent("text", self._index, clean_text(delta)))
+                if self._answer:
+                    self._add_json(delta)
+            case Reasoning(delta):
+                self._publish(StreamEvent("reasoning", self._index, clean_text(delta)))
+            case ToolCallChunk():
+                self._publish(StreamEvent("tool_call_stream", self._index, chunk=event))
+            case Usage():
+                self._publish(StreamEvent("usage", self._index, usage=event))
+            case Extra(data):
+                self._publish(StreamEvent("extra", self._index, extra=data))
+
+    def _add_json(self, delta: str) -> None:
+        self._unparsed.append(delta)
+        self._chars += len(delta)
+        grown = (self._chars - self._parsed_chars) * _PARTIAL_GROWTH >= self._chars
+        due = grown or monotonic() - self._parsed_at >= _PARTIAL_SECONDS
+        if due and (data := self._partial()) is not None:
+            self._structured(data, "partial")
+
+    def _partial(self) -> Any:
+        self._parser.feed("".join(self._unparsed))
+        self._unparsed.clear()
+        self._parsed_chars, self._parsed_at = self._chars, monotonic()
+        data = self._parser.value()
+        if self._answer and self._answer.wrapped and isinstance(data, dict):
+            return data.get(WRAPPER_KEY, data or None)
+        return data
+
+    def _structured(self, data: Any, status: Any) -> None:
+        valid = status == "complete"
+        event = StreamEvent(
+            "structured_data", self._index, data=data, status=status, is_valid=valid
+        )
+        self._publish(event)
+
+    def fail(self, error: BaseException) -> None:
+        self._publish(StreamEvent("error", self._index, error=error))
+
+    def finish(self, text: str, calls: tuple[ToolCall, ...], reason: str) -> None:
+        if self._answer and (text or not calls):
+            verdict = self._answer.read(text)
+            if verdict.success:
+                self._structured(to_plain(verdict.data), "complete")
+            elif not calls:
+                self._structured(self._partial(), "error")
+        for call in calls:
+            self._publish(StreamEvent("tool_call", self._index, tool_call=call))
+        self._publish(StreamEvent("turn_done", self._index, finish_reason=reason))

@@ -1,0 +1,183 @@
+"""Running one tool: validation, middleware, the handler, and what the model is told."""
+
+import asyncio
+import contextvars
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from rejelly_nb.core.events.spans import OpenSpan, describe_error
+from rejelly_nb.core.fatal import is_fatal
+from rejelly_nb.core.llm.answer import describe_faults
+from rejelly_nb.core.llm.content import Content, result_content
+from rejelly_nb.core.llm.messages import ToolCall
+from rejelly_nb.core.middleware import run_chain
+from rejelly_nb.core.runtime.context import Context, current
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.tools.definition import Tool, to_tool
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.errors import ToolArgumentsError, ToolThreadError
+
+MAX_THREADS = 1024
+_threads = ThreadPoolExecutor(MAX_THREADS, "rejelly-tool")  # each is started only when needed
+_WRONG_THREAD = re.compile(
+    "in that same thread|only works in main thread|main thread is not in main loop"
+    "|switch to a different thread|no (running|current) event loop"
+)
+
+
+@dataclass(slots=True)
+class ToolContext:
+    """What tool middleware sees. Changes to `input` reach the handler."""
+
+    tool_name: str
+    input: dict[str, Any]
+    definition: Tool
+
+
+async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
+    """Run a tool yourself, with its validation and middleware. Returns its value, or raises.
+
+    order = await call_tool(find_order, order_id="A-17")
+    """
+    definition = to_tool(fn)
+    if (outer := current.get()) is None:
+        return await _run(definition, _validated(definition, arguments))
+    outer.check_alive()
+    shown = preview(arguments)
+    context = _tool_context(outer, outer.address_of(dumps([definition.name, shown])))
+    with OpenSpan("tool:call", {"name": definition.name, "arguments": shown}) as span:
+        current.set(context)
+        try:
+            value = await _run(definition, _validated(definition, arguments))
+        finally:
+            current.set(outer)
+            outer.used_hooks |= context.used_hooks
+        span.result["value"] = preview(value)
+        return value
+
+
+async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall) -> Content:
+    """Run a call that the model made, or serve its recorded result. Failures become content."""
+    definition = tools.get(call.name)
+    try:
+        arguments = from_json(call.arguments, allow_inf_nan=False)
+    except ValueError:
+        arguments = call.arguments
+    version = definition.version if definition else ""
+    address = outer.address_of(dumps([call.name, version, call.arguments]))
+    data = {"name": call.name, "call_id": call.id, "arguments": preview(arguments)}
+    with OpenSpan("tool:call", data) as span:
+        try:
+            if definition is None:
+                known = ", ".join(tools) or "none"
+                raise ToolArgumentsError(f"There is no tool {call.name!r}. The tools: {known}.")
+            await _recorded_or_run(outer, address, definition, call, span.result)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and host.session:
+                raise asyncio.CancelledError from error  # leaving a task, it would kill the kernel
+            if is_fatal(error):
+                raise
+            span.fail(error)
+            described = describe_error(error)
+            kind = "" if isinstance(error, ToolArgumentsError) else f"{described['type']}: "
+            report = {"error": True, "message": kind + described["message"]}
+            span.result["content"] = dumps(report).decode()
+        content: Content = span.result["content"]
+        return content
+
+
+async def _recorded_or_run(
+    outer: Context, key: str, definition: Tool, call: ToolCall, result: dict[str, Any]
+) -> None:
+    """Fill `result` with the content, and with its `key` if it may be served again."""
+    replay, reuse = outer.run.replay, definition.reuse
+    may_serve = replay and (replay.source.serves_tools if reuse is None else reuse)
+    if replay and may_serve and (entry := replay.get(key)):
+        result.update(entry, key=key, reused=True)
+        return
+    context = _tool_context(outer, key)
+    current.set(context)
+    try:
+        value = await _run(definition, _validated(definition, call.arguments))
+    finally:
+        current.set(outer)
+    result["content"], cut = result_content(value)
+    if cut:
+        result["cut_chars"] = cut
+    if reuse or (reuse is None and not context.used_hooks):
+        if replay:
+            replay.put(key, {**result, "reuse": True} if reuse else dict(result))
+        result["key"] = key
+
+
+def _tool_context(outer: Context, address: str) -> Context:
+    context = outer.inside(address)
+    context.in_tool = True
+    return context
+
+
+def _validated(definition: Tool, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    adapter = definition.interface.parameters.adapter
+    try:
+        validate = adapter.validate_json if isinstance(arguments, str) else adapter.validate_python
+        valid = validate(arguments)  # type: ignore[arg-type]
+    except ValidationError as error:
+        faults = "; ".join(describe_faults(error))
+        raise ToolArgumentsError(f"Invalid arguments for {definition.name}: {faults}") from None
+    return valid if type(valid) is dict else dict(iter(valid))
+
+
+def _run(definition: Tool, arguments: dict[str, Any]) -> Awaitable[Any]:
+    ctx = ToolContext(definition.name, arguments, definition)
+    return run_chain(definition.middleware, ctx, partial(_handle, definition, ctx))
+
+
+async def _handle(definition: Tool, ctx: ToolContext) -> Any:
+    interface, kwargs = definition.interface, dict(ctx.input)
+    positional = interface.parameters.positional
+    args = [kwargs.pop(name) for name in positional if name in kwargs] if positional else []
+    if interface.is_async or not definition.thread:
+        value = definition.handler(*args, **kwargs)
+    else:
+        value = await _in_thread(definition, args, kwargs)
+    while hasattr(value, "__await__"):  # again for a `return child(x)` that lacks its `await`
+        value = await value
+    return value
+
+
+async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    outer = current.get()
+    # A context of its own, to be abandoned on a timeout while a retry carries on.
+    context = outer and outer.inside(outer.address)
+    if outer and context:
+        context.occurrences = outer.occurrences
+
+    def work() -> Any:
+        current.set(context)
+        try:
+            return definition.handler(*args, **kwargs)
+        except StopIteration as error:  # a future can't carry it
+            raise RuntimeError("the tool raised StopIteration") from error
+
+    try:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(_threads, contextvars.copy_context().run, work)
+    except Exception as error:
+        if not _WRONG_THREAD.search(str(error)):
+            raise
+        raise ToolThreadError(
+            f"The tool {definition.name} runs in a thread, and that broke it: {error}\n"
+            f"Keep it on the main thread: equip_tool(tool({definition.name}, thread=False))."
+        ) from error
+    finally:
+        if outer and context:
+            context.abandoned = True
+            outer.used_hooks |= context.used_hooks

@@ -1,0 +1,86 @@
+"""One round of tool calls, inside the loop middleware."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rejelly_nb.core.events.spans import OpenSpan, warn
+from rejelly_nb.core.hooks.tool import LoopContext, ToolTurn
+from rejelly_nb.core.llm.content import Content, ToolContent, result_content
+from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
+from rejelly_nb.core.middleware import run_chain
+from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.tool_call import answer_call
+from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.tasks import gather_or_cancel
+from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.errors import LoopMissingToolOutputError
+
+
+async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> list[Message]:
+    """Run the calls concurrently, and return their `tool` messages in call order.
+
+    runtime = runtime.extend([turn.message, *await execute_tools(runtime, turn.tool_calls)])
+    """
+    context, prompt = runtime.context(), runtime.prompt
+    calls, step = tuple(calls), len(prompt.tool_turns) + 1
+    context.check_alive()
+    with OpenSpan("tools:execute", {"step": step}):
+        if prompt.draft.loop_middleware:
+            outputs = await _through_middleware(runtime, calls, step)
+        else:
+            outputs = await _run_calls(context, runtime.tools_by_name, calls)
+    prompt.tool_turns.append(ToolTurn(calls, tuple(outputs)))
+    return [
+        {"role": "tool", "content": output.content, "tool_call_id": output.call_id}
+        for output in outputs
+    ]
+
+
+async def _run_calls(
+    context: Context, tools: Mapping[str, Tool], calls: Sequence[ToolCall]
+) -> list[ToolOutput]:
+    """Even a lone call gets a task: a fresh stack, and no way to swallow the run's cancellation."""
+    contents = await gather_or_cancel([answer_call(context, tools, call) for call in calls])
+    return [
+        ToolOutput(call.id, content if isinstance(content, str) else ToolContent(content))
+        for call, content in zip(calls, contents, strict=True)
+    ]
+
+
+async def _through_middleware(
+    runtime: PromptRuntime, calls: tuple[ToolCall, ...], step: int
+) -> list[ToolOutput]:
+    prompt = runtime.prompt
+    ctx = LoopContext(step, calls, tuple(prompt.tool_turns), runtime.system, runtime.instruction)
+    real: dict[int, ToolOutput] = {}  # converted, and cut, already
+
+    async def run_calls(calls: Sequence[ToolCall]) -> list[ToolOutput]:
+        outputs = await _run_calls(runtime.context(), runtime.tools_by_name, list(calls))
+        real.update({id(output): output for output in outputs})
+        return outputs
+
+    outputs = await run_chain(prompt.draft.loop_middleware, ctx, run_calls, calls)
+    return [
+        output if id(output) in real else replace(output, content=_converted(output.content))
+        for output in _in_call_order(calls, outputs)
+    ]
+
+
+def _converted(made_up: Any) -> Content:
+    content, cut = result_content(made_up)
+    if cut:
+        warn(f"An output of loop middleware was cut by {cut:,} characters.")
+    return content
+
+
+def _in_call_order(calls: Sequence[ToolCall], outputs: object) -> list[ToolOutput]:
+    given = outputs if isinstance(outputs, Iterable) else ()
+    by_id = {output.call_id: output for output in given if isinstance(output, ToolOutput)}
+    if missing := [f"{call.name} ({call.id})" for call in calls if call.id not in by_id]:
+        raise LoopMissingToolOutputError(
+            f"Loop middleware gave no output for {', '.join(missing)}. "
+            "Return a list: what `await next(calls)` gives, and a ToolOutput(call.id, content) "
+            "for each call that it holds back."
+        )
+    return [by_id[call.id] for call in calls]

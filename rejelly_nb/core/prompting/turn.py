@@ -1,0 +1,197 @@
+"""One turn: a request, and its reply from the model or from the record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rejelly_nb.core.agents.missing_await import check_messages
+from rejelly_nb.core.budget.usage import nano_usd
+from rejelly_nb.core.events.spans import OpenSpan
+from rejelly_nb.core.llm.adapter import Reasoning, StreamOptions, Text, ToolCallChunk, Usage
+from rejelly_nb.core.llm.answer import AnswerType, answer_type
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
+from rejelly_nb.core.llm.metering import fill_record
+from rejelly_nb.core.prompting.model_call import ModelCall
+from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.streaming import TurnStream
+from rejelly_nb.core.runtime.booking import book, new_record, notify
+from rejelly_nb.core.runtime.replay import Entry
+from rejelly_nb.core.values.convert import preview, to_plain
+from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.errors import TurnBudgetExceededError
+
+_TOKEN_FIELDS = (
+    "prompt_tokens",
+    "completion_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+)
+
+
+@dataclass(slots=True)
+class Turn:
+    """A reply. `key` is what it is recorded under."""
+
+    message: Message
+    text: str
+    tool_calls: tuple[ToolCall, ...]
+    finish_reason: str
+    key: str
+
+
+async def execute_turn(
+    runtime: PromptRuntime,
+    *,
+    tool_choice: str | None = None,
+    additional_options: Mapping[str, Any] | None = None,
+    schema: Any = None,
+) -> Turn:
+    """Send the runtime's messages, using one step. No tool runs, and nothing is validated.
+
+    `tool_choice` is "auto", "none", "required" or the name of a tool.
+
+        turn = await execute_turn(runtime, tool_choice="search")
+    """
+    answer = to_answer_type(schema)
+    options = make_options(runtime, answer, tool_choice, additional_options)
+    use_step(runtime)
+    return await take_turn(runtime, options, answer)
+
+
+def to_answer_type(schema: Any) -> AnswerType | None:
+    return None if schema is None or schema is str else answer_type(schema)
+
+
+def make_options(
+    runtime: PromptRuntime,
+    answer: AnswerType | None,
+    tool_choice: str | None,
+    additional_options: Mapping[str, Any] | None,
+) -> StreamOptions:
+    tools = runtime.tools_by_name
+    if tool_choice is not None:
+        choices = ["auto", "none", *(["required"] if tools else []), *tools]
+        if tool_choice not in choices:
+            raise ValueError(f"tool_choice must be one of {choices}, not {tool_choice!r}.")
+    specs = [definition.interface.spec for definition in tools.values()]
+    return StreamOptions(
+        answer.schema if answer else None, specs, tool_choice, additional_options or {}
+    )
+
+
+def use_step(runtime: PromptRuntime) -> None:
+    check_messages(runtime.context(), runtime.history.messages)
+    runtime.history.check_sendable()
+    prompt = runtime.prompt
+    if prompt.used_turn_steps >= prompt.max_turn_steps:
+        raise TurnBudgetExceededError(
+            f"The policy has used all {prompt.max_turn_steps} of its turns. Raise max_turn_steps."
+        )
+    prompt.used_turn_steps += 1
+
+
+async def take_turn(
+    runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None
+) -> Turn:
+    context, prompt, model = runtime.context(), runtime.prompt, runtime.model
+    number = prompt.turns = prompt.turns + 1
+    setup = _setup_of(runtime, options, answer)
+    key = context.address_of(runtime.history.digests[-1].encode() + setup)
+    stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
+    call = ModelCall(context, model, runtime.history.messages, options, number, stream)
+    span = OpenSpan("turn", {"turn": number, "provider": model.provider, "model": model.id})
+    _describe_request(span, runtime, options, setup)
+    with span:
+        replay = context.run.replay
+        if entry := replay and replay.get(key):
+            entry = copy_json(entry)
+            _serve(call, entry)
+            span.result["reused"] = True
+        else:
+            entry = await _ask(call)
+            if replay:
+                replay.put(key, entry)
+        span.result.update(entry, key=key)
+        assert call.record
+        notify(context, call.record)
+    message = to_message(entry["message"])  # a copy: the trace has the first
+    turn = Turn(
+        message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key
+    )
+    if stream:
+        stream.finish(turn.text, turn.tool_calls, turn.finish_reason)
+    return turn
+
+
+def _setup_of(runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None) -> bytes:
+    """All that shapes a reply besides the messages."""
+    model, extra = runtime.model, options.additional_options
+    return dumps(
+        [
+            model.provider,
+            model.id,
+            getattr(model, "settings", None),
+            [definition.interface.spec_digest for definition in runtime.tools_by_name.values()],
+            answer and answer.digest,
+            options.tool_choice,
+            sorted(to_plain(extra).items()) if extra else None,
+        ]
+    )
+
+
+def _describe_request(
+    span: OpenSpan, runtime: PromptRuntime, options: StreamOptions, setup: bytes
+) -> None:
+    """Record only what no earlier turn has, so that a trace grows linearly with its turns."""
+    data, traced, digests = span.data, runtime.prompt.traced, runtime.history.digests
+    kept = len(digests)
+    while kept and digests[kept - 1] not in traced:
+        kept -= 1
+    data["messages"] = list(runtime.history.messages[kept:])
+    if kept:
+        data["continues"] = traced[digests[kept - 1]]
+    traced.setdefault(digests[-1], span.trace.span_id)
+    same_setup = traced.setdefault(setup, span.trace.span_id)
+    if same_setup != span.trace.span_id:
+        data["setup_as"] = same_setup
+        return
+    settings = {**(getattr(runtime.model, "settings", None) or {}), **options.additional_options}
+    data["setup"] = {
+        "tools": options.tools,
+        "schema": options.schema,
+        "tool_choice": options.tool_choice,
+        "settings": preview(settings) if settings else {},
+    }
+
+
+async def _ask(call: ModelCall) -> Entry:
+    reply = await call.send()
+    record: Any = call.record
+    reason = reply.finish.reason if reply.finish else "stop"
+    return {
+        "message": reply.message(),
+        "finish_reason": "tool_calls" if reply.calls else reason,
+        "usage": {field: record[field] for field in _TOKEN_FIELDS},
+        "nano_usd": None if record["costs"] is None else nano_usd(record["costs"]),
+    }
+
+
+def _serve(call: ModelCall, entry: Entry) -> None:
+    """Book a recorded reply at no cost, and play it to the stream's consumers."""
+    context = call.context
+    usage, message = Usage(**entry["usage"]), entry["message"]
+    record = call.record = new_record(context, "model")
+    fill_record(record, call.model, usage, call.turn)
+    record["reused"], record["saved_nano_usd"] = True, entry["nano_usd"]
+    book(context, record)
+    if stream := call.stream:
+        stream.start()
+        if reasoning := message.get("reasoning"):
+            stream.add(Reasoning(reasoning))
+        if text := text_of(message["content"]):
+            stream.add(Text(text))
+        for index, made in enumerate(calls_of(message)):
+            stream.add(ToolCallChunk(index, made.id, made.name, made.arguments))
+        stream.add(usage)

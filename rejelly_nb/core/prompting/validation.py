@@ -1,0 +1,99 @@
+"""Judging an answer, and asking again when it fails."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rejelly_nb.core.events.spans import current_span
+from rejelly_nb.core.llm.answer import Validation
+from rejelly_nb.core.llm.messages import Message, ToolCall
+from rejelly_nb.core.middleware import settle
+from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.turn import make_options, take_turn, to_answer_type, use_step
+from rejelly_nb.core.values.json import clean_text, is_numpy_scalar
+from rejelly_nb.errors import AttemptsExhaustedError, HookError
+
+CORRECTION = "That answer was rejected:"
+
+
+async def execute_validation(
+    runtime: PromptRuntime, text: str, *, schema: Any = None
+) -> Validation:
+    """Read a reply as the schema, then run every validator on it.
+
+    verdict = await execute_validation(runtime, turn.text, schema=Plan)
+    """
+    context, prompt = runtime.context(), runtime.prompt
+    prompt.validated = True
+    answer = to_answer_type(schema)
+    verdict = answer.read(text) if answer else Validation(text)
+    if verdict.success and prompt.draft.validators:
+        results = [await settle(check(verdict.data)) for check in prompt.draft.validators]
+        if issues := tuple(filter(None, map(_issue_of, results))):
+            verdict = Validation(verdict.data, issues, "validator")
+    span = current_span.get() or context.run.span
+    if verdict.success:
+        span.emit("validation:success", {"turn": prompt.turns})
+    else:
+        faults = {"failure_type": verdict.failure_type, "issues": list(verdict.issues)}
+        span.emit("validation:fail", {"turn": prompt.turns, **faults})
+    return verdict
+
+
+def _issue_of(result: Any) -> str | None:
+    verdict = result.item() if is_numpy_scalar(result) else result
+    if verdict is True or verdict is None:
+        return None
+    if verdict is False or isinstance(verdict, str):
+        return clean_text(verdict or "The answer was rejected.")
+    raise HookError(  # a list of faults is truthy, and must not pass for that
+        f"A validator returned {result!r:.60}. Return True or None to accept the answer, and a "
+        "string or False to reject it."
+    )
+
+
+@dataclass(slots=True)
+class ValidatedTurn:
+    """Either `tool_calls` or the validated `data`. `delta` has the rejected attempts too."""
+
+    delta: list[Message]
+    tool_calls: tuple[ToolCall, ...] = ()
+    data: Any = None
+
+
+async def execute_validated_turn(
+    runtime: PromptRuntime,
+    *,
+    tool_choice: str | None = None,
+    additional_options: Mapping[str, Any] | None = None,
+    schema: Any = None,
+) -> ValidatedTurn:
+    """Ask until the model calls tools or gives a valid answer. The retries use no extra step.
+
+    result = await execute_validated_turn(runtime, schema=Plan)
+    """
+    answer = to_answer_type(schema)
+    options = make_options(runtime, answer, tool_choice, additional_options)
+    use_step(runtime)
+    delta: list[Message] = []
+    keys = []
+    while True:
+        turn = await take_turn(runtime, options, answer)
+        delta.append(turn.message)
+        if turn.tool_calls:
+            return ValidatedTurn(delta, turn.tool_calls)
+        verdict = await execute_validation(runtime, turn.text, schema=schema)
+        if verdict.failure_type is None:
+            return ValidatedTurn(delta, data=verdict.data)
+        keys.append(turn.key)
+        if len(keys) > runtime.max_retries:
+            if replay := runtime.context().run.replay:
+                replay.discard(keys)
+            raise AttemptsExhaustedError(
+                len(keys), verdict.issues, verdict.failure_type, verdict.data, turn.text
+            )
+        faults = "".join(f"\n- {issue}" for issue in verdict.issues)
+        ask = "Reply again with corrected JSON only." if answer else "Reply again, corrected."
+        delta.append({"role": "user", "content": f"{CORRECTION}{faults}\n{ask}"})
+        runtime = runtime.extend(delta[-2:])
+        options = replace(options, answer_now=verdict.failure_type != "validator")

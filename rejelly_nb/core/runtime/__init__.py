@@ -1,0 +1,1 @@
+"""Runs, and the state that the code inside them shares."""

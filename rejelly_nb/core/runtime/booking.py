@@ -1,0 +1,62 @@
+"""Booking usage: on the accounts, in the trace, and then with whoever listens."""
+
+from time import time
+from typing import Literal
+
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.spans import current_span
+from rejelly_nb.core.fatal import mark_fatal
+from rejelly_nb.core.runtime.context import Context
+
+
+def new_record(context: Context, type: Literal["model", "tool"]) -> UsageRecord:
+    """A record of nothing used, that says where it stands."""
+    run, invocation = context.run, context.invocation
+    return {
+        "time": time(),
+        "run_id": run.run.id,
+        "root_id": run.root.run.id,
+        "cell": run.cell,
+        "agent": invocation.agent.id if invocation else None,
+        "path": invocation.path if invocation else "",
+        "generation": context.draft.generation if context.draft else None,
+        "turn": None,
+        "type": type,
+        "provider": None,
+        "model": None,
+        "tool": None,
+        "prompt_tokens": 0,
+        "completion_tokens": 0,
+        "cache_read_tokens": 0,
+        "cache_write_tokens": 0,
+        "reasoning_tokens": 0,
+        "quantity": None,
+        "unit": None,
+        "details": None,
+        "costs": {},
+        "saved_nano_usd": 0,
+        "estimated": False,
+        "reused": False,
+        "status": "ok",
+        "duration_s": None,
+        "ttft_s": None,
+        "attributes": context.attributes(),
+    }
+
+
+def book(context: Context, record: UsageRecord) -> None:
+    context.account.book(record, (context.invocation or context.run).own)
+    (current_span.get() or context.run.span).send("budget:update", record)  # type: ignore[arg-type]
+
+
+def notify(context: Context, record: UsageRecord) -> None:
+    """Call every `on_update`, from the spender up. The first to raise then ends the run."""
+    failure = None
+    for account in context.account.chain:
+        for listener in account.listeners:
+            try:
+                listener(record)
+            except Exception as error:
+                failure = failure or error
+    if failure:
+        raise mark_fatal(failure)

@@ -1,0 +1,192 @@
+"""Where the running code stands: in which run, agent, generation and tool call."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from threading import RLock
+from typing import TYPE_CHECKING, Any
+
+from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.tasks import Children
+from rejelly_nb.core.values.json import digest
+from rejelly_nb.errors import AfterPromptAgentError, OutsideAgentError, RunEndedError
+
+if TYPE_CHECKING:
+    from rejelly_nb.core.agents.agent import Agent
+    from rejelly_nb.core.budget.account import Account
+    from rejelly_nb.core.hooks.resource import Resources
+    from rejelly_nb.core.hooks.stream import Streams
+    from rejelly_nb.core.hooks.tool import LoopMiddleware
+    from rejelly_nb.core.llm.adapter import ModelLike
+    from rejelly_nb.core.llm.content import Content
+    from rejelly_nb.core.runtime.run_with import OpenRun
+    from rejelly_nb.core.tools.definition import Tool
+
+
+@dataclass(slots=True)
+class Invocation:
+    """One call of an agent: all that lasts across reborn."""
+
+    agent: "Agent[..., Any]"
+    parent: "Invocation | None"
+    run: "OpenRun"
+    account: "Account"
+    path: str
+    depth: int
+    arguments: dict[str, Any]
+    own: UsageStats = field(default_factory=UsageStats)
+    memory: dict[str, Any] = field(default_factory=dict)
+    memory_before: dict[str, Any] = field(default_factory=dict)  # of keys this generation changed
+    memos: dict[str, Any] = field(default_factory=dict)
+    traced: dict[str | bytes, str] = field(
+        default_factory=dict
+    )  # digest → the turn that recorded it
+    resources: "Resources | None" = None
+    lock: RLock = field(default_factory=RLock)
+
+
+@dataclass(slots=True)
+class Draft:
+    """What one generation has equipped. Reborn starts a new one."""
+
+    generation: int
+    systems: list[str] = field(default_factory=list)
+    instructions: list["Content"] = field(default_factory=list)
+    tools: dict[str, "Tool"] = field(default_factory=dict)
+    loop_middleware: list["LoopMiddleware"] = field(default_factory=list)
+    validators: list[Callable[[Any], Any]] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    streams: "Streams | None" = None
+    prompted: bool = False
+    called_policy: str | None = None  # set even if the call is never awaited
+    called_reborn: bool = False
+
+
+@dataclass(slots=True)
+class Context:
+    """There is one per run, generation and tool call.
+
+    `scope` is replaced, never changed, so children can share it. `address` names this place in a
+    way that is the same every time the program runs, whatever order its calls finish in. It has
+    one segment for each enclosing run, and the last doesn't depend on the others. So a run can be
+    replayed alone, or as a part of those around it.
+    """
+
+    parent: "Context | None"
+    run: "OpenRun"
+    account: "Account"
+    children: Children
+    task: "asyncio.Task[Any] | None"
+    model: "ModelLike | None"
+    scope: Mapping[str, Any]
+    address: str
+    invocation: Invocation | None = None
+    draft: Draft | None = None
+    in_tool: bool = False
+    opens_run: bool = False
+    used_hooks: bool = False
+    abandoned: bool = False
+    occurrences: dict[str, int] = field(default_factory=dict)
+
+    def inside(self, address: str) -> "Context":
+        """A context below this one, the same in all else."""
+        return Context(
+            self,
+            self.run,
+            self.account,
+            self.children,
+            self.task,
+            self.model,
+            self.scope,
+            address,
+            self.invocation,
+            self.draft,
+            self.in_tool,
+        )
+
+    def address_of(self, call: bytes) -> str:
+        """Name a call made from here by what it is, and by how many like it came before."""
+        outer, slash, own = self.address.rpartition("/")
+        name = digest(own.encode() + call)
+        count = self.occurrences[name] = self.occurrences.get(name, 0) + 1
+        if self.opens_run and self.parent:
+            outer, slash = self.parent.address_of(name.encode()), "/"
+        return f"{outer}{slash}{name}.{count}"
+
+    def adopt(self, task: "asyncio.Task[Any]") -> bool:
+        """Take on a task that must not outlive this place. The caller discards it when done."""
+        owner, tasks = self.task, self.children.tasks
+        if owner is None or task is owner or task in tasks:
+            return False
+        if task.get_loop() is not owner.get_loop():  # in another thread, it can't be awaited
+            return False
+        tasks.add(task)
+        return True
+
+    def has_ended(self) -> bool:
+        context: Context | None = self
+        while context:
+            if context.abandoned or context.children.closing:
+                return True
+            context = context.parent
+        return False
+
+    def check_alive(self) -> None:
+        """Stop a thread or task that outlived its owner from starting anything new."""
+        if self.has_ended():
+            raise RunEndedError(
+                "The run, agent or tool call that started this code has ended, so it can't use "
+                "agents, models or new resources. Await the work before its owner returns."
+            )
+
+    def attributes(self) -> dict[str, Any]:
+        """The trace attributes of every enclosing run and agent; inner ones win."""
+        merged: dict[str, Any] = {}
+        context: Context | None = self
+        while context:
+            if context.draft and context.draft.attributes:
+                merged = context.draft.attributes | merged
+            if context.opens_run:
+                merged = context.run.span.trace.attributes | merged
+            context = context.parent
+        return merged
+
+
+current: ContextVar[Context | None] = ContextVar("rejelly_context", default=None)
+
+
+def in_run(hook: str) -> Context:
+    """The context for a hook that works in an agent, and directly under `run_with` too."""
+    if (context := current.get()) is None:
+        raise _outside(hook)
+    context.used_hooks = True
+    return context
+
+
+def in_agent(hook: str) -> tuple[Context, Invocation]:
+    context = in_run(hook)
+    if context.invocation is None:
+        raise _outside(hook)
+    return context, context.invocation
+
+
+def open_draft(hook: str) -> Draft:
+    """The draft, for a hook that shapes the prompt and so must come before it."""
+    context = in_run(hook)
+    if (draft := context.draft) is None:
+        raise _outside(hook)
+    if context.in_tool or draft.prompted:
+        where = "inside a tool" if context.in_tool else "after the prompt"
+        raise AfterPromptAgentError(
+            f"{hook}() was called {where}, where it can have no effect. Call it before "
+            "prompt_agent(), or `return reborn()` to start a new generation."
+        )
+    return draft
+
+
+def _outside(hook: str) -> OutsideAgentError:
+    return OutsideAgentError(
+        f"{hook}() was called outside an agent. Use it in an %%agent cell, in a function under "
+        "@create_agent, or in code that one of them calls."
+    )

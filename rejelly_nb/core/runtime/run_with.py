@@ -1,0 +1,264 @@
+"""Opening and closing runs."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import Any, TypedDict
+
+from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
+from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.events.bus import EventBus, Subscriber
+from rejelly_nb.core.events.spans import OpenSpan, status_of
+from rejelly_nb.core.hooks.scope import with_layer
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, to_adapter
+from rejelly_nb.core.runtime.context import Context, current
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.replay import Replay, ReplaySource, SnapshotSource
+from rejelly_nb.core.runtime.run import AgentCall, Run
+from rejelly_nb.core.tasks import Children
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.functions import check_options
+from rejelly_nb.errors import RunNotFoundError
+
+_last_run: Run | None = None
+
+
+class TraceOptions(TypedDict, total=False):
+    trace_id: str
+    parent_span_id: str
+    name: str
+    attributes: Mapping[str, Any]
+
+
+@dataclass(slots=True)
+class RunOptions:
+    """The arguments of `run_with`, and what jobs need besides.
+
+    `account` replaces the run's own, and must have the enclosing account as its parent. With
+    `keep_inner` off, the events of inner runs stay out of this run's.
+    """
+
+    model: ModelLike | None = None
+    model_registry: Mapping[str, ModelLike] | None = None
+    providers: Mapping[str, Any] | None = None
+    scope: Mapping[str, Any] | None = None
+    cap: Cap = NO_CAP
+    event_bus: EventBus | None = None
+    trace: TraceOptions | None = None
+    source: ReplaySource | None = None
+    account: Account | None = None
+    keep_inner: bool = True
+
+
+def enclosing_account() -> Account | None:
+    """The account that a run opened here would book on."""
+    if outer := current.get():
+        return outer.account
+    return host.session.account if host.session else None
+
+
+class OpenRun:
+    """A run for as long as it lasts: a context manager, async or not."""
+
+    context: Context  # only while the run is open
+    span: OpenSpan
+    depth: int  # how many runs enclose it
+    replay: Replay | None
+    providers: Mapping[str, Any]
+    registry: Mapping[str, ModelLike]
+    cell: int | None
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.own = UsageStats()  # booked under the run itself, outside any agent
+        self.adopted: asyncio.Task[Any] | None = None  # its task, if the caller has another
+        self._calls = 0
+        self._root: OpenRun | None = None
+        self._watch: AbstractContextManager[object] | None = None
+
+    @property
+    def root(self) -> "OpenRun":
+        """The outermost run."""
+        return self._root or self
+
+    def __enter__(self) -> Run:
+        return self._open(None)
+
+    async def __aenter__(self) -> Run:
+        return self._open(asyncio.current_task())
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            await self.context.children.close()
+        except asyncio.CancelledError as cancelled:
+            error = cancelled
+            raise
+        finally:
+            self.__exit__(kind, error, traceback)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        run = self.run
+        # A job that stops early still returns its rows, and marks its span as failed itself.
+        run.status = status_of(error) if error else self.span.result.get("status", "ok")
+        run.error, run.on_cancel = error, None
+        self.context.abandoned = True
+        if self.adopted and (outer := self.context.parent):
+            outer.children.tasks.discard(self.adopted)
+        # Break the cycles, so that a run's events are freed with the last reference to it.
+        run.account.listeners = []
+        del self.context
+        self.span.result["value"] = preview(run.value)
+        self.span.__exit__(kind, error, traceback)
+        if kind is not GeneratorExit:
+            current.reset(self._token)
+        self.adopted = None
+        del self._token
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.__exit__(type(error) if error else None, error, traceback)
+
+    def _open(self, task: "asyncio.Task[Any] | None") -> Run:
+        global _last_run
+        options, outer = self.options, current.get()
+        account = options.account or Account("this run", enclosing_account(), options.cap)
+        self.run = run = Run(os.urandom(8).hex(), account)
+        run.options = options
+        self.context = self._inherit(outer, task) if outer else self._begin(task)
+        self.context.opens_run = True
+        self._apply_options()
+        self.span = self._make_span(outer)
+        if task:
+            self.attach(task)
+            self.adopted = task if outer and outer.adopt(task) else None
+        if not outer:
+            if host.session:
+                self._watch = host.session.watch(run)
+                self._watch.__enter__()
+            _last_run = run
+        self.span.__enter__()
+        self._token = current.set(self.context)
+        return run
+
+    def note_call(self, call: AgentCall, task: "asyncio.Task[Any]") -> None:
+        """Record that an agent is called directly under this run."""
+        self._calls += 1
+        self.run.call = call if self._calls == 1 else None
+        if self.context.task is None or self.context.task.done():  # a plain `with run_with()`
+            self.attach(task)
+
+    def attach(self, task: "asyncio.Task[Any]") -> None:
+        """Make this the task that `Run.cancel` stops."""
+        self.context.task = task
+        self.run.on_cancel = partial(task.get_loop().call_soon_threadsafe, self._cancel, task)
+
+    def _cancel(self, task: "asyncio.Task[Any]") -> None:
+        if self.run.status == "running":
+            task.cancel()
+
+    def _begin(self, task: "asyncio.Task[Any] | None") -> Context:
+        self.depth, self.registry = 0, {}
+        self.providers, self.cell, self.replay = {}, None, None
+        context = Context(None, self, self.run.account, Children(), task, None, {}, "")
+        if session := host.session:
+            context.model, context.scope = session.model, session.scope
+            self.providers, self.cell = session.providers, session.cell
+            if source := session.replay_source():
+                self.replay = Replay(source, 0)
+        return context
+
+    def _inherit(self, outer: Context, task: "asyncio.Task[Any] | None") -> Context:
+        outer.check_alive()
+        outer.used_hooks = True
+        above = outer.run
+        self._root, self.registry, self.providers = above.root, above.registry, above.providers
+        self.cell, self.replay, self.depth = above.cell, above.replay, above.depth + 1
+        context = outer.inside("")
+        context.run, context.account = self, self.run.account
+        context.children, context.task = Children(), task
+        return context
+
+    def _apply_options(self) -> None:
+        options, context = self.options, self.context
+        if options.model is not None:
+            context.model = options.model
+        if options.scope is not None:
+            context.scope = with_layer(context.scope, options.scope)
+        if options.providers:
+            self.providers = {**self.providers, **options.providers}
+        if options.model_registry:
+            self.registry = {**self.registry, **options.model_registry}
+        if options.source is not None:
+            self.replay = Replay(options.source, self.depth)
+
+    def _make_span(self, outer: Context | None) -> OpenSpan:
+        trace, cap = self.options.trace or {}, self.run.account.cap
+        data = {
+            "run_id": self.run.id,
+            "name": trace.get("name", "run"),
+            "cell": self.cell,
+            "depth": self.depth,
+            "cap": cap.to_json(),
+        }
+        span = OpenSpan("runWith", data)
+        span.trace.trace_id = trace.get("trace_id", span.trace.trace_id)
+        span.trace.parent_span_id = trace.get("parent_span_id", span.trace.parent_span_id)
+        if "attributes" in trace:
+            span.set_attributes(trace["attributes"])
+        sinks: list[Subscriber] = [self.run.events.append, *span.sinks]
+        if outer and not outer.run.options.keep_inner:
+            sinks.remove(outer.run.run.events.append)
+        if (bus := self.options.event_bus) and bus.emit not in sinks:
+            sinks.append(bus.emit)
+        span.sinks = tuple(sinks)
+        return span
+
+    def resolve(self, model: ModelLike | None) -> ModelAdapter:
+        """Turn a registry key, a model string or no choice at all into an adapter."""
+        if model is None:
+            model = os.environ.get("REJELLY_MODEL") or None
+        if isinstance(model, str):
+            model = self.registry.get(model, model)
+        return to_adapter(model)
+
+
+def run_with(
+    model: ModelLike | None = None,
+    model_registry: Mapping[str, ModelLike] | None = None,
+    providers: Mapping[str, Any] | None = None,
+    scope: Mapping[str, Any] | None = None,
+    budget: float | None = None,
+    event_bus: EventBus | None = None,
+    trace: TraceOptions | None = None,
+    snapshot: Mapping[str, Any] | None = None,
+) -> OpenRun:
+    """Open a run with these settings. `budget` is a cap in dollars.
+
+    async with run_with(model="local", providers={"db": db}, budget=5) as run:
+        await triage(text)
+    """
+    check_options("trace", trace or (), TraceOptions)
+    if not isinstance(model, str | None):
+        to_adapter(model)
+    cap = NO_CAP if budget is None else Cap.of(usd=budget)
+    source = None if snapshot is None else SnapshotSource(snapshot)
+    return OpenRun(
+        RunOptions(model, model_registry, providers, scope, cap, event_bus, trace, source)
+    )
+
+
+def last_run() -> Run:
+    """Return the latest outermost run, even if it failed or was interrupted.
+
+    last_run().usage.cost_usd
+    """
+    if _last_run is None:
+        raise RunNotFoundError("Nothing has run yet. Call an agent first.")
+    return _last_run

@@ -1,0 +1,1 @@
+"""What a tool is: its name, its description and its parameters."""

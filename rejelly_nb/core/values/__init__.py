@@ -1,0 +1,1 @@
+"""Users' values and functions: checking, converting, previewing and masking them."""

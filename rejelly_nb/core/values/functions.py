@@ -1,0 +1,73 @@
+"""Looking into users' functions: their signatures, names and code."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any
+
+from typing_extensions import Format
+
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import digest, dumps
+
+# From Python 3.14, reading a signature evaluates its annotations, which may name a later class.
+_LENIENT: dict[str, Any] = (
+    {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
+)
+
+
+def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(fn, **_LENIENT)
+
+
+def name_of(fn: object) -> str:
+    if isinstance(fn, functools.partial):
+        return name_of(fn.func)
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def check_options(taker: str, given: Iterable[str], options: type) -> None:
+    """Refuse a key that the TypedDict `options` lacks."""
+    known = options.__annotations__
+    for key in given:
+        if key not in known:
+            raise TypeError(f"{taker} has no option {key!r}. It takes: {', '.join(known)}.")
+
+
+def innermost(fn: Any) -> Any:
+    """The plain function behind decorators, partials, methods, agents and callable objects."""
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, functools.partial):
+        return innermost(fn.func)
+    if inspect.ismethod(fn):
+        return innermost(fn.__func__)
+    if not isinstance(fn, type) and inspect.isfunction(call := type(fn).__call__):
+        return call
+    return fn
+
+
+def code_digest(fn: Callable[..., Any]) -> str:
+    """Changes with the function's code, its defaults, and the arguments that a partial binds."""
+    inner = innermost(fn)
+    if not inspect.isfunction(inner):
+        return ""
+    bound = (fn.args, fn.keywords) if isinstance(fn, functools.partial) else None
+    if not (bound or inner.__defaults__ or inner.__kwdefaults__):
+        return _digest_code(inner.__code__)
+    values = preview([bound, inner.__defaults__, inner.__kwdefaults__])
+    return digest(dumps([_digest_code(inner.__code__), values]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest_code(code: CodeType) -> str:
+    """What the code does, and not where it stands: rerunning its cell changes nothing."""
+    constants = list(map(_spell, code.co_consts))
+    return digest(code.co_code + dumps([constants, code.co_names, code.co_varnames]))
+
+
+def _spell(constant: object) -> str:
+    if isinstance(constant, CodeType):
+        return _digest_code(constant)
+    return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)

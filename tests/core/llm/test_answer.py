@@ -1,0 +1,115 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from rejelly_nb import errors
+from rejelly_nb.core.llm.answer import answer_type
+from rejelly_nb.core.llm.partial import PartialJson
+from rejelly_nb.testing import MockModel
+from tests.core.support import (
+    asker,
+)
+
+
+class Point(BaseModel):
+    x: int
+    note: str = ""
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | st.text(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=4),
+    max_leaves=12,
+)
+OBJECTS = st.dictionaries(st.text(), JSON, max_size=4)
+PIECES = [
+    *'{}[]":,\\ \n1-',
+    "```",
+    "json",
+    '"x"',
+    "true",
+    "\\u",
+    "\ud83d",
+    "\\ud83d",
+    "NaN",
+    "1e999",
+]
+NOISE = st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'Sure:\n```json\n{"x": 1}\n```\nAnything else?',
+        'It is {"x": 1}, I think.',
+        'Given {"y": 5}, I get {"x": 1} and not {"x": "two"}.',
+        'For example {"x": 0}. My answer: {"x": 1}',
+        'On [0, 1) with {braces}: {"x": 1, "note": "} ``` ["}',
+    ],
+)
+async def test_the_candidate_that_validates_wins(reply):
+    assert (await asker.fork(model=MockModel(reply), max_retries=0)(schema=Point)).x == 1
+
+
+@pytest.mark.parametrize("reply", ['{"value": [4, 5]}, see [1]', "[4, 5], see [1]"])
+async def test_a_citation_is_not_taken_for_the_list(reply):
+    assert await asker.fork(model=MockModel(reply))(schema=list[int]) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"x": 1, "note": "cut',
+        '{"wrapper": {"x": 1}, "more": ',
+        'Like {"x": 0}. So: {"x": 1',
+        'Like {"x": 0}. ' + "[0, 1) " * 20 + '{"x": 1',
+    ],
+)
+async def test_json_that_is_cut_short_is_never_an_answer(reply):
+    with pytest.raises(errors.AttemptsExhaustedError):
+        await asker.fork(model=MockModel(reply))(schema=Point)
+
+
+@given(NOISE, st.sampled_from([Point, list[int], float, dict]))
+def test_extraction_raises_nothing_but_its_own_error(reply, schema):
+    with contextlib.suppress(errors.AttemptsExhaustedError):
+        answer = asker.fork(model=MockModel(reply), max_retries=0).run_sync(schema=schema)
+        assert isinstance(answer, list if schema == list[int] else schema)
+
+
+@given(OBJECTS, st.sampled_from(["{}", "Here: {} Done.", "```json\n{}\n```"]))
+def test_any_object_is_found_again(value, frame):
+    assert answer_type(dict).read(frame.format(json.dumps(value))).data == value
+
+
+@given(OBJECTS, st.integers(1, 9), st.booleans())
+def test_partial_objects_end_as_the_whole_however_the_text_is_split(value, size, ascii):
+    text, parser, seen = json.dumps(value, ensure_ascii=ascii), PartialJson(), []
+    for start in range(0, len(text), size):
+        parser.feed(text[start : start + size])
+        seen.append((parser.value(), json.dumps(parser.value())))
+    assert parser.value() == value
+    assert all(json.dumps(partial) == as_it_was for partial, as_it_was in seen)
+
+
+@given(st.lists(NOISE, max_size=5))
+def test_noise_gives_a_container_or_nothing(pieces):
+    parser = PartialJson()
+    for piece in pieces:
+        parser.feed(piece)
+        assert isinstance(parser.value(), dict | list | None)
+
+
+@pytest.mark.parametrize(
+    "unit", ["[", '{"', '{"a":', "[1,", '"', "\\", "{ ", "```\n", "[] ", "[0) "]
+)
+def test_a_long_repetitive_reply_is_refused(unit):
+    """Quadratic work would take minutes here."""
+    parser = PartialJson()
+    for _ in range(500):
+        parser.feed(unit * 100)
+    assert not answer_type(Point).read(unit * 50_000).success
