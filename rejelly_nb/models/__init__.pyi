@@ -1,6 +1,6 @@
-from .limit import with_limit as with_limit
-from .local import LocalModel as LocalModel
-from .openai_model import OpenAIModel as OpenAIModel
+from .limits.limit import with_limit as with_limit
+from .local.model import LocalModel as LocalModel
+from .openai.model import OpenAIModel as OpenAIModel
 from .price import Price as Price
 from .protocol import Extra as Extra
 from .protocol import Finish as Finish
@@ -10,4 +10,4 @@ from .protocol import StreamOptions as StreamOptions
 from .protocol import Text as Text
 from .protocol import ToolCallChunk as ToolCallChunk
 from .protocol import Usage as Usage
-from .resolve import resolve_model as resolve_model
+from .registry import resolve_model as resolve_model

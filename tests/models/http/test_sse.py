@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from rejelly_nb.core.llm.adapter import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.errors import ModelError
-from rejelly_nb.models import OpenAIModel, transport
-from rejelly_nb.models.sse import SseDecoder
+from rejelly_nb.models import OpenAIModel
+from rejelly_nb.models.http import client
+from rejelly_nb.models.http.sse import SseDecoder
 from tests.support.openai_server import Say, chat_events, chunk, responses_events
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -30,7 +31,7 @@ async def receive(api, blocks):
 
     reply = Reply()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transport, "post", post)
+        patch.setattr(client, "post", post)
         model = OpenAIModel("m", base_url="http://127.0.0.1:1", api=api)
         async for event in model.stream(HELLO, StreamOptions()):
             reply.add(event)

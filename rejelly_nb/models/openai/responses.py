@@ -6,9 +6,9 @@ from typing import Any
 from rejelly_nb.core.llm.adapter import ToolCallChunk
 from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.messages import Message
-from rejelly_nb.models.faults import ServerFault
-from rejelly_nb.models.reader import Reader
-from rejelly_nb.models.request import Request, with_text_only_tools
+from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.negotiation import Request, with_text_only_tools
+from rejelly_nb.models.openai.reader import Reader
 
 PATH = "/responses"
 # Chat Completions' names for settings that are nested here.

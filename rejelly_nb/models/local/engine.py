@@ -12,8 +12,8 @@ import mistralrs
 
 from rejelly_nb.core.llm.adapter import Finish, ModelEvent, Text, Usage
 from rejelly_nb.errors import ContextOverflowError, ModelConfigError, ModelError
-from rejelly_nb.models.local_download import fetch
-from rejelly_nb.models.local_prompt import Prompt
+from rejelly_nb.models.local.download import fetch
+from rejelly_nb.models.local.prompt import Prompt
 
 _ZERO_WIDTH_SPACE = "\u200b"
 _MOST_CHARS_PER_TOKEN = 64

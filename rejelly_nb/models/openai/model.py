@@ -12,18 +12,18 @@ from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import is_secret_name, register_secret
 from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
-from rejelly_nb.models import chat_api, responses_api
-from rejelly_nb.models.endpoint import find_endpoint
-from rejelly_nb.models.exchange import read_reply
-from rejelly_nb.models.faults import BrokenConnection, ServerFault
+from rejelly_nb.models.http.endpoint import find_endpoint
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
+from rejelly_nb.models.openai import chat, responses
+from rejelly_nb.models.openai.negotiation import Request, Terms
+from rejelly_nb.models.openai.stream import read_reply
 from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
 from rejelly_nb.models.price import Price
-from rejelly_nb.models.request import Request, Terms
 from rejelly_nb.models.settings import check, check_choice, checked_headers, split_settings
 
 _APIS = {
-    "chat": (chat_api.PATH, chat_api.make_body, chat_api.ChatReader),
-    "responses": (responses_api.PATH, responses_api.make_body, responses_api.ResponsesReader),
+    "chat": (chat.PATH, chat.make_body, chat.ChatReader),
+    "responses": (responses.PATH, responses.make_body, responses.ResponsesReader),
 }
 _FREE = Price(0, 0)
 _MAX_ADJUSTMENTS = 12
@@ -120,7 +120,10 @@ class OpenAIModel:
         if self.price or (preset := PRESETS.get(self.provider)) is None:
             return self.price
         if preset.catalog:
-            catalog, tier = _load("rejelly_nb.models.catalog"), self._settings.get("service_tier")
+            catalog, tier = (
+                _load("rejelly_nb.models.list_prices"),
+                self._settings.get("service_tier"),
+            )
             listed: Price | None = catalog.list_price(preset.catalog, self.id, prompt_tokens, tier)
             return listed
         # Ollama hands its cloud models on to a paid service.
@@ -143,7 +146,7 @@ class OpenAIModel:
         headers = endpoint.headers(key) | self._headers
         if request.schema_mode:
             yield Note({"schema_mode": request.schema_mode})
-        post, failure = _load("rejelly_nb.models.transport").post, None
+        post, failure = _load("rejelly_nb.models.http.client").post, None
         yield Queued(False)  # the clock starts here, so that no call is timed with that import
         try:
             response = await post(

@@ -9,7 +9,8 @@ import pytest
 
 from rejelly_nb import augment_model, run_with
 from rejelly_nb.errors import ModelConfigError, RateLimitError
-from rejelly_nb.models import Price, limit, limit_store, with_limit
+from rejelly_nb.models import Price, with_limit
+from rejelly_nb.models.limits import counters, limit
 from tests.models.helpers import answer, ask, chat, rows, until
 from tests.support.openai_server import Fail, Say
 from tests.support.programs import free_port
@@ -110,7 +111,9 @@ def test_two_processes_that_share_a_redis_limit_stay_under_it_together(server, r
     script = f"""
 import asyncio
 from rejelly_nb import augment_model, create_agent, prompt_chat
-from rejelly_nb.models import OpenAIModel, limit, transport, with_limit
+from rejelly_nb.models import OpenAIModel, with_limit
+from rejelly_nb.models.http import client
+from rejelly_nb.models.limits import limit
 
 limit.WINDOW_SECONDS = 2
 paced = with_limit(rpm=10, concurrency=2, store="{redis_url}", name="shared")
@@ -142,9 +145,9 @@ asyncio.run(main())
 async def test_a_slot_is_kept_while_its_call_lasts_and_lost_when_its_holder_dies(
     server, redis_url, monkeypatch
 ):
-    for module in (limit, limit_store):
+    for module in (limit, counters):
         monkeypatch.setattr(module, "LEASE_SECONDS", 3)
-    assert limit_store.open_store(redis_url).take_slot("slots/lease/1", "dead", 1)
+    assert counters.open_store(redis_url).take_slot("slots/lease/1", "dead", 1)
     server.script(Say("OK", delay=3.2))
     paced = with_limit(concurrency=1, store=redis_url, name="lease")
     assert await passed(augment_model(server.model(), [paced]), 2) == 2

@@ -14,7 +14,9 @@ import pytest
 from rejelly_nb import errors, run_with
 from rejelly_nb.core.llm import reply
 from rejelly_nb.core.prompting import model_call
-from rejelly_nb.models import OpenAIModel, Price, exchange, sse
+from rejelly_nb.models import OpenAIModel, Price
+from rejelly_nb.models.http import sse
+from rejelly_nb.models.openai import stream
 from tests.models.helpers import answer, ask, attempts, chat, rows, until
 from tests.support.openai_server import Fail, OpenAIServer, Raw, Say, chunk
 from tests.support.programs import free_port, require_program
@@ -162,7 +164,7 @@ async def test_a_slow_stream_that_keeps_coming_does_not_time_out(server):
 async def test_an_endless_stream_is_cut_off(server, monkeypatch, block, message):
     monkeypatch.setattr(reply, "MAX_REPLY_CHARS", 100_000)
     monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 2**20)
-    monkeypatch.setattr(exchange, "MAX_STREAM_BYTES", 4 * 2**20)
+    monkeypatch.setattr(stream, "MAX_STREAM_BYTES", 4 * 2**20)
     server.script(Raw(repeat(block)))
     with pytest.raises(errors.ModelError, match=message):
         await ask(server.model())

@@ -7,9 +7,9 @@ from rejelly_nb.core.llm.adapter import ToolCallChunk
 from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.models.faults import ServerFault
-from rejelly_nb.models.reader import Reader, parse_json
-from rejelly_nb.models.request import Request, with_text_only_tools
+from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.negotiation import Request, with_text_only_tools
+from rejelly_nb.models.openai.reader import Reader, parse_json
 
 PATH = "/chat/completions"
 _FINISH = {

@@ -19,7 +19,7 @@ from rejelly_nb.core.llm.adapter import ModelEvent, Note, Queued, StreamOptions,
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.metering import OUTPUT_LIMIT_OPTIONS, own_limit
 from rejelly_nb.errors import MissingExtraError, ModelConfigError
-from rejelly_nb.models.local_prompt import Prompt, make_prompt, read_reply
+from rejelly_nb.models.local.prompt import Prompt, make_prompt, read_reply
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SAMPLING = (
@@ -112,7 +112,7 @@ def _engine_module() -> ModuleType:
     if unset := "RUST_LOG" not in os.environ:
         os.environ["RUST_LOG"] = "off"
     try:
-        return import_module("rejelly_nb.models.local_engine")
+        return import_module("rejelly_nb.models.local.engine")
     finally:
         if unset:
             del os.environ["RUST_LOG"]

@@ -10,10 +10,10 @@ from rejelly_nb.core.llm.adapter import StreamOptions, ToolSpec
 from rejelly_nb.core.llm.content import Part, join_content, text_of
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.models.endpoint import Endpoint
-from rejelly_nb.models.faults import OVERFLOW
+from rejelly_nb.models.http.endpoint import Endpoint
+from rejelly_nb.models.http.errors import OVERFLOW
+from rejelly_nb.models.openai.strict_schema import enforceable
 from rejelly_nb.models.presets import SchemaMode
-from rejelly_nb.models.strict_schema import enforceable
 
 _WEAKER: dict[SchemaMode, SchemaMode] = {"json_schema": "json_object", "json_object": "prompt"}
 _OTHER_LIMIT_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}

@@ -20,7 +20,7 @@ from rejelly_nb.core.llm.adapter import (
 )
 from rejelly_nb.core.llm.metering import own_limit, prompt_tokens
 from rejelly_nb.errors import ModelConfigError, RateLimitError
-from rejelly_nb.models.limit_store import LEASE_SECONDS, open_store
+from rejelly_nb.models.limits.counters import LEASE_SECONDS, open_store
 from rejelly_nb.models.settings import check_count
 
 WINDOW_SECONDS = 60

@@ -20,7 +20,7 @@ from rejelly_nb.errors import (
     StreamStalledError,
     UnknownModelError,
 )
-from rejelly_nb.models.endpoint import Endpoint
+from rejelly_nb.models.http.endpoint import Endpoint
 
 _MAX_MESSAGE_CHARS = 600
 OVERFLOW = re.compile(

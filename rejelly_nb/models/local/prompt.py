@@ -14,7 +14,7 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.prompting.validation import CORRECTION
 from rejelly_nb.errors import ModelError
-from rejelly_nb.models.local_grammar import CALL_MARK, make_grammar
+from rejelly_nb.models.local.grammar import CALL_MARK, make_grammar
 
 _EXAMPLE_CALLS = (
     ("user", "Who wrote Emma?"),

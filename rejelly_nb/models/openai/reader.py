@@ -7,9 +7,9 @@ from typing import Any, TypeGuard
 from pydantic_core import from_json
 
 from rejelly_nb.core.llm.adapter import Extra, Finish, ModelEvent, ToolCallChunk, Usage
-from rejelly_nb.models.faults import ServerFault
-from rejelly_nb.models.prose import Prose
-from rejelly_nb.models.request import Request
+from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.negotiation import Request
+from rejelly_nb.models.openai.think_tags import Prose
 
 
 def parse_json(data: bytes) -> Any:

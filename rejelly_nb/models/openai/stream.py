@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from rejelly_nb.core.llm.adapter import ModelEvent
 from rejelly_nb.errors import ModelError, ServerUnreachableError
-from rejelly_nb.models.faults import BrokenConnection
-from rejelly_nb.models.reader import Reader
-from rejelly_nb.models.sse import MAX_EVENT_BYTES, SseDecoder
+from rejelly_nb.models.http.errors import BrokenConnection
+from rejelly_nb.models.http.sse import MAX_EVENT_BYTES, SseDecoder
+from rejelly_nb.models.openai.reader import Reader
 
 if TYPE_CHECKING:
-    from rejelly_nb.models.transport import Response
+    from rejelly_nb.models.http.client import Response
 
 MAX_STREAM_BYTES = 256 * 2**20
 _DRAIN_SECONDS = 0.25

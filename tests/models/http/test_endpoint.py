@@ -7,7 +7,8 @@ import pytest
 
 from rejelly_nb import run_with
 from rejelly_nb.errors import ApiKeyError, ModelConfigError, UnknownModelError
-from rejelly_nb.models import OpenAIModel, resolve_model, transport
+from rejelly_nb.models import OpenAIModel, resolve_model
+from rejelly_nb.models.http import client
 from rejelly_nb.models.presets import PRESETS
 from tests.models.helpers import answer, ask, chat
 from tests.support.openai_server import Fail, OpenAIServer
@@ -16,13 +17,13 @@ from tests.support.openai_server import Fail, OpenAIServer
 @pytest.fixture
 def sent(server, monkeypatch):
     """The URLs that were meant. The requests go to the scripted server instead."""
-    urls, post = [], transport.post
+    urls, post = [], client.post
 
     def divert(url, *rest):
         urls.append(url)
         return post(f"{server.url}/{url.rpartition('/')[2]}", *rest)
 
-    monkeypatch.setattr(transport, "post", divert)
+    monkeypatch.setattr(client, "post", divert)
     return urls
 
 

@@ -12,8 +12,8 @@ import httpx2
 import openai
 
 from rejelly_nb.core.llm.adapter import close_stream
-from rejelly_nb.models.faults import BrokenConnection, ServerFault
-from rejelly_nb.models.reader import parse_json
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
+from rejelly_nb.models.openai.reader import parse_json
 
 _CONNECT_SECONDS = 10
 _MAX_ERROR_BYTES = 2**16

@@ -1,0 +1,1 @@
+"""Reaching a model server, whichever API it speaks."""

@@ -1,0 +1,1 @@
+"""Rate limits, as model middleware."""

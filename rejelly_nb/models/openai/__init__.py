@@ -1,0 +1,1 @@
+"""OpenAI's two APIs, as OpenAI and the servers that copy it speak them."""

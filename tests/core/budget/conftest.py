@@ -1,0 +1,1 @@
+from tests.models.conftest import api, server  # noqa: F401
