@@ -1,11 +1,8 @@
-from .analysis import compare as compare
-from .analysis import cost_summary as cost_summary
-from .analysis import estimate as estimate
-from .analysis import map_agent as map_agent
-from .analysis import plot_costs as plot_costs
-from .analysis import reprice as reprice
-from .analysis import span_frame as span_frame
-from .analysis import usage_frame as usage_frame
+from .analysis.plots.costs import plot_costs as plot_costs
+from .analysis.repricing import reprice as reprice
+from .analysis.spans import span_frame as span_frame
+from .analysis.summary import cost_summary as cost_summary
+from .analysis.usage import usage_frame as usage_frame
 from .core.agents.agent import augment_agent as augment_agent
 from .core.agents.agent import create_agent as create_agent
 from .core.agents.invocation import reborn as reborn
@@ -38,3 +35,6 @@ from .core.runtime.run_with import last_run as last_run
 from .core.runtime.run_with import run_with as run_with
 from .core.tools.definition import augment_tool as augment_tool
 from .core.tools.definition import tool as tool
+from .evaluation.compare import compare as compare
+from .evaluation.estimate import estimate as estimate
+from .jobs.map import map_agent as map_agent

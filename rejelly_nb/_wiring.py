@@ -8,8 +8,8 @@ from rejelly_nb import models, render, tracing
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import get_event_bus
 from rejelly_nb.core.runtime.host import host
-from rejelly_nb.tracing.breakdown import everything
-from rejelly_nb.tracing.ledger import ledger
+from rejelly_nb.store.breakdown import everything
+from rejelly_nb.store.ledger import ledger
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -1,4 +1,4 @@
-/** The messages of rejelly_nb/notebook/panel.py. The kernel words every amount. */
+/** The messages of rejelly_nb/notebook/panel/feed.py. The kernel words every amount. */
 
 export const COMM_ID = "rejelly_nb.panel.1";
 

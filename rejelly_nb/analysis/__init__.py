@@ -1,5 +1,1 @@
-"""Usage as DataFrames, and agents over DataFrames."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+"""Usage and traces as DataFrames and plots."""

@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 import pandas as pd
 
-from rejelly_nb.analysis.records import Source
+from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame
 from rejelly_nb.core.budget.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
 from rejelly_nb.core.llm.adapter import ModelLike, Usage, to_adapter

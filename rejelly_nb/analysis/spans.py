@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
-from rejelly_nb.analysis.records import Source, runs_of
+from rejelly_nb.analysis.sources import Source, runs_of
 from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.runtime.run_with import last_run
-from rejelly_nb.tracing.store import is_job
+from rejelly_nb.store.store import is_job
 
 
 def span_frame(source: Source | None = None) -> pd.DataFrame:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from rejelly_nb.analysis.records import Source
+from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
-from rejelly_nb.analysis.records import Source, batches_of, row_ids
+from rejelly_nb.analysis.sources import Source, batches_of, row_ids
 from rejelly_nb.core.budget.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
 from rejelly_nb.core.collector import bulk_work
-from rejelly_nb.tracing.ledger import FIELDS, Batch
+from rejelly_nb.store.ledger import FIELDS, Batch
 
 
 def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataFrame:

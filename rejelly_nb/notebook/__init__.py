@@ -1,5 +1,1 @@
 """The IPython extension: magics, kernel hooks and the view under each cell."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

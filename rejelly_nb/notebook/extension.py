@@ -7,15 +7,15 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from rejelly_nb.core.events.bus import get_event_bus
 from rejelly_nb.core.runtime.host import host
-from rejelly_nb.notebook.completion import make_matcher
+from rejelly_nb.notebook.compiler.transform import AwaitMagics, keep_body_as_typed
+from rejelly_nb.notebook.kernel.tracebacks import shorten_tracebacks
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
+from rejelly_nb.notebook.magics.completion import make_matcher
 from rejelly_nb.notebook.magics.setup import SetupMagics
 from rejelly_nb.notebook.magics.traces import TraceMagics
-from rejelly_nb.notebook.panel import attach as attach_panel
+from rejelly_nb.notebook.panel.feed import attach as attach_panel
 from rejelly_nb.notebook.session import NotebookSession
-from rejelly_nb.notebook.tracebacks import shorten_tracebacks
-from rejelly_nb.notebook.transform import AwaitMagics, keep_body_as_typed
 
 _undo = ExitStack()
 

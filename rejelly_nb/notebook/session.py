@@ -12,16 +12,17 @@ from weakref import WeakKeyDictionary
 from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
-from rejelly_nb import notebook, tracing
+from rejelly_nb import store
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import UsageRecord, nano_usd
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.notebook.cache import CellCache
-from rejelly_nb.notebook.cell import Cell
+from rejelly_nb.notebook import kernel
+from rejelly_nb.notebook.compiler.checks import missing_await_hint
+from rejelly_nb.notebook.kernel.cache import CellCache
+from rejelly_nb.notebook.kernel.cell import Cell
 from rejelly_nb.notebook.settings import Rejelly
-from rejelly_nb.notebook.slips import missing_await_hint
-from rejelly_nb.tracing.breakdown import everything
+from rejelly_nb.store.breakdown import everything
 
 if TYPE_CHECKING:
     from rejelly_nb.core.llm.adapter import ModelLike
@@ -84,13 +85,13 @@ class NotebookSession:
         finally:
             with undisturbed():
                 del self.active[run.id]
-                tracing.open_store().save_run(run)
+                store.open_store().save_run(run)
                 if cell:
                     cell.end(run)
 
     def note_usage(self, event: Event) -> None:
         record = cast(UsageRecord, event.data)
-        tracing.open_store().add_usage(record)
+        store.open_store().add_usage(record)
         if (cell := self.active.get(record["root_id"])) and cell.view:
             cell.view.note_usage(record)
 
@@ -99,7 +100,7 @@ class NotebookSession:
             return False
         if cell.view and cell.view.live and cell.clickable:
             return await cell.view.ask(name, arguments)
-        return await notebook.ask_at_keyboard(name, arguments, self.in_kernel)
+        return await kernel.ask_at_keyboard(name, arguments, self.in_kernel)
 
     def follow_cells(self) -> Callable[[], None]:
         """Listen to IPython's events, and return the function that stops."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import UsageItem, format_usd
-from rejelly_nb.render.figures import Spend, one_line
-from rejelly_nb.tracing.breakdown import Breakdown
+from rejelly_nb.render.format import Spend, one_line
+from rejelly_nb.store.breakdown import Breakdown
 
 _MAX_LINES = 25
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.render.budget import Gauge
-from rejelly_nb.render.figures import HELD_BACK, counted, duration
+from rejelly_nb.render.format import HELD_BACK, counted, duration
 
 
 def latest_report(root: Span) -> dict[str, Any] | None:

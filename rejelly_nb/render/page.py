@@ -14,11 +14,11 @@ from markupsafe import Markup
 
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.render.board import Board, View
 from rejelly_nb.render.budget import BudgetTable
-from rejelly_nb.render.changes import diff_view
-from rejelly_nb.render.detail import LAST_RESORT, LEVELS, Detail
-from rejelly_nb.render.figures import one_line, printable
+from rejelly_nb.render.diff import diff_view
+from rejelly_nb.render.format import one_line, printable
+from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Detail
+from rejelly_nb.render.trace.view import Board, View
 from rejelly_nb.tracing.diff import RunDiff
 from rejelly_nb.tracing.trace_file import write_atomically, write_events
 

@@ -1,4 +1,4 @@
-"""Runs and their events: span trees, the store, replay and diffs."""
+"""Runs and their events: trace files, snapshots and diffs."""
 
 import lazy_loader
 

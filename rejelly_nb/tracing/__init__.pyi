@@ -7,4 +7,3 @@ from .events import get_event_bus as get_event_bus
 from .load import load_run as load_run
 from .snapshot import dump_snapshot as dump_snapshot
 from .snapshot import restore_snapshot as restore_snapshot
-from .store import open_store as open_store

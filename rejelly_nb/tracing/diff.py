@@ -10,7 +10,7 @@ from rejelly_nb.core.llm.content import Content
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import digest, same_json
-from rejelly_nb.tracing.breakdown import source_name
+from rejelly_nb.store.breakdown import source_name
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from os import PathLike
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.runtime.run_with import last_run
 from rejelly_nb.errors import RunNotFoundError
-from rejelly_nb.tracing.store import open_store, scratch_store
+from rejelly_nb.store.store import open_store, scratch_store
 from rejelly_nb.tracing.trace_file import read_events
 
 _RUN_ID = re.compile(r"[0-9a-f]{0,16}")

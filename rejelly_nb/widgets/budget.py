@@ -8,7 +8,7 @@ from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.budget import BudgetTable, account_gauges, budget_table
 from rejelly_nb.render.page import budget_html
-from rejelly_nb.tracing.breakdown import Breakdown, everything
+from rejelly_nb.store.breakdown import Breakdown, everything
 from rejelly_nb.widgets.base import HtmlWidget
 from rejelly_nb.widgets.ticker import Ticker
 

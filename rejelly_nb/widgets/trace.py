@@ -6,10 +6,10 @@ from typing import Any
 import traitlets
 
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.render.board import Board
-from rejelly_nb.render.detail import Detail
+from rejelly_nb.render.limits import Detail
 from rejelly_nb.render.page import live_html
-from rejelly_nb.render.search import matching
+from rejelly_nb.render.trace.search import matching
+from rejelly_nb.render.trace.view import Board
 from rejelly_nb.widgets.base import HtmlWidget
 from rejelly_nb.widgets.ticker import Ticker
 

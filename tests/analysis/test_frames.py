@@ -23,7 +23,7 @@ from rejelly_nb.errors import MissingExtraError, UnpricedModelError
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
-from tests.analysis.agents import CENT, cent_model, echo, texts
+from tests.jobs.agents import CENT, cent_model, echo, texts
 
 COLUMNS = [
     *("time", "run_id", "cell", "agent", "path", "generation", "turn", "type", "provider"),

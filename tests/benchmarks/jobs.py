@@ -30,9 +30,9 @@ from rejelly_nb import (
     usage_frame,
 )
 from rejelly_nb.models import Finish, OpenAIModel, Price, Text, Usage
-from rejelly_nb.tracing.ledger import ledger
-from rejelly_nb.tracing.store import open_store, usage_statement
-from tests.analysis.agents import echo, uneven_rows
+from rejelly_nb.store.ledger import ledger
+from rejelly_nb.store.store import open_store, usage_statement
+from tests.jobs.agents import echo, uneven_rows
 
 ANSWER = '{"items":[{"id":0,"name":"item 0"},{"id":1,"name":"item 1"}]}'  # as the server's
 PRICE = Price(0.25, 2)

@@ -63,7 +63,8 @@ def test_a_type_checker_infers_answers_memory_scope_and_signatures(tmp_path, mon
     (tmp_path / "mypy.ini").write_text(
         f"[mypy]\nstrict = True\nfollow_imports = silent\nmypy_path = {Path(__file__).parents[2]}\n"
         # The layers above the core would only make this slow.
-        "[mypy-rejelly_nb.analysis.*,rejelly_nb._wiring,rejelly_nb.models.*,rejelly_nb.tracing.*]\n"
+        "[mypy-rejelly_nb.analysis.*,rejelly_nb.jobs.*,rejelly_nb.evaluation.*,"
+        "rejelly_nb._wiring,rejelly_nb.models.*,rejelly_nb.tracing.*]\n"
         "follow_imports = skip\nfollow_imports_for_stubs = True\n"
     )
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,7 @@ import nbformat
 import pexpect
 import pytest
 
-from tests.notebook.test_stopping import REFUND, SETUP
+from tests.notebook.kernel.test_stopping import REFUND, SETUP
 from tests.support.kernel import kernel_environment, start_kernel
 
 MAGICS = ["%agent", "%%agent", "%%prompt", "%equip_scope", "%equip_resource", "%model", "%budget"]

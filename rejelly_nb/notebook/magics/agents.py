@@ -17,12 +17,12 @@ from IPython.core.magic import (
 )
 
 import rejelly_nb
-from rejelly_nb import notebook
 from rejelly_nb.core.agents.sync import run_sync
-from rejelly_nb.notebook.header import AGENT_FLAGS, PROMPT_FLAGS, Header, read_header
-from rejelly_nb.notebook.lines import Flags, dollars, is_expression, split_code
+from rejelly_nb.notebook import compiler, export, magics
+from rejelly_nb.notebook.compiler.checks import check_line_magic
+from rejelly_nb.notebook.compiler.flags import Flags, dollars, is_expression, split_code
+from rejelly_nb.notebook.compiler.header import AGENT_FLAGS, PROMPT_FLAGS, Header, read_header
 from rejelly_nb.notebook.magics.base import SessionMagics
-from rejelly_nb.notebook.slips import check_line_magic
 
 CALL_FLAGS = Flags("%agent").add("--budget", type=dollars).switch("--quiet")
 REPLAY_FLAGS = Flags("%replay").add("run", nargs="?").add("--before")
@@ -101,7 +101,7 @@ class AgentMagics(SessionMagics):
         """
         flags = EXPORT_FLAGS.read(line)
         path = flags.file or f"{flags.name}.py"
-        print(notebook.export_agent(self.session, flags.name, path, flags.force))
+        print(export.export_agent(self.session, flags.name, path, flags.force))
 
     async def awaited(self, magic: str, line: str, cell: str | None = None) -> Any:
         """What a top-level magic becomes in a kernel."""
@@ -117,11 +117,11 @@ class AgentMagics(SessionMagics):
         if magic == "replay":
             flags = REPLAY_FLAGS.read(line)
             run = self.find_run("%replay", flags.run)
-            return self._shown(notebook.replay_run(run, flags.before, self.shell.user_ns))
+            return self._shown(magics.replay_run(run, flags.before, self.shell.user_ns))
         if cell is None:
             return self._plan_call(line, local_ns)
         header = read_header(PROMPT_FLAGS if magic == "prompt" else AGENT_FLAGS, line)
-        define = notebook.define_prompt if magic == "prompt" else notebook.define_agent
+        define = compiler.define_prompt if magic == "prompt" else compiler.define_agent
         agent = define(self.shell, header, cell)
         if header.name:
             self.shell.user_ns[header.name] = agent
@@ -134,7 +134,7 @@ class AgentMagics(SessionMagics):
             raise UsageError(f"%agent: {line!r} is not a Python expression. Write: %agent f(text)")
         code, flags = split[0], CALL_FLAGS.read(split[1])
         if not code:
-            print(notebook.list_agents(self.shell.user_ns))
+            print(magics.list_agents(self.shell.user_ns))
             return None
         namespace = self.shell.user_ns
         if local_ns is not None and local_ns is not namespace:

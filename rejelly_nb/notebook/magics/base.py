@@ -10,7 +10,7 @@ from IPython.core.magic import Magics
 from rejelly_nb import tracing
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.errors import RunNotFoundError
-from rejelly_nb.notebook.lines import is_expression
+from rejelly_nb.notebook.compiler.flags import is_expression
 from rejelly_nb.notebook.session import NotebookSession
 
 

@@ -10,12 +10,19 @@ from IPython.core.magic import line_magic, magics_class, needs_local_scope, no_v
 from IPython.display import display
 
 import rejelly_nb
-from rejelly_nb import notebook, tracing, widgets
+from rejelly_nb import store, widgets
 from rejelly_nb.core.budget.account import NO_CAP, Cap
 from rejelly_nb.core.budget.usage import format_usd
 from rejelly_nb.core.hooks.scope import with_layer
 from rejelly_nb.errors import NotJsonError
-from rejelly_nb.notebook.lines import Flags, dollars, is_expression, read_assignments, split_code
+from rejelly_nb.notebook import compiler, magics
+from rejelly_nb.notebook.compiler.flags import (
+    Flags,
+    dollars,
+    is_expression,
+    read_assignments,
+    split_code,
+)
 from rejelly_nb.notebook.magics.base import SessionMagics
 
 
@@ -48,9 +55,9 @@ class SetupMagics(SessionMagics):
         text, rest = split_code(line, is_expression) or _split_model_string(line)
         MODEL_FLAGS.read(rest)
         if text:
-            self.session.model, _ = notebook.checked_model(text, self.shell.user_ns)
+            self.session.model, _ = compiler.checked_model(text, self.shell.user_ns)
         if model := self.session.model or os.environ.get("REJELLY_MODEL"):
-            print(notebook.describe_model(model))
+            print(magics.describe_model(model))
         else:
             print("No model is chosen. Try `%model local`, or `%model openai:gpt-5-mini`.")
 
@@ -67,7 +74,7 @@ class SetupMagics(SessionMagics):
         """
         values, clear = self._evaluate("%equip_scope", line, local_ns)
         if values is None and not clear:
-            print(notebook.describe_values(self.session.scope) or "The scope is empty.")
+            print(magics.describe_values(self.session.scope) or "The scope is empty.")
             return
         try:
             self.session.scope = with_layer({} if clear else self.session.scope, values or {})
@@ -124,7 +131,7 @@ class SetupMagics(SessionMagics):
         if flags.live:
             display(widgets.BudgetWidget())
         elif flags.cap is None:
-            self.shell.display_pub.publish(notebook.kernel_budget(account))
+            self.shell.display_pub.publish(magics.kernel_budget(account))
         else:
             cap = "No cap" if flags.cap is NO_CAP else f"Cap: {format_usd(flags.cap.nano_usd)}"
             print(f"{cap}. This kernel has spent {format_usd(account.spent[0])}.")
@@ -140,7 +147,7 @@ class SetupMagics(SessionMagics):
         """
         word = CACHE_FLAGS.read(line).word
         if word == "clear":
-            tracing.open_store().clear()
+            store.open_store().clear()
             print("The stored replies and traces are removed. The ledger is kept.")
             return
         if word:

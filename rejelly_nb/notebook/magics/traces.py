@@ -6,7 +6,7 @@ from IPython.display import display
 
 from rejelly_nb import tracing, widgets
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.notebook.lines import Flags
+from rejelly_nb.notebook.compiler.flags import Flags
 from rejelly_nb.notebook.magics.base import SessionMagics
 
 TRACE_FLAGS = Flags("%trace").add("run", nargs="?").add("--diff", nargs="?", const="")

@@ -1,0 +1,1 @@
+"""Judging a job before it is paid for: `estimate` and `compare`."""

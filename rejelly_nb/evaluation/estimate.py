@@ -1,0 +1,147 @@
+"""What a job will cost, from a pilot."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.usage import format_usd, usd_to_nano
+from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.values.json import digest
+from rejelly_nb.errors import PilotError
+from rejelly_nb.evaluation.intervals import Floats, Range, Sample, draw, total_range
+from rejelly_nb.jobs.inputs import Columns, Rows
+from rejelly_nb.jobs.job import Job
+from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
+from rejelly_nb.jobs.row import Outcome
+from rejelly_nb.render.format import counted, duration, printable
+from rejelly_nb.store.journal import open_journal
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_LEAST_SAMPLE = 5
+
+
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
+class Estimate:
+    """Totals for all rows, the pilot's among them, each with its 95% range.
+
+    The cost is None if a model has no known price. `pilot` is the result of the rows that ran.
+    """
+
+    rows: int
+    cost_usd: float | None
+    cost_range: tuple[float, float] | None
+    seconds: float
+    seconds_range: tuple[float, float]
+    tokens: int
+    tokens_range: tuple[int, int]
+    concurrency: int
+    models: list[str]
+    pilot: pd.DataFrame
+
+    def __repr__(self) -> str:
+        cost = "unknown: a model has no known price"
+        if self.cost_usd is not None and self.cost_range:
+            dollars = (format_usd(usd_to_nano(usd)) for usd in (self.cost_usd, *self.cost_range))
+            cost = _ranged(*dollars)
+        time = _ranged(*map(duration, (self.seconds, *self.seconds_range)))
+        tokens = _ranged(*(f"{count:,}" for count in (self.tokens, *self.tokens_range)))
+        models = f" on {', '.join(self.models)}" * bool(self.models)
+        failed = int(self.pilot["run_status"].ne("ok").sum())
+        lines = [
+            f"{counted(self.rows, 'row')}{models}, from a pilot of {len(self.pilot):,}",
+            f"Cost    {cost}",
+            f"Time    {time}, {self.concurrency} at a time",
+            f"Tokens  {tokens}",
+            *[f"{failed:,} of the pilot failed: see .pilot.run_error"] * bool(failed),
+        ]
+        return printable("\n".join(lines))
+
+
+def _ranged(value: str, low: str, high: str) -> str:
+    return value if low == high else f"{value} (95% range {low} to {high})"
+
+
+async def estimate(
+    agent: Agent[..., Any],
+    data: Iterable[Any],
+    sample: int = 30,
+    *,
+    seed: int = 0,
+    columns: Columns | None = None,
+    model: ModelLike | None = None,
+    concurrency: int = DEFAULT_CONCURRENCY,
+    budget: float | None = None,
+    reuse: bool = True,
+    client: "Client | None" = None,
+) -> Estimate:
+    """Run a random sample of the rows, and estimate the cost and time of them all.
+
+    The options are those of `map_agent`, which then reuses the pilot's replies.
+
+        await estimate(triage, tickets)
+    """
+    if not isinstance(sample, Integral) or sample < _LEAST_SAMPLE:
+        raise ValueError(f"sample must be a whole number, {_LEAST_SAMPLE} or more, not {sample!r}.")
+    options = JobOptions.of(concurrency, budget, client)
+    rows, agent = Rows(agent, data, columns), with_model(agent, model)
+    if rows.faults and not rows.salts:
+        raise PilotError(f"No row can run. The first: {rows.faults[0]}")
+    sizes = np.array(list(rows.sizes.values()), float)
+    drawn = draw(sizes, _luck(rows.salts.values(), seed), sample)
+    positions = np.array(list(rows.salts), int)[drawn.places].tolist()
+    async with open_journal(job_key([(agent, rows)]), reuse) as journal:
+        job = Job(agent, rows, positions, journal, options)
+        pilot = await job.run(f"estimate({agent.id})")
+    outcomes = [job.outcomes[position] for position in positions]
+    _check_pilot(job, outcomes)
+    return _extrapolate(job, outcomes, pilot, drawn, sizes)
+
+
+def _luck(salts: Iterable[str], seed: int) -> Floats:
+    """From each row's content, so that a second estimate draws, and reuses, the same pilot."""
+    return np.array([int(digest(f"{seed} {salt}".encode()), 16) / 2**128 for salt in salts])
+
+
+def _check_pilot(job: Job, outcomes: Sequence[Outcome]) -> None:
+    """The rows that a broken pilot got through are no fair sample."""
+    if job.books.refusal:
+        raise job.books.refusal
+    if not job.complete or (outcomes and all(outcome.status != "ok" for outcome in outcomes)):
+        error = next(filter(None, (outcome.error for outcome in outcomes)), "it was cancelled")
+        raise PilotError(f"The pilot failed, so there is no estimate. The first error: {error}")
+
+
+def _extrapolate(
+    job: Job, outcomes: Sequence[Outcome], pilot: pd.DataFrame, drawn: Sample, sizes: Floats
+) -> Estimate:
+    def total(values: Sequence[float | None]) -> Range:
+        return total_range(np.array(values, float), drawn, sizes)
+
+    costs = [outcome.full_usd for outcome in outcomes]
+    cost = None if None in costs else total(costs)
+    tokens = total([outcome.tokens for outcome in outcomes])
+    times = [outcome.full_seconds or 0 for outcome in outcomes]
+    slots, longest = job.options.concurrency, max(times, default=0)
+    # The last row may start when all the others are done.
+    work = total(times)
+    low, middle = (max(longest, each / slots) for each in (work.low, work.value))
+    high = max(middle, work.high / slots + longest * (1 - 1 / slots))
+    return Estimate(
+        rows=len(job.rows),
+        cost_usd=cost.value if cost else None,
+        cost_range=(cost.low, cost.high) if cost else None,
+        seconds=middle,
+        seconds_range=(low, high),
+        tokens=round(tokens.value),
+        tokens_range=(round(tokens.low), round(tokens.high)),
+        concurrency=slots,
+        models=pilot.attrs["models"],
+        pilot=pilot,
+    )

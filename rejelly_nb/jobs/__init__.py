@@ -1,0 +1,1 @@
+"""An agent over many rows, under one cap, in a way that can be resumed."""

@@ -1,0 +1,1 @@
+"""Running a job's rows on Dask workers."""

@@ -1,0 +1,174 @@
+"""A user's data as the arguments of an agent, row by row."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import pandas as pd
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.values.convert import to_plain
+from rejelly_nb.core.values.json import digest, dumps, library_of
+from rejelly_nb.errors import JobInputError
+from rejelly_nb.jobs.arguments import OMITTED, reader_of
+
+Columns = Mapping[str, Hashable]
+
+_MEMORY_ADDRESS = re.compile(rb" at 0x[0-9a-fA-F]+")
+_SHOWN_COLUMNS = 20
+
+
+def as_pandas(data: Iterable[Any]) -> "pd.DataFrame | pd.Series[Any]":
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data
+    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+        raise JobInputError(
+            f"data must be a DataFrame, a Series or a list of rows, not {data!r:.60}."
+        )
+    if hasattr(data, "columns"):  # another library's table, which would give its columns
+        raise JobInputError(f"Convert this {type(data).__name__} to a pandas DataFrame first.")
+    return pd.Series(list(data), dtype=object)
+
+
+class Rows:
+    """`salts` names each usable row by its content, and its ordinal among identical rows.
+
+    `faults` says why each of the others can't run. `sizes` are in bytes.
+    """
+
+    def __init__(self, agent: Agent[..., Any], data: Iterable[Any], columns: Columns | None):
+        if not isinstance(agent, Agent):
+            raise TypeError(
+                f"A {type(agent).__name__} is not an agent. Pass the agent first, without calling "
+                "it, and make one of an async function with @create_agent."
+            )
+        data = as_pandas(data)
+        self.index = data.index
+        self._cells = {
+            name: (column.array.copy(), reader_of(agent, name, column.name))
+            for name, column in _match(agent, data, columns or {}).items()
+        }
+        self.salts: dict[int, str] = {}
+        self.sizes: dict[int, int] = {}
+        self.faults: dict[int, str] = {}
+        self._survey()
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def arguments(self, position: int) -> dict[str, Any]:
+        values = {name: read(cells[position]) for name, (cells, read) in self._cells.items()}
+        return {name: value for name, value in values.items() if value is not OMITTED}
+
+    def index_of(self, positions: Sequence[int]) -> "pd.Index[Any]":
+        """The labels of these rows, which are in order."""
+        return self.index if len(positions) == len(self) else self.index[list(positions)]
+
+    def digest(self) -> str:
+        """The same for the same rows, in any order."""
+        return digest("".join(sorted(self.salts.values())).encode())
+
+    def _survey(self) -> None:
+        seen: Counter[str] = Counter()
+        for position in range(len(self)):
+            try:
+                content = b"".join(map(_content, self.arguments(position).items()))
+            except JobInputError as error:
+                self.faults[position] = f"{type(error).__name__}: {error}"
+                continue
+            name = digest(content)
+            seen[name] += 1
+            self.salts[position], self.sizes[position] = f"{name}.{seen[name]}", len(content)
+
+
+def _content(argument: tuple[str, Any]) -> bytes:
+    name, value = argument
+    if isinstance(value, str | int):
+        return dumps(argument)
+    if isinstance(value, set | frozenset):  # its order differs from process to process
+        value = sorted(value, key=repr)
+    elif isinstance(value, Iterator):  # reading it would use it up
+        value = type(value).__name__
+    elif library_of(value) == "PIL":
+        value = digest(value.tobytes())
+    return _MEMORY_ADDRESS.sub(b"", dumps([name, to_plain(value)]))
+
+
+def _match(
+    agent: Agent[..., Any], data: "pd.DataFrame | pd.Series[Any]", columns: Columns
+) -> dict[str, "pd.Series[Any]"]:
+    """The column of each parameter that has one."""
+    variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    parameters = {n: p for n, p in agent.signature.parameters.items() if p.kind not in variadic}
+    required = [name for name, p in parameters.items() if p.default is p.empty]
+    if not isinstance(columns, Mapping) or columns.keys() - parameters.keys():
+        raise JobInputError(
+            f"columns maps parameters to columns, as in {{parameter: column}}, and {agent.id} "
+            f"takes: {', '.join(parameters) or 'nothing'}. It was given {columns!r:.200}."
+        )
+    if isinstance(data, pd.Series):
+        data, columns = _as_table(agent.id, data, list(parameters), required, columns)
+    found = {name: _find(data, columns.get(name, name)) for name in parameters}
+    matched = {name: column for name, column in found.items() if column is not None}
+    wanted = [*required, *columns] or ([] if matched else list(parameters)[:1])
+    if (lacking := next((name for name in wanted if name not in matched), None)) is None:
+        return matched
+    if data.shape == (0, 0):
+        return {}
+    shown = ", ".join(f"{label!r:.60}" for label in data.columns[:_SHOWN_COLUMNS])
+    column = columns.get(lacking, lacking)
+    raise JobInputError(
+        f"{agent.id} needs {lacking}, and the data has no column {column!r}. "
+        f"It has: {shown}{', …' * (data.shape[1] > _SHOWN_COLUMNS)}. Choose one with "
+        f"columns={{{lacking!r}: …}}. If those names look wrong, check the separator and header "
+        "row that the file was read with."
+    )
+
+
+def _as_table(
+    agent_id: str, items: "pd.Series[Any]", names: list[str], required: list[str], columns: Columns
+) -> tuple[pd.DataFrame, Columns]:
+    """Dicts spread over the parameters by name, and tuples in order. Any other item is one."""
+    if items.empty or not names:
+        return pd.DataFrame(index=items.index), columns
+    if all(isinstance(item, Mapping) for item in items):
+        table = pd.DataFrame([dict(item) for item in items], index=items.index, dtype=object)
+        if columns or len(required) > 1 or _find(table, [*required, *names][0]) is not None:
+            return table, columns
+    if len(required) <= 1:
+        return items.to_frame(label := items.name or "item"), {
+            next(iter([*columns, *required, *names])): label
+        }
+    if all(isinstance(item, tuple | list) and len(item) <= len(names) for item in items):
+        table = pd.DataFrame([list(item) for item in items], index=items.index, dtype=object)
+        return table.set_axis(names[: table.shape[1]], axis=1), columns
+    raise JobInputError(
+        f"{agent_id} needs {', '.join(required)}, so each row must give them all: "
+        "pass a DataFrame, or a list of dicts or tuples."
+    )
+
+
+def _find(frame: pd.DataFrame, wanted: Hashable) -> "pd.Series[Any] | None":
+    """The column or index level of this name, or else of one that is only spelled otherwise."""
+    labels = [*frame.columns, *frame.index.names]
+    places = [place for place, label in enumerate(labels) if label == wanted]
+    if not places:
+        plain = _plain(wanted)
+        places = [place for place, label in enumerate(labels) if plain and _plain(label) == plain]
+    places = [place for place in places if place < frame.shape[1]] or places
+    if len(places) > 1:
+        raise JobInputError(
+            f"Several columns could be {wanted!r}: {[labels[place] for place in places]}. "
+            "Rename or drop all but one."
+        )
+    if not places:
+        return None
+    if (level := places[0] - frame.shape[1]) >= 0:
+        return pd.Series(frame.index.get_level_values(level))
+    return frame.iloc[:, places[0]]
+
+
+def _plain(label: Hashable) -> str:
+    return re.sub(r"[\W_]+", "", label).casefold() if isinstance(label, str) else ""

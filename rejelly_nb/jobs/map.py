@@ -1,0 +1,45 @@
+"""An agent over every row of a frame."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.jobs.inputs import Columns, Rows
+from rejelly_nb.jobs.job import Job
+from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
+from rejelly_nb.store.journal import open_journal
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+async def map_agent(
+    agent: Agent[..., Any],
+    data: Iterable[Any],
+    *,
+    columns: Columns | None = None,
+    model: ModelLike | None = None,
+    concurrency: int = DEFAULT_CONCURRENCY,
+    budget: float | None = None,
+    reuse: bool = True,
+    client: "Client | None" = None,
+) -> pd.DataFrame:
+    """Run the agent on each row, and return its answers as typed columns on the same index.
+
+    Columns match parameters by name, or by `columns={parameter: column}`. `budget` caps the job,
+    in dollars. Replies are stored as they arrive, so a second run pays only for what is new.
+    `client` is a Dask client to run the rows on.
+
+        out = await map_agent(triage, tickets, budget=5)
+    """
+    options = JobOptions.of(concurrency, budget, client)
+    rows, agent = Rows(agent, data, columns), with_model(agent, model)
+    async with open_journal(job_key([(agent, rows)]), reuse) as journal:
+        job = Job(agent, rows, range(len(rows)), journal, options)
+        frame = await job.run(f"map_agent({agent.id})")
+        if job.complete:
+            journal.finish()
+    return frame

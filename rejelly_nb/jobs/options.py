@@ -1,0 +1,60 @@
+"""What `map_agent`, `estimate` and `compare` are told, and what makes two jobs the same."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.account import NO_CAP, Cap
+from rejelly_nb.core.llm.adapter import ModelLike, model_name, to_adapter
+from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.jobs.inputs import Rows
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+DEFAULT_CONCURRENCY = 16
+
+
+@dataclass(frozen=True, slots=True)
+class JobOptions:
+    concurrency: int
+    cap: Cap
+    client: "Client | None"
+
+    @classmethod
+    def of(cls, concurrency: int, budget: float | None, client: "Client | None") -> "JobOptions":
+        if not isinstance(concurrency, Integral) or concurrency < 1:
+            raise ValueError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
+        if client is not None and not hasattr(client, "scheduler_info"):
+            raise TypeError(f"client must be a Dask distributed.Client, not {client!r:.60}.")
+        if client is not None and getattr(client.scheduler, "address", "").startswith("inproc:"):
+            client = None  # its workers are threads of this process, with nothing to add
+        return cls(int(concurrency), NO_CAP if budget is None else Cap.of(usd=budget), client)
+
+
+def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., Any]:
+    return agent if model is None else agent.fork(model=model)
+
+
+def model_of(agent: Agent[..., Any]) -> ModelLike | None:
+    """The model that the agent would get if it were called here."""
+    outer = current.get() or host.session
+    inherited = (outer.model if outer else None) or os.environ.get("REJELLY_MODEL") or None
+    return agent.config.model or inherited
+
+
+def model_label(agent: Agent[..., Any]) -> str:
+    """Resolves the model, so that a wrong name is found before anything is spent."""
+    if (model := model_of(agent)) is None:
+        return ""  # its children may name their own
+    outer = current.get()
+    return model_name(outer.run.resolve(model) if outer else to_adapter(model))
+
+
+def job_key(parts: Iterable[tuple[Agent[..., Any], Rows]]) -> str:
+    return digest(dumps([[agent.id, model_label(agent), rows.digest()] for agent, rows in parts]))

@@ -1,0 +1,120 @@
+"""The outcomes of rows as a frame."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel, RootModel
+
+from rejelly_nb.analysis.columns import text_column, typed_column
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.values.json import clean_text, library_of
+from rejelly_nb.jobs.arguments import options_of, typed_signature
+from rejelly_nb.jobs.row import Outcome
+
+MAX_FIELDS = 200
+_MAX_DEPTH = 4
+_DATA_LIBRARIES = ("builtins", "datetime", "uuid", "pathlib", "numpy", "pydantic", "pydantic_core")
+
+
+def result_frame(
+    agent: Agent[..., Any], outcomes: Sequence[Outcome], index: "pd.Index[Any]"
+) -> pd.DataFrame:
+    about = {
+        "run_status": text_column([outcome.status for outcome in outcomes]),
+        "run_error": text_column([outcome.error for outcome in outcomes]),
+        "run_tool_errors": np.array([outcome.tool_errors for outcome in outcomes], np.int64),
+        "run_cost_usd": np.array([outcome.cost_usd for outcome in outcomes], float),
+        "run_saved_usd": np.array([outcome.saved_usd for outcome in outcomes], float),
+        "run_tokens": np.array([outcome.tokens for outcome in outcomes], np.int64),
+        "run_seconds": np.array([outcome.seconds for outcome in outcomes], float),
+        "run_id": text_column([outcome.run_id for outcome in outcomes]),
+    }
+    values = [_unwrapped(outcome.value) for outcome in outcomes]
+    answers = _columns("", values, typed_signature(agent).return_annotation, 0)
+    taken = {*about, *index.names}  # Parquet has one namespace for columns and index levels
+    named = {f"answer.{name}" if name in taken else name: c for name, c in answers.items()}
+    return pd.DataFrame(named | about).set_axis(index)
+
+
+def _columns(path: str, values: list[Any], annotation: Any, depth: int) -> dict[str, Any]:
+    """One column for the values or, if they are records, the columns of each of their fields."""
+    given = [value for value in values if value is not None]
+    kind = next((option for option in options_of(annotation) if option is not NoneType), None)
+    declared = _declared_fields(type(given[0]) if given else kind)
+    if depth < _MAX_DEPTH and all(_is_record(value, depth) for value in given):
+        records = [{} if value is None else _fields(value) for value in values]
+        names = dict.fromkeys([*declared, *(name for record in records for name in record)])
+        if 0 < len(names) <= MAX_FIELDS:
+            columns: dict[str, Any] = {}
+            for name in names:
+                inner = [_unwrapped(record.get(name)) for record in records]
+                label = f"{path}.{name}" if path else name
+                columns |= _columns(label, inner, declared.get(name), depth + 1)
+            return columns
+    return {path or "value": _column(values, given, kind)}
+
+
+def _column(values: list[Any], given: list[Any], kind: Any) -> Any:
+    if given and (_are_flat_lists(given) or not all(map(_is_data, given))):
+        return pd.Series(values, dtype=object).array
+    declared = type(get_args(kind)[0]) if get_origin(kind) is Literal else kind
+    return typed_column(values, declared if isinstance(declared, type) else str)
+
+
+def _are_flat_lists(values: list[Any]) -> bool:
+    """Whether Parquet can hold them as they are."""
+    if not all(type(value) is list for value in values):
+        return False
+    items = [item for value in values for item in value]
+    kinds = set(map(type, items))
+    if kinds == {str}:
+        return all(clean_text(item) == item for item in items)
+    if int in kinds and kinds <= {int, float}:
+        return all(abs(item) < 2**53 for item in items)
+    return kinds in (set(), {bool}, {float})
+
+
+def _is_data(value: Any) -> bool:
+    """Whether text or JSON loses nothing of it, as it would of an image."""
+    return library_of(value) in _DATA_LIBRARIES or _is_record(value, 0)
+
+
+def _is_record(value: Any, depth: int) -> bool:
+    if isinstance(value, Mapping):  # inside an answer, a dict's keys are data rather than fields
+        return depth == 0 and all(isinstance(key, str) for key in value)
+    return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
+
+
+def _fields(record: Any) -> Mapping[str, Any]:
+    if isinstance(record, Mapping):
+        return record
+    extra = getattr(record, "model_extra", None) or {}
+    return {name: getattr(record, name, None) for name in _declared_fields(type(record))} | extra
+
+
+def _declared_fields(kind: Any) -> dict[str, Any]:
+    if not isinstance(kind, type) or issubclass(kind, RootModel):
+        return {}
+    if issubclass(kind, BaseModel):
+        computed = {name: field.return_type for name, field in kind.model_computed_fields.items()}
+        return {name: field.annotation for name, field in kind.model_fields.items()} | computed
+    if dataclasses.is_dataclass(kind):
+        return {field.name: field.type for field in dataclasses.fields(kind)}
+    return dict(kind.__annotations__) if hasattr(kind, "__required_keys__") else {}  # a TypedDict
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, RootModel):
+        return value.root
+    if isinstance(value, pd.Timestamp):
+        return value.to_pydatetime(warn=False)
+    if value is pd.NA or value is pd.NaT:
+        return None
+    return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value

@@ -1,0 +1,70 @@
+"""Running one row, wherever its agent runs, and what is remembered of it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from inspect import BoundArguments
+from typing import Any
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.events.spans import Status, describe_error
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.store.journal import RowReplies
+
+RowCall = Callable[[dict[str, Any], RowReplies], Awaitable[Any]]
+"""Gets a row's answer from its arguments. It is called inside the row's own run."""
+
+
+async def call_agent(agent: Agent[..., Any], arguments: dict[str, Any]) -> Any:
+    bound = BoundArguments(agent.signature, arguments)
+    return await agent(*bound.args, **bound.kwargs)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """`full_usd` and `full_seconds` are what the row takes when nothing is reused."""
+
+    status: Status
+    error: str | None = None
+    value: Any = None
+    run_id: str | None = None
+    tool_errors: int = 0
+    tokens: int = 0
+    cost_usd: float | None = 0.0
+    saved_usd: float = 0.0
+    full_usd: float | None = 0.0
+    seconds: float | None = None
+    full_seconds: float | None = None
+    reused: bool = False
+
+    @property
+    def error_type(self) -> str:
+        """Without the message, which may quote the row."""
+        return (self.error or "").partition(":")[0]
+
+    @classmethod
+    def of(cls, run: Run, full_seconds: float) -> "Outcome":
+        usage, events = run.account.aggregate, run.events  # the run has ended, so no copy is needed
+        cost, saved = usage.cost_usd, usage.saved_usd
+        records = [event.data for event in events if event.type == "budget:update"]
+        unknown = cost is None or any(record["saved_nano_usd"] is None for record in records)
+        tools = [event.data for event in events if event.type == "tool:call:end"]
+        return cls(
+            status=run.status,
+            error=error_text(run.error) if run.error and run.status != "cancelled" else None,
+            value=run.value if run.status == "ok" else None,
+            run_id=run.id,
+            tool_errors=sum(tool["status"] == "error" for tool in tools),
+            tokens=usage.total_tokens,
+            cost_usd=cost,
+            saved_usd=saved,
+            full_usd=None if unknown else (cost or 0.0) + saved,
+            seconds=events[-1].timestamp - events[0].timestamp,
+            full_seconds=full_seconds,
+            reused=run.status == "ok"
+            and usage.call_count == 0
+            and any(record["reused"] for record in records),
+        )
+
+
+def error_text(error: BaseException) -> str:
+    return ": ".join(filter(None, describe_error(error).values()))

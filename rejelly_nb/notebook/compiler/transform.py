@@ -1,0 +1,81 @@
+"""Rewrites of a cell's text, before and after IPython's own."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rejelly_nb.notebook.compiler.flags import UNREADABLE
+
+if TYPE_CHECKING:
+    from rejelly_nb.notebook.session import NotebookSession
+
+_HEADER = re.compile(r"\s*%%(agent|prompt)(?:[ \t]+|\s*$)")
+_RUNNING_MAGICS = ("agent", "prompt", "replay")
+_AWAITED = "(await get_ipython().magics_manager.registry['AgentMagics'].awaited({}))"
+_OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+def keep_body_as_typed(lines: list[str]) -> list[str]:
+    """Call our cell magics before IPython strips `>>> ` from the body or trips on comments above.
+
+    Those comments are passed on as the start of the magic's line, so that line numbers hold.
+    """
+    for index, line in enumerate(lines):
+        if header := _HEADER.match(line):
+            above, body = "".join(lines[:index]), "".join(lines[index + 1 :])
+            call = header[1], above + line[header.end() :].rstrip(), body
+            return [f"get_ipython().run_cell_magic{call!r}\n"]
+        if line.strip() and not line.lstrip().startswith("#"):
+            break
+    return lines
+
+
+# Keeps a terminal from taking the magic's first line for a finished cell.
+keep_body_as_typed.has_side_effects = True  # type: ignore[attr-defined]
+
+
+class AwaitMagics:
+    """Turns our magics into top-level awaits, so that the kernel can take clicks while they run.
+
+    Inside `%%time`, `%run` or a function, nothing could await them, and they are left as they are.
+    """
+
+    def __init__(self, session: "NotebookSession") -> None:
+        self._session = session
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        session, source = self._session, "".join(lines)
+        outermost = session.in_kernel and not session.depth and not session.cells
+        if not (outermost and session.shell.autoawait and "_magic(" in source):
+            return lines
+        try:
+            calls = list(_magic_calls(ast.parse(source)))
+        except UNREADABLE:
+            return lines
+        rows = source.encode().splitlines(keepends=True)  # columns count bytes
+        for call in reversed(calls):
+            row, arguments = rows[call.lineno - 1], ", ".join(map(ast.unparse, call.args))
+            awaited = _AWAITED.format(arguments).encode()
+            rows[call.lineno - 1] = row[: call.col_offset] + awaited + row[call.end_col_offset :]
+        return [row.decode() for row in rows]
+
+
+def magic_call(node: ast.AST) -> tuple[str, str] | None:
+    """The name and line of the magic that IPython has translated into this node."""
+    match node:
+        case ast.Call(
+            ast.Attribute(ast.Call(ast.Name("get_ipython")), "run_line_magic" | "run_cell_magic"),
+            [ast.Constant(str(name)), ast.Constant(str(line)), *_],
+        ) if node.lineno == node.end_lineno:
+            return name, line
+    return None
+
+
+def _magic_calls(node: ast.AST) -> Iterator[ast.Call]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Call) and (call := magic_call(child)):
+            if call[0] in _RUNNING_MAGICS:
+                yield child
+        elif not isinstance(child, (*_OWN_SCOPES, ast.GeneratorExp)):
+            yield from _magic_calls(child)

@@ -1,0 +1,5 @@
+"""From an agent in a notebook to a module."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+from .module import export_agent as export_agent

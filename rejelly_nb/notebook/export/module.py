@@ -1,0 +1,236 @@
+"""`%agent_export`: an agent and all that it uses, as a module."""
+
+import ast
+import builtins
+import inspect
+import pprint
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jinja2
+from IPython.core.error import UsageError
+
+import rejelly_nb
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.llm.adapter import model_name
+from rejelly_nb.core.values.secrets import MASK, is_secret_name, scrub
+from rejelly_nb.notebook.compiler.define import PROVIDED, Definition, definitions
+from rejelly_nb.notebook.compiler.flags import UNREADABLE
+from rejelly_nb.notebook.export.history import Statement, bindings, names_read_by
+from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.render.format import one_line, printable
+
+_MAX_LITERAL_CHARS = 20_000
+_VARIABLE = re.compile(r"(\w+) \(")  # as one is listed among what is missing
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
+)
+
+
+def export_agent(session: NotebookSession, name: str, file: str, force: bool) -> str:
+    """Write the module, and say what was written and what could not be."""
+    if not isinstance(agent := session.shell.user_ns.get(name), Agent):
+        raise UsageError(f"%agent_export: {name} is not an agent. `%agent` lists them.")
+    module = _Module(session)
+    module.need(name)
+    model = module.default_model() if agent.config.model is None else None
+    scope = module.scope()
+    if variables := [found[1] for what in module.missing if (found := _VARIABLE.match(what))]:
+        module.need("rejelly_nb")
+    missing = [printable(one_line(what)) for what in module.missing]
+    text = _templates.get_template("module.py.jinja").render(
+        name=name,
+        imports=module.imports(),
+        blocks=module.blocks,
+        missing=missing,
+        variables=variables,
+        model=model,
+        scope=scope,
+    )
+    path = Path(file).expanduser()
+    try:
+        with path.open("w" if force else "x", encoding="utf-8") as out:
+            out.write(text)
+    except FileExistsError:
+        raise UsageError(f"%agent_export: {path} exists. Add --force to overwrite it.") from None
+    except OSError as error:
+        raise UsageError(f"%agent_export: can't write {path}: {error.strerror}.") from None
+    advice = f" It can't carry these, so supply them: {', '.join(missing)}."
+    return f"Wrote {path}.{advice if missing else ''}"
+
+
+class _Module:
+    """Gathers source, each piece after what it needs."""
+
+    def __init__(self, session: NotebookSession) -> None:
+        self._session, self._namespace = session, session.shell.user_ns
+        self._bindings = bindings(session.shell)
+        self._seen: set[str] = set()
+        self._imports: dict[str, None] = {}
+        self._provided: set[str] = set()
+        self.blocks: list[str] = []
+        self.missing = [f"the resource {key!r}" for key in session.providers]
+
+    def need(self, name: str) -> None:
+        if name in self._seen:
+            return
+        self._seen.add(name)
+        if name == "get_ipython":
+            self.missing.append("the magics that it uses")
+        elif name == "rejelly_nb":
+            self._imports["import rejelly_nb"] = None
+        elif name in self._namespace:
+            self._carry(name, self._namespace[name], self._bindings.get(name, []))
+        elif name in PROVIDED:
+            self._provided.add(name)
+        elif not hasattr(builtins, name) and name not in self._session.scope:
+            self.missing.append(name)
+
+    def _carry(self, name: str, value: Any, statements: list[Statement]) -> None:
+        cell = definitions.get(value.handler) if isinstance(value, Agent) else None
+        later = [each for each in statements if cell and each.place >= cell.place]
+        if cell and value.id == name and all(each.builds_on(name) for each in later):
+            self._add(
+                _decorated(cell, self._spelled("create_agent"), self._spelled("equip_budget"))
+            )
+            statements = later
+        elif not _can_repeat(statements, name, value):
+            self._carry_value(name, value)
+            return
+        for statement in statements:
+            self._add_statement(statement)
+
+    def _carry_value(self, name: str, value: Any) -> None:
+        if home := _importable_from(name, value):
+            self._imports[f"from {home} import {name}"] = None
+        elif source := _literal(name, value) or self._list_of_names(value):
+            self._add(f"{name} = {source}")
+        else:
+            self.missing.append(f"{name} ({type(value).__name__})")
+
+    def _list_of_names(self, value: Any) -> str | None:
+        """Source for a list such as `[find_order, refund]`."""
+        if type(value) not in (list, tuple) or not all(map(callable, value)):
+            return None
+        names = [getattr(item, "__name__", "") for item in value]
+        if any(
+            self._namespace.get(name) is not item for name, item in zip(names, value, strict=True)
+        ):
+            return None
+        return f"[{', '.join(names)}]" if type(value) is list else f"({', '.join(names)},)"
+
+    def _spelled(self, hook: str) -> str:
+        """The notebook may have another `create_agent`, such as LangChain's."""
+        ours = getattr(rejelly_nb, hook)
+        return hook if self._namespace.get(hook, ours) is ours else f"rejelly_nb.{hook}"
+
+    def _add_statement(self, statement: Statement) -> None:
+        """An assignment runs on import, so it is left out if anything that it reads is."""
+        if statement.is_import:
+            self._imports[statement.source] = None
+            return
+        gaps = len(self.missing)
+        self._add(statement.source)
+        if statement.is_assignment and len(self.missing) > gaps:
+            self.blocks[-1] = "\n".join(f"# {line}" for line in statement.source.splitlines())
+            self.missing.append(f"what `{statement.source.partition('=')[0].strip()}` holds")
+
+    def _add(self, source: str) -> None:
+        for name in sorted(names_read_by(source)):
+            self.need(name)
+        if scrub(source) != source:
+            source = scrub(source)
+            self.missing.append(f"the secret shown as {MASK}")
+        if source not in self.blocks:
+            self.blocks.append(source.rstrip())
+
+    def default_model(self) -> str | None:
+        model = self._session.model
+        if model is None or isinstance(model, str):
+            return model and repr(model)
+        names = [name for name, value in self._namespace.items() if value is model]
+        if name := next((name for name in names if name in self._bindings), None):
+            gaps = len(self.missing)
+            self.need(name)
+            return name if len(self.missing) == gaps else None
+        self.missing.append(f"the model {model_name(model)}")
+        return None
+
+    def scope(self) -> str | None:
+        whole = {key: v for key, v in self._session.scope.items() if _literal(key, v)}
+        self.missing += [f"the scope's {key!r}" for key in self._session.scope if key not in whole]
+        if not whole:
+            return None
+        self.need("rejelly_nb")
+        return pprint.pformat(whole, width=92, sort_dicts=False)
+
+    def imports(self) -> list[str]:
+        lines = list(self._imports)
+        for home in sorted(set(PROVIDED.values())):
+            if names := sorted(name for name in self._provided if PROVIDED[name] == home):
+                lines.append(f"from {home} import {', '.join(names)}")
+        return lines
+
+
+def _can_repeat(statements: list[Statement], name: str, value: Any) -> bool:
+    """Whether to run these statements again, rather than copy the value that they made."""
+    if not statements or any(scrub(each.source) != each.source for each in statements):
+        return False
+    if all(each.is_import for each in statements):
+        return True
+    return _is_code(value) and not statements[0].builds_on(name)
+
+
+def _importable_from(name: str, value: Any) -> str | None:
+    """The module of a class or function that came by `import *` or `%run`."""
+    home = getattr(value, "__module__", "__main__") if callable(value) else "__main__"
+    found = home != "__main__" and getattr(sys.modules.get(home), name, None) is value
+    return home if found else None
+
+
+def _decorated(definition: Definition, decorator: str, capper: str) -> str:
+    options = ", ".join(f"{key}={value}" for key, value in definition.options.items())
+    [function] = ast.parse(definition.source).body
+    assert isinstance(function, ast.AsyncFunctionDef)
+    lines = definition.source.split("\n")
+    if definition.budget is not None:
+        docstring = function.body[0] if ast.get_docstring(function) is not None else None
+        after = docstring.end_lineno if docstring else function.lineno
+        lines.insert(after or 0, f"    {capper}(max_usd={definition.budget!r})")
+    lines.insert(function.lineno - 1, f"@{decorator}({options})" if options else f"@{decorator}")
+    return "\n".join(lines).lstrip("\n")
+
+
+def _is_code(value: Any) -> bool:
+    home = type(value).__module__.partition(".")[0]
+    simple = home in ("typing", "types", "re", "pathlib", "rejelly_nb")
+    return simple or callable(value) or isinstance(value, ModuleType) or _is_adapter(value)
+
+
+def _is_adapter(value: Any) -> bool:
+    return inspect.isroutine(getattr(type(value), "stream", None)) and hasattr(value, "provider")
+
+
+def _literal(name: str, value: Any) -> str | None:
+    """Source for small, plain data with no secret in it."""
+    if is_secret_name(name) or type(value).__module__ != "builtins":
+        return None
+    try:
+        source = repr(value)
+        if len(source) > _MAX_LITERAL_CHARS or ast.literal_eval(source) != value:
+            return None
+    except UNREADABLE:
+        return None
+    return None if _holds_secret(value) else pprint.pformat(value, width=92, sort_dicts=False)
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value, dict):
+        named = (item and is_secret_name(str(key)) for key, item in value.items())
+        return any(named) or _holds_secret(list(value.items()))
+    if isinstance(value, list | tuple | set):
+        return any(map(_holds_secret, value))
+    return scrub(text := str(value)) != text

@@ -1,0 +1,5 @@
+"""A cell while it runs: its view, its interrupts and its errors."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

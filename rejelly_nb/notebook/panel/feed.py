@@ -1,0 +1,165 @@
+"""The kernel's side of the JupyterLab panel. labextension/src/protocol.ts gives the messages.
+
+The comm has a fixed id and is never announced with `comm_open`, which a front end without the
+extension would answer with an error; messages of an unknown comm, it ignores. Each message holds
+the whole state, and is repeated while a cell runs, so a page may begin to listen at any time.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from threading import RLock
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import comm
+from comm.base_comm import BaseComm
+
+from rejelly_nb.core.budget.usage import format_usd
+from rejelly_nb.core.events.bus import Event, get_event_bus
+from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.notebook.panel.runs import RunList
+from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.render.budget import Line, account_gauges, budget_table
+from rejelly_nb.render.format import literal, one_line, printable
+from rejelly_nb.store.breakdown import everything
+from rejelly_nb.widgets.ticker import Ticker
+
+COMM_ID = "rejelly_nb.panel.1"  # the number changes when the messages do
+_SECONDS_BETWEEN_UPDATES = 0.3
+_SECONDS_BETWEEN_REPEATS = 2.0
+_SCOPE_KEYS = 30
+
+_run_lists: WeakKeyDictionary[NotebookSession, RunList] = WeakKeyDictionary()  # outlast a reload
+
+
+def attach(session: NotebookSession) -> Callable[[], None]:
+    """Keep the panel up to date, and return the function that stops."""
+    undo = ExitStack()
+    if session.in_kernel:
+        feed = _Feed(session, _run_lists.setdefault(session, RunList()))
+        undo.callback(feed.close)
+        undo.callback(get_event_bus().subscribe("runWith:start", feed.note_start))
+        undo.callback(get_event_bus().subscribe("runWith:end", feed.runs.note_end))
+        for name in ("pre_run_cell", "post_run_cell"):
+            session.shell.events.register(name, feed.note_cell)
+            undo.callback(session.shell.events.unregister, name, feed.note_cell)
+        feed.note_cell()
+    return undo.close
+
+
+@cache
+def _comm() -> BaseComm:
+    """One for the process, as a comm that is collected sends `comm_close`."""
+    return comm.create_comm(comm_id=COMM_ID, target_name=COMM_ID, primary=False)
+
+
+class _Feed:
+    """Sends the state from a thread that lasts only while a cell or a run does."""
+
+    def __init__(self, session: NotebookSession, runs: RunList) -> None:
+        self.session, self.runs = session, runs
+        self._attended = False  # nbconvert, nbval and papermill are sent nothing
+        self._ticker: Ticker | None = None
+        self._lock = RLock()
+        self._sent_at = 0.0
+        runs.catch_up()
+        _comm().on_msg(self._receive)
+        comm.get_comm_manager().register_comm(_comm())
+
+    def close(self) -> None:
+        attended, self._attended = self._attended, False
+        if ticker := self._ticker:
+            ticker.stop()
+        if attended:
+            _comm().send({"panel": None})
+        _comm().on_msg(None)
+        comm.get_comm_manager().comms.pop(COMM_ID, None)
+
+    def note_cell(self, _: object = None) -> None:
+        self._attended |= any(cell.attended for cell in self.session.cells)
+        self._wake()
+
+    def note_start(self, event: Event) -> None:
+        self.runs.note_start(self.session, event)
+        self._wake()
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        match message["content"]["data"]:
+            case {"action": "stop", "run": str(run_id)}:
+                if cell := self.session.active.get(run_id):
+                    cell.stop()
+                else:
+                    self.runs.cancel(run_id)
+        self._attended = True
+        self._wake()
+
+    def _wake(self) -> None:
+        with self._lock:
+            self.runs.changed = True
+            if self._attended and not self._ticker:
+                self._ticker = Ticker(self._tick)
+
+    def _tick(self) -> int | None:
+        with self._lock:
+            moving = self.runs.changed or self.session.active
+            if not (moving or self.session.cells):
+                self._ticker = None
+                return None
+            pause = _SECONDS_BETWEEN_UPDATES if moving else _SECONDS_BETWEEN_REPEATS
+            if monotonic() - self._sent_at < pause:
+                return 0
+            self.runs.changed, self._sent_at = False, monotonic()
+        state = _describe(self.session, self.runs)
+        _comm().send({"panel": state})
+        return len(dumps(state))
+
+
+def _describe(session: NotebookSession, runs: RunList) -> dict[str, Any]:
+    """All that the panel shows, worded as the cell views word it."""
+    gauges = account_gauges(session.account)
+    table = budget_table(everything, gauges)
+    cap = format_usd(int(session.account.cap.nano_usd)) if gauges else None
+    return {
+        "spend": {
+            "cost": table.total.cost or format_usd(0),
+            "tokens": table.total.tokens,
+            "notes": [printable(one_line(note)) for note in table.total.notes[-5:]],
+            "cap": cap and {"limit": cap, "percent": gauges[0].percent},
+        },
+        "agents": _shares(table.agents, table.total.nano_usd),
+        "sources": _shares(table.sources, table.total.nano_usd),
+        "linesLeftOut": table.left_out,
+        **_scope(session),
+        **runs.describe(),
+        "blockingCellId": _blocking_cell_id(session),
+    }
+
+
+def _shares(lines: list[Line], total_nano_usd: int) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": printable(line.name),
+            "depth": line.depth,
+            "tokens": line.total.tokens,
+            "cost": line.total.cost,
+            "share": line.total.nano_usd / total_nano_usd if total_nano_usd else 0,
+        }
+        for line in lines
+    ]
+
+
+def _scope(session: NotebookSession) -> dict[str, Any]:
+    scope = session.scope
+    shown = scrub(preview({key: scope[key] for key in list(scope)[:_SCOPE_KEYS]}))
+    pairs = [[printable(one_line(key)), printable(literal(value))] for key, value in shown.items()]
+    return {"scope": pairs, "scopeSize": len(scope)}
+
+
+def _blocking_cell_id(session: NotebookSession) -> str | None:
+    """The id of the executing cell, if no message can reach the kernel before it ends."""
+    cells = list(session.cells)
+    return cells[0].id if cells and not cells[-1].clickable else None

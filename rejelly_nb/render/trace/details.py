@@ -1,0 +1,202 @@
+"""What unfolds under a row: prompts, replies, arguments, results and errors."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from rejelly_nb import render
+from rejelly_nb.core.events.spans import RESERVED_PREFIX
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.reply import Reply
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.render.format import counted, duration, keywords, literal, pretty
+from rejelly_nb.render.limits import Detail
+from rejelly_nb.store.breakdown import source_name
+
+_MAX_IMAGES = 12
+_CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks, too
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    label: str
+    text: str = ""
+    tone: str = ""  # "error", "warning" or "quiet"
+    images: tuple[str, ...] = ()
+
+
+def blocks_of(span: Span, detail: Detail) -> list[Block]:
+    own = {"generation": _generation, "turn": _turn}.get(span.kind, _call)
+    return [*own(span, detail), *_common(span, detail)]
+
+
+def _bounded(blocks: Iterator[Block], detail: Detail) -> list[Block]:
+    most = max(6, detail.chars // _CHARS_PER_BLOCK)
+    shown = list(islice(blocks, most + 1))
+    if len(shown) > most:
+        shown[-1], detail.left_out = Block("…", "The rest is left out.", "quiet"), True
+    return shown
+
+
+def _value(label: str, value: Any, detail: Detail, tone: str = "") -> Block:
+    return Block(label, detail.clip(pretty(value)), tone)
+
+
+def _content(label: str, content: Any, detail: Detail, tone: str = "") -> Block:
+    text, images = text_of(content), list[str]()
+    for part in content if isinstance(content, list) else ():
+        if part["type"] != "image":
+            continue
+        url = part["image"]["url"]
+        if not url.startswith("data:"):
+            text += f"\n[image at {url}]"
+        elif len(images) < _MAX_IMAGES and (shown := _thumbnail(url, detail)):
+            images.append(shown)
+        else:
+            text, detail.left_out = f"{text}\n[image]", True
+    return Block(label, detail.clip(text.strip("\n")), tone, tuple(images))
+
+
+def _thumbnail(url: str, detail: Detail) -> str | None:
+    key = url, detail.image_size
+    if detail.image_size and key not in detail.thumbnails:
+        detail.thumbnails[key] = render.thumbnail(*key)
+    return detail.thumbnails.get(key)
+
+
+def _message(label: str, message: Mapping[str, Any], detail: Detail) -> Iterator[Block]:
+    if reasoning := message.get("reasoning"):
+        yield _value("reasoning", reasoning, detail, "quiet")
+    if message.get("content"):
+        yield _content(label, message["content"], detail)
+    if calls := message.get("tool_calls"):
+        lines = (f"{call['name']}({call.get('arguments', '')})" for call in calls)
+        yield _value("calls", "\n".join(lines), detail)
+
+
+def _generation(span: Span, detail: Detail) -> Iterator[Block]:
+    agent, data = span.parent, span.data
+    if agent and data["generation"] == 1 and agent.data.get("arguments"):
+        yield _value("arguments", agent.data["arguments"], detail)
+    for turn in span.own("turn")[:1]:
+        for message in turn.messages[:2]:
+            if message["role"] in ("system", "user"):
+                label = "system" if message["role"] == "system" else "instruction"
+                yield _content(label, message["content"], detail)
+        if tools := turn.setup.get("tools"):
+            yield _value("tools", "\n".join(map(_tool_line, tools)), detail)
+    prompts = span.own("promptAgent")
+    if scope := data.get("scope") or (prompts and prompts[0].data.get("scope")):
+        yield _value("scope", scope, detail)
+    if prompts and (middleware := prompts[0].data.get("loop_middleware")):
+        yield _value("middleware", middleware, detail)
+    if memory := data.get("memory"):
+        room = max(detail.chars // len(memory), 80)
+        lines = (f"{key}: {memory_change(change, room)}" for key, change in memory.items())
+        yield _value("memory", "\n".join(lines), detail)
+    if data.get("outcome") == "reborn":
+        yield _value("ended", f"reborn({keywords(data.get('changes'))})", detail)
+    elif agent and data.get("outcome") == "return" and "value" in agent.data:
+        yield _value("returned", agent.data["value"], detail)
+
+
+def _tool_line(spec: Mapping[str, Any]) -> str:
+    parameters = ", ".join(spec.get("parameters", {}).get("properties", ()))
+    return f"{spec['name']}({parameters})  {spec.get('description', '')}".rstrip()
+
+
+def memory_change(change: Mapping[str, Any], length: int) -> str:
+    before, after = change.get("before"), change["after"]
+    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before:
+        return f"+ {literal(after[len(before) :], length)}"
+    sides = (literal(change[side], length) for side in ("before", "after") if side in change)
+    return " → ".join(sides)
+
+
+def _turn(span: Span, detail: Detail) -> Iterator[Block]:
+    yield from _bounded(_sent(span, detail), detail)
+    calls = span.own("model:call")
+    for call in calls:
+        if call.failed:
+            yield _value(f"attempt {call.data['attempt']}", call.error, detail, "error")
+    last = calls[-1] if calls else None
+    live = last.live if last else None
+    reply = span.data.get("message") or (last and last.data.get("partial"))
+    yield from _message("reply", reply or (streamed(live) if live else {}), detail)
+    if issues := span.data.get("issues"):
+        yield _value("rejected", "\n".join(issues), detail, "warning")
+    yield _value("model", _call_facts(span, last), detail, "quiet")
+
+
+def _sent(turn: Span, detail: Detail) -> Iterator[Block]:
+    if earlier := turn.tree.spans.get(turn.data.get("continues", "")):
+        generation = next(above for above in earlier.lineage() if above.kind == "generation")
+        where = "" if generation in turn.lineage() else f" of {generation.name}"
+        more = ", and then:" if turn.data.get("messages") else "."
+        yield Block("sent", f"All that {earlier.name}{where} sent{more}", "quiet")
+    for message in turn.data.get("messages", ()):
+        yield from _message(f"sent {message['role']}", message, detail)
+    setup = turn.setup if turn.data["turn"] == 1 else turn.data.get("setup", {})
+    for name, value in setup.items():
+        lines = [dumps(item).decode() for item in (value if name == "tools" else [value])]
+        if value:
+            yield _value(f"sent {name.removeprefix('tool_')}", "\n".join(lines), detail, "quiet")
+
+
+def streamed(reply: Reply) -> dict[str, Any]:
+    """A reply that is still arriving. It has not been through the trace's scrubbing."""
+    return scrub(dict(reply.message()))
+
+
+def _call_facts(turn: Span, call: Span | None) -> str:
+    facts = [source_name(turn.data["provider"], turn.data["model"])]
+    if usage := turn.data.get("usage"):
+        names = {
+            "prompt": "in",
+            "cache_read": "cached",
+            "completion": "out",
+            "reasoning": "reasoning",
+        }
+        counts = {word: usage.get(f"{name}_tokens") for name, word in names.items()}
+        facts.append(", ".join(f"{count:,} {word}" for word, count in counts.items() if count))
+    if call:
+        waits = (event.data.get("ttft_s") for event in call.events)
+        facts += [f"first token in {duration(wait)}" for wait in waits if wait]
+        facts += [f"schema by {mode}" for mode in [call.data.get("schema_mode")] if mode]
+    return " · ".join(filter(None, facts))
+
+
+def _call(span: Span, detail: Detail) -> Iterator[Block]:
+    data = span.data
+    if data.get("arguments"):
+        yield _value("arguments", data["arguments"], detail)
+    if "content" in data and not span.error:
+        yield _content("result", data["content"], detail)
+    elif data.get("value") is not None:
+        yield _value("result", data["value"], detail)
+    if cut := data.get("cut_chars"):
+        note = f"The model was not sent the last {counted(cut, 'character')}."
+        yield Block("cut", note, "warning")
+
+
+def _common(span: Span, detail: Detail) -> Iterator[Block]:
+    if span.error and span.kind != "turn":
+        yield _value("error", span.error, detail, "error")
+    for warning in warnings_of(span)[:5]:
+        yield _value("warning", warning, detail, "warning")
+    if attributes := users_attributes(span):
+        yield _value("attributes", attributes, detail)
+    yield Block("span", span.id, "quiet")
+
+
+def users_attributes(span: Span) -> dict[str, Any]:
+    return {k: v for k, v in span.attributes.items() if not k.startswith(RESERVED_PREFIX)}
+
+
+def warnings_of(span: Span) -> list[str]:
+    folded = [child for child in span.children if child.kind == "promptAgent"]
+    events = (event for source in (span, *folded) for event in source.events)
+    return [event.data.get("message", "") for event in events if event.type == "sys:log"]

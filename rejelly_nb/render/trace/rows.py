@@ -1,0 +1,134 @@
+"""The rows of a trace, worded and measured for a template."""
+
+from dataclasses import dataclass, field
+
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.render.format import Spend, counted, duration, keywords, literal, one_line
+from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.trace.details import (
+    Block,
+    blocks_of,
+    memory_change,
+    users_attributes,
+    warnings_of,
+)
+from rejelly_nb.render.trace.outline import Node, folds, is_open
+
+_KINDS = {"runWith": "agent", "agent": "agent", "generation": "generation", "turn": "turn"}
+_MAX_INDENT = 12
+
+
+@dataclass(slots=True)
+class Row:
+    key: str
+    kind: str  # "agent", "generation", "turn", "tool", "span" or "gap"
+    label: str
+    depth: int
+    hint: str = ""
+    status: str = "ok"
+    flags: list[str] = field(default_factory=list)
+    bar: tuple[float, float] = (0, 0)  # start and width, in percent
+    time: str = ""
+    spend: Spend | None = None
+    blocks: list[Block] = field(default_factory=list)
+    children: list["Row"] = field(default_factory=list)
+    folds: bool = False
+    open: bool = False
+
+    @property
+    def indent(self) -> int:
+        return min(self.depth, _MAX_INDENT)
+
+
+@dataclass(frozen=True, slots=True)
+class Clock:
+    """The stretch of time that the waterfall spans."""
+
+    start: float
+    end: float
+
+    def bar(self, span: Span) -> tuple[float, float]:
+        whole = max(self.end - self.start, 1e-9)
+        width = max(((span.end or self.end) - span.start) / whole * 100, 1.5)
+        return round(min((span.start - self.start) / whole * 100, 100 - width), 1), round(width, 1)
+
+
+def rows_of(nodes: list[Node], clock: Clock, detail: Detail, depth: int = 0) -> list[Row]:
+    return [_row(node, clock, detail, depth) for node in nodes]
+
+
+def _row(node: Node, clock: Clock, detail: Detail, depth: int) -> Row:
+    if (span := node.span) is None:
+        return Row("", "gap", f"{node.skipped:,} more", depth)
+    kind = _KINDS.get(span.kind, "tool" if span.kind == "tool:call" else "span")
+    row = Row(span.id, kind, one_line(span.name, 60), depth, _hint(span), span.status, _flags(span))
+    row.bar, row.time = clock.bar(span), duration((span.end or clock.end) - span.start)
+    row.spend = Spend.of(span.usage.items)
+    row.children = rows_of(node.children, clock, detail, depth + 1)
+    row.folds = folds(span)
+    if row.folds:
+        row.open = is_open(span, detail)
+    elif detail.blocks and (detail.opened is None or span.id in detail.opened):
+        row.blocks = blocks_of(span, detail)
+    return row
+
+
+def _hint(span: Span) -> str:
+    """One line that says how it went, so that most rows need no unfolding."""
+    data = span.data
+    if span.status == "cancelled":
+        return "stopped"
+    if span.error and not _inherits_error(span):
+        return one_line(span.error, 200)
+    match span.kind:
+        case "agent" | "tool:call" if "arguments" in data:
+            return f"({keywords(data['arguments'])}){_result(span)}"
+        case "generation":
+            return _generation_hint(span)
+        case "turn":
+            return _turn_hint(span)
+    return keywords(users_attributes(span))
+
+
+def _inherits_error(span: Span) -> bool:
+    """Whether a row below says the same. A tool call always says why it failed."""
+    if span.kind == "tool:call":
+        return False
+    below = (row for kind in ("generation", "turn", "agent") for row in span.own(kind))
+    return any(row.error == span.error for row in below)
+
+
+def _result(span: Span) -> str:
+    if "content" in span.data:
+        return f" → {one_line(text_of(span.data['content']), 80) or 'image'}"
+    return f" → {literal(span.data['value'])}" if span.data.get("value") is not None else ""
+
+
+def _generation_hint(span: Span) -> str:
+    outcome = {"return": "returned", "reborn": "reborn"}.get(span.data.get("outcome", ""), "")
+    if changes := span.data.get("changes"):
+        outcome = f"reborn({keywords(changes)})"
+    memory = list(span.data.get("memory", {}).items())[:3]
+    changed = [f"{key}: {memory_change(change, 30)}" for key, change in memory]
+    return one_line(" · ".join(filter(None, [outcome, *changed])))
+
+
+def _turn_hint(span: Span) -> str:
+    if issues := span.data.get("issues"):
+        return one_line("; ".join(issues))
+    message = span.data.get("message", {})
+    if calls := message.get("tool_calls"):
+        return one_line("calls " + ", ".join(call["name"] for call in calls))
+    return one_line(message.get("content", ""))
+
+
+def _flags(span: Span) -> list[str]:
+    flags = []
+    if span.kind == "turn":
+        flags += ["rejected"] * ("issues" in span.data)
+        if (attempts := len(span.own("model:call"))) > 1:
+            flags.append(counted(attempts, "attempt"))
+    elif span.data.get("reused"):
+        flags.append("reused")
+    return flags + ["cut"] * ("cut_chars" in span.data) + ["warning"] * bool(warnings_of(span))

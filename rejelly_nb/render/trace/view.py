@@ -1,0 +1,192 @@
+"""What one view shows: a run, or all the runs of a cell."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from threading import RLock
+from time import time
+
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.usage import nano_usd
+from rejelly_nb.core.events.tree import Span, SpanTree
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
+from rejelly_nb.render.format import counted, duration, one_line, pretty
+from rejelly_nb.render.jobs import failed_tools, latest_report, progress_of
+from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.trace.details import Block, streamed
+from rejelly_nb.render.trace.outline import outline
+from rejelly_nb.render.trace.rows import Clock, Row, rows_of
+from rejelly_nb.store.breakdown import Breakdown
+from rejelly_nb.store.redact import without_text
+
+_KEPT_OF_EACH_STATUS = 10
+_SHOWN_RUNNING = 10
+_ANSWER_CHARS = 4_000
+_STREAM_CHARS = 1_200
+_MAX_FIELDS = 20
+_WORST_FIRST = ("running", "cancelled", "over_budget", "error", "ok")
+_WORDS = {
+    "running": "Running",
+    "ok": "Done",
+    "error": "Failed",
+    "cancelled": "Stopped",
+    "over_budget": "Over budget",
+}
+
+
+@dataclass(slots=True)
+class View:
+    """All that a template needs."""
+
+    status: str
+    word: str
+    title: str
+    time: str
+    budget: BudgetTable
+    rows: list[Row]
+    alerts: list[str] = field(default_factory=list)
+    answer: list[Block] = field(default_factory=list)
+    progress: Gauge | None = None
+    footnote: str = ""
+    run_id: str = ""
+
+
+class Board:
+    """Keeps the runs that are going on and a few that ended; the totals cover them all."""
+
+    def __init__(self, runs: Iterable[Run] = (), kernel: Account | None = None) -> None:
+        self.kernel = kernel
+        self.breakdown: Breakdown | None = None  # set by an owner who feeds it
+        self._runs: dict[str, Run] = {}
+        self._trees: dict[tuple[str, bool], SpanTree] = {}
+        self._dropped: Counter[str] = Counter()
+        self._ended: dict[str, list[Run]] = {}
+        self._thumbnails: dict[tuple[str, int], str | None] = {}
+        self._lock = RLock()  # runs come and go on the loop while a thread draws
+        for run in runs:
+            self.add(run)
+
+    @property
+    def runs(self) -> list[Run]:
+        with self._lock:
+            return [run for run in self._runs.values() if run.events]
+
+    def add(self, run: Run) -> None:
+        with self._lock:
+            self._runs[run.id] = run
+
+    def retire(self, run: Run) -> None:
+        """Note that a run ended. Of each status, the latest few are kept."""
+        with self._lock:
+            ended = self._ended.setdefault(run.status, [])
+            ended.append(run)
+            if len(ended) > _KEPT_OF_EACH_STATUS:
+                old = ended.pop(0)
+                self._dropped[old.status] += 1
+                del self._runs[old.id]
+
+    def roots(self, text: bool = True) -> list[Span]:
+        """The root spans of the runs that are shown, brought up to date."""
+        runs = self.runs
+        waiting = {run.id for run in [r for r in runs if r.status == "running"][_SHOWN_RUNNING:]}
+        shown = [run for run in runs if run.id not in waiting]
+        keys = [(run.id, text) for run in shown]
+        self._trees = {key: self._trees.get(key) or SpanTree() for key in keys}
+        for run, tree in zip(shown, self._trees.values(), strict=True):
+            new = run.events[tree.fed :]
+            for event in new if text else without_text(new):
+                tree.feed(event)
+        return [tree.roots[0] for tree in self._trees.values()]
+
+    def view(self, detail: Detail, text: bool = True) -> View:
+        with self._lock:
+            runs = self.runs
+            statuses = self._dropped + Counter(run.status for run in runs)
+        roots, count = self.roots(text), statuses.total()
+        detail.one_run, detail.thumbnails = count == 1, self._thumbnails
+        status = next(status for status in _WORST_FIRST if statuses[status])
+        clock = Clock(roots[0].start, max(map(_end_of, runs)))
+        view = View(
+            status,
+            _WORDS[status],
+            one_line(roots[0].name, 60) if count == 1 else counted(count, "run"),
+            duration(clock.end - clock.start),
+            budget_table(self.breakdown or Breakdown.of(runs), self._gauges(runs, roots)),
+            rows_of(outline([root for root in roots if root.children], detail), clock, detail),
+            _alerts(roots, statuses),
+        )
+        if count > len(roots):
+            view.rows.insert(0, Row("", "gap", counted(count - len(roots), "other run"), 0))
+            detail.left_out = True
+        view.progress = progress_of(roots)
+        view.answer = _answer(roots[0], detail) if count == 1 else _streams(roots)
+        view.run_id = runs[0].id if count == 1 else ""
+        return view
+
+    def _gauges(self, runs: list[Run], roots: list[Span]) -> list[Gauge]:
+        gauges = account_gauges(self.kernel) if self.kernel else []
+        if len(runs) > 1:
+            return gauges
+        own = account_gauges(runs[0].account) or _span_gauges(roots[0], "this run", roots[0])
+        for agent in roots[0].children[:3]:
+            latest = [child for child in agent.children if child.kind == "generation"][-2:]
+            capped = [span for span in latest if span.data.get("cap")]
+            own += _span_gauges(capped[-1], agent.name, agent) if capped else []
+        return own + gauges
+
+
+def _end_of(run: Run) -> float:
+    return time() if run.status == "running" and run.on_cancel else run.events[-1].timestamp
+
+
+def _span_gauges(holder: Span, label: str, spender: Span) -> list[Gauge]:
+    usage = spender.usage
+    spent = {
+        "nano_usd": nano_usd(usage.costs),
+        "tokens": usage.total_tokens,
+        "calls": usage.call_count,
+    }
+    return cap_gauges(label, holder.data.get("cap") or {}, spent)
+
+
+def _alerts(roots: list[Span], statuses: Counter[str]) -> list[str]:
+    alerts = []
+    if statuses.total() > 1:
+        troubled = ("error", "over_budget", "cancelled")
+        alerts += [f"{statuses[s]:,} {_WORDS[s].lower()}" for s in troubled if statuses[s]]
+    if failed := sum(len(root.tree.failed_tools) + failed_tools(root) for root in roots):
+        alerts.append(f"{counted(failed, 'tool call')} failed")
+    return alerts
+
+
+def _answer(root: Span, detail: Detail) -> list[Block]:
+    chars = min(_ANSWER_CHARS, max(detail.chars, 400))
+    if root.end is None:
+        return _streams([root])
+    error = [Block("", detail.clip(root.error or "", chars), "error")] * root.failed
+    if job := latest_report(root):
+        summary = Block("", detail.clip(job.get("summary", ""), _ANSWER_CHARS))
+        return [summary] if root.status == "over_budget" else [summary, *error]  # it names the cap
+    if error:
+        return error
+    if (value := root.data.get("value")) is None:
+        return []
+    if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:
+        room = max(chars // len(value), 200)
+        return [Block(one_line(k, 40), detail.clip(pretty(v), room)) for k, v in value.items()]
+    return [Block("", detail.clip(pretty(value), chars))]
+
+
+def _streams(roots: list[Span]) -> list[Block]:
+    """The end of each reply that is arriving now."""
+    calls = [call for root in roots for call in root.tree.streaming.values()]
+    blocks = []
+    for call, reply in [(call, live) for call in calls if (live := call.live) and live.chars][:3]:
+        message = streamed(reply)
+        asked = (f"{made['name']}({made['arguments']})" for made in message.get("tool_calls", ()))
+        said = message["content"] or "\n".join(asked)
+        text = said or message.get("reasoning", "")
+        tail = text if len(text) <= _STREAM_CHARS else "…" + text[-_STREAM_CHARS:]
+        blocks.append(Block(one_line(call.agent_id or "", 40), tail, "" if said else "quiet"))
+    return blocks

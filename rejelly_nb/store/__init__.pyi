@@ -1,0 +1,1 @@
+from .store import open_store as open_store

@@ -1,0 +1,219 @@
+"""The store's SQLite file, and a temporary one that takes its place when it can't be used."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from importlib.resources import files
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+from rejelly_nb.core.events.bus import log
+
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"RjNb")
+BUSY_SECONDS = 30
+
+Statement = tuple[str, Sequence[Any]]
+
+
+class _ForeignFileError(sqlite3.DatabaseError):
+    """A sound database that this version must leave alone."""
+
+
+class StoreFile:
+    """Runs statements, from any thread, and never raises for the file's sake.
+
+    After the first failure, writes go to the spare, which ends with the process. Reads go to both.
+    With no path there is only the spare.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.failed = False
+        self._lock = RLock()
+        self._main: sqlite3.Connection | None = None
+        self._spare: sqlite3.Connection | None = None
+
+    def write(self, *statements: Statement) -> None:
+        """Run the statements as one transaction."""
+        with self._lock:
+            try:
+                if main := self._writable():
+                    _transact(main, statements)
+                    return
+            except (sqlite3.Error, OSError) as error:
+                self._give_up(error)
+            with suppress(sqlite3.Error):  # no room for the spare either; the user has been told
+                self._spare = self._spare or _temporary()
+                _transact(self._spare, statements)
+
+    def erase(self, *statements: Statement) -> None:
+        """Like `write`, for deletions, which must reach the spare too."""
+        with self._lock:
+            if self._readable():
+                self.write(*statements)
+            if self._spare:
+                with suppress(sqlite3.Error):
+                    _transact(self._spare, statements)
+
+    def read(self, query: str, *parameters: Any) -> list[Any]:
+        """The file's rows, then the spare's."""
+        return [row for source in self._sources() for row in self._fetch(source, query, parameters)]
+
+    def read_pages(self, query: str, *parameters: Any) -> Iterator[list[Any]]:
+        """Like `read`, in parts, with no lock held between them.
+
+        The query's last column is the rowid, and its first parameter the rowid to start after.
+        """
+        for source in self._sources():
+            after = 0
+            while rows := self._fetch(source, query, (after, *parameters)):
+                after = rows[-1][-1]
+                yield rows
+
+    def _sources(self) -> list[sqlite3.Connection]:
+        with self._lock:
+            return [source for source in (self._readable(), self._spare) if source]
+
+    def _fetch(self, source: sqlite3.Connection, query: str, values: Sequence[Any]) -> list[Any]:
+        with self._lock:
+            try:
+                return source.execute(query, values).fetchall()
+            except sqlite3.Error as error:
+                self._give_up(error)
+                return []
+
+    def compact(self) -> None:
+        """Give deleted pages back, so that what they held is gone from the disk."""
+        with self._lock:
+            if not self.failed and (main := self._readable()):
+                try:
+                    main.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+                except sqlite3.Error as error:
+                    self._give_up(error)
+
+    def let_go_if_deleted(self) -> None:
+        """Writes to a deleted file would succeed, and be lost."""
+        if self._main and self.path and not os.path.exists(self.path):
+            self.close()
+            self.failed = False
+
+    def close(self) -> None:
+        with self._lock:
+            for connection in filter(None, (self._main, self._spare)):
+                connection.close()
+            self._main = self._spare = None
+
+    def _writable(self) -> sqlite3.Connection | None:
+        if self.path is None or self.failed:
+            return None
+        if self._main is None:
+            _create(self.path)
+            self._main = _open(self.path)
+        return self._main
+
+    def _readable(self) -> sqlite3.Connection | None:
+        if self._main is None and not self.failed and self.path and os.path.exists(self.path):
+            try:
+                self._main = _open(self.path)
+            except (sqlite3.Error, OSError) as error:
+                self._give_up(error)
+        return self._main
+
+    def _give_up(self, error: Exception) -> None:
+        if not self.failed:
+            self.failed = True
+            log.warning(
+                "rejelly_nb can't use its store, %s: %s. The file is left as it is and work goes "
+                "on, but new replies, traces and usage last only until this process ends. To keep "
+                "them, set REJELLY_HOME to another folder, or mend this one and restart.",
+                self.path or "a temporary file",
+                _explain(error),
+            )
+
+
+def _explain(error: Exception) -> str:
+    if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return f"it is damaged ({error})"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -> None:
+    with connection:
+        for statement in statements:
+            connection.execute(*statement)
+
+
+def _create(path: Path) -> None:
+    if not path.exists():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError), (path.parent / ".gitignore").open("x") as ignore:
+            # Not "*": REJELLY_HOME may be a folder that holds other things.
+            ignore.write(f"/.gitignore\n/{path.stem}.*\n")
+        path.touch(0o600)
+
+
+def _connect(target: str) -> sqlite3.Connection:
+    return sqlite3.connect(
+        target, timeout=BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False, uri=True
+    )
+
+
+def _temporary() -> sqlite3.Connection:
+    connection = _connect("")  # SQLite makes a private file, and deletes it at once
+    _make_tables(connection)
+    return connection
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    # In a read-only folder SQLite can't make its lock file, and reads only if told to do without.
+    frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-shm")
+    with ExitStack() as on_failure:
+        connection = _connect(path.as_uri() + "?immutable=1" * frozen)
+        on_failure.callback(connection.close)
+        if _is_new(connection):
+            _use_write_ahead_log(connection)
+            _make_tables(connection)
+        # A commit then outlives the process, without waiting for the disk.
+        connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000")
+        on_failure.pop_all()
+    return connection
+
+
+def _is_new(connection: sqlite3.Connection) -> bool:
+    owner, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and owner != APPLICATION_ID:
+        raise _ForeignFileError("it is another program's database")
+    if version > FORMAT_VERSION:
+        raise _ForeignFileError(
+            f"a newer rejelly_nb wrote it in format {version}, and this one knows format "
+            f"{FORMAT_VERSION}, so upgrade the package to read it"
+        )
+    return not tables
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """When two processes do this at once, SQLite fails one of them rather than have it wait."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _make_tables(connection: sqlite3.Connection) -> None:
+    schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
+    connection.executescript(
+        f"BEGIN IMMEDIATE; {schema} PRAGMA application_id = {APPLICATION_ID};"
+        f" PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
+    )

@@ -1,0 +1,182 @@
+"""What a job keeps in the store, so that it can be resumed."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from threading import RLock
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from rejelly_nb.core.events.bus import Event, log
+from rejelly_nb.core.runtime.replay import Entry
+from rejelly_nb.store.database import Statement
+from rejelly_nb.store.store import (
+    Store,
+    StoredReplies,
+    entry_statements,
+    open_store,
+    read_entry,
+    run_statements,
+    scratch_store,
+    usage_statement,
+)
+
+_LOCK_POLL_SECONDS = 0.1
+
+
+class Spend(NamedTuple):
+    """In nano-dollars. `held` is the worst case of the calls in flight."""
+
+    spent: int = 0
+    held: int = 0
+
+
+class Journal:
+    """The writes of one open job. What need not be durable at once joins a later commit."""
+
+    def __init__(self, store: Store, job: str, reuse: bool) -> None:
+        self.store, self.job, self.reuse = store, job, reuse
+        self._lock = RLock()  # sync tools book usage from their threads
+        self._next_commit: list[Statement] = []
+        self._next_flush: list[Statement] = []
+        self._spend: Statement | None = None
+
+    def earlier_spend(self) -> Spend:
+        """What earlier runs of this job spent, and had in flight when they were killed."""
+        query = "SELECT attempt, spent_nano_usd, held_nano_usd FROM jobs WHERE job = ?"
+        runs = {attempt: spend for attempt, *spend in self.store.file.read(query, self.job)}
+        return Spend(*map(sum, zip(*runs.values(), strict=True)))
+
+    def note_spend(self, attempt: str, spend: Spend) -> None:
+        self._spend = "REPLACE INTO jobs VALUES (?, ?, ?, ?)", (self.job, attempt, *spend)
+
+    def note_usage(self, record: Mapping[str, Any]) -> None:
+        if self.reuse:
+            with self._lock:
+                self._next_commit.append(usage_statement(record))
+
+    def note_run(self, events: Sequence[Event], is_row: bool) -> None:
+        self._next_flush += run_statements(events, is_row)
+
+    def commit(self, *statements: Statement) -> None:
+        with self._lock:
+            spend = [self._spend] if self._spend else []
+            due, self._next_commit = [*statements, *self._next_commit, *spend], []
+            if due:
+                self.store.file.write(*due)
+
+    def flush(self) -> None:
+        """Commit, with the traces too."""
+        traces, self._next_flush = self._next_flush, []
+        self.commit(*traces)
+
+    def has_replies(self, salt: str) -> bool:
+        return bool(self.store.file.read("SELECT 1 FROM replies WHERE salt = ? LIMIT 1", salt))
+
+    def finish(self) -> None:
+        """Close the job: its next run starts from no spend, and runs its tools again."""
+        variants = self.job, self.job + "~"
+        self.store.file.erase(
+            ("DELETE FROM jobs WHERE job = ?", (self.job,)),
+            ("DELETE FROM replies WHERE job != '' AND job BETWEEN ? AND ?", variants),
+        )
+
+
+class RowReplies:
+    """The stored replies and tool results of one row. `variant` sets apart the runs of `compare`.
+
+    Each entry notes how far into its row it arrived, so that a reused row can still say how long
+    it takes when it is not reused.
+    """
+
+    serves_tools = True
+
+    def __init__(self, journal: Journal, salt: str, variant: str) -> None:
+        self._journal, self._salt, self._job = journal, salt, journal.job + variant
+        self._began = perf_counter()
+        self._stored = self._read()
+
+    def reload(self) -> dict[str, Entry]:
+        """All that is stored for the row by now, as `get` gives it."""
+        self._stored = self._read()
+        return {key: entry for key, (entry, _) in self._stored.items()}
+
+    def _read(self) -> dict[str, tuple[Entry, float]]:
+        query = "SELECT key, entry FROM replies WHERE salt = ? AND job IN ('', ?)"
+        found = self._journal.store.file.read(query, self._salt, self._job)
+        entries = {key: entry for key, text in found if (entry := read_entry(text))}
+        return {key: (entry, entry.pop("row_seconds", 0)) for key, entry in entries.items()}
+
+    @property
+    def seconds(self) -> float:
+        """The row's time so far, as if nothing had been reused."""
+        return perf_counter() - self._began
+
+    def get(self, key: str) -> Entry | None:
+        entry, row_seconds = self._stored.get(key, (None, 0))
+        self._began = min(self._began, perf_counter() - row_seconds)
+        return entry
+
+    def put(self, key: str, entry: Entry) -> None:
+        lasts = self._journal.reuse and ("message" in entry or entry.get("reuse"))
+        timed = {**entry, "row_seconds": round(self.seconds, 4)}
+        self._journal.commit(*entry_statements(self._salt, key, timed, "" if lasts else self._job))
+
+    def discard(self, keys: Iterable[str]) -> None:
+        StoredReplies(self._journal.store.file, self._salt, True).discard(keys)
+
+
+@asynccontextmanager
+async def open_journal(job: str, reuse: bool) -> AsyncIterator[Journal]:
+    """Without `reuse`, the job is one that no other run knows, and nothing outlasts the process."""
+    if not reuse:
+        journal = Journal(scratch_store(), os.urandom(16).hex(), reuse)
+        try:
+            yield journal
+        finally:
+            journal.finish()
+        return
+    store = open_store()
+    store.file.write()  # makes the folder, and finds out whether it can be used
+    if store.file.failed or store.file.path is None:
+        yield Journal(store, job, reuse)
+        return
+    path = store.file.path.with_suffix(f".{job}.lock")
+    lock = await _take_lock(path)
+    try:
+        yield Journal(store, job, reuse)
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        if lock:
+            lock.close()
+
+
+async def _take_lock(path: Path) -> sqlite3.Connection | None:
+    """Wait until no other run has this job: both would pay, and together pass the cap.
+
+    The lock is SQLite's own, which is portable and ends with a killed process.
+    """
+    warned = False
+    while True:
+        try:
+            return _lock(path)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                return None  # the folder can't be written, which the store itself will report
+        if not warned:
+            warned = True
+            log.warning("The same job is running elsewhere. Waiting for it, to reuse its replies.")
+        await asyncio.sleep(_LOCK_POLL_SECONDS)
+
+
+def _lock(path: Path) -> sqlite3.Connection:
+    with ExitStack() as on_failure:
+        connection = sqlite3.connect(path, timeout=0, isolation_level=None)
+        on_failure.callback(connection.close)
+        connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        on_failure.pop_all()
+    return connection

@@ -1,0 +1,189 @@
+"""The store: the usage ledger, traces and reusable replies, kept between sessions."""
+
+import atexit
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, cast
+
+from pydantic_core import from_json
+
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.collector import bulk_work
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.replay import Entry, ReplaySource
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.json import clean_text, dumps
+from rejelly_nb.errors import RunNotFoundError
+from rejelly_nb.store.database import Statement, StoreFile
+from rejelly_nb.store.ledger import FIELDS, Batch
+from rejelly_nb.store.redact import without_text
+
+FILE_NAME = "store.sqlite"
+MAX_TRACE_BYTES = 512 * 2**20
+
+_JSON_FIELDS = ("details", "costs", "attributes")
+_PLAIN_FIELDS = tuple(field for field in FIELDS if field not in _JSON_FIELDS)
+_COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
+_plain_values = itemgetter(*_PLAIN_FIELDS)
+_ADD_USAGE = f"INSERT INTO usage ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+_READ_USAGE = (
+    f"SELECT {', '.join(_COLUMNS)}, rowid FROM usage"
+    " WHERE rowid > ? AND (? IS NULL OR root_id = ?) ORDER BY rowid LIMIT 2000"
+)
+_ADD_RUN = "REPLACE INTO runs VALUES ((SELECT coalesce(max(position), 0) FROM runs) + ?, ?, ?, ?)"
+_PRUNE_RUNS = "DELETE FROM runs WHERE position <= (SELECT max(position) FROM runs) - ?"
+
+
+class Store:
+    """One SQLite file. Its writes never raise: see `StoreFile`."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.file = StoreFile(path)
+
+    def add_usage(self, record: Mapping[str, Any]) -> None:
+        self.file.write(usage_statement(record))
+
+    def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
+        """The ledger, oldest first: all of it, or that of one outermost run."""
+        for rows in self.file.read_pages(_READ_USAGE, root_id, root_id):
+            batch = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=False))
+            yield batch | {name: from_json(f"[{','.join(batch[name])}]") for name in _JSON_FIELDS}
+
+    def save_run(self, run: Run) -> None:
+        self.file.write(*run_statements(run.events, is_row=False))
+
+    def load_run(self, id: str) -> Run:
+        """Return the run whose id starts like this."""
+        query = "SELECT id, events FROM runs WHERE id >= ? AND id < ? || '~' LIMIT 2"
+        found = dict(self.file.read(query, clean_text(id), clean_text(id))) if id else {}
+        if len(found) > 1:
+            raise RunNotFoundError(f"Several run ids start with {id!r}. Give more of the id.")
+        if not found:
+            raise RunNotFoundError(
+                f"There is no run {id!r} in {self.file.path}. Check the id and the working "
+                f"directory. Only the newest {MAX_TRACE_BYTES >> 20} MB of traces are kept."
+            )
+        if run := self._unpack(*found.values()):
+            return run
+        raise RunNotFoundError(f"The trace of run {id} in {self.file.path} is damaged.")
+
+    def recent_runs(self, limit: int) -> list[Run]:
+        """The latest runs, newest first, without the rows of jobs."""
+        query = "SELECT events FROM runs WHERE NOT is_row ORDER BY position DESC LIMIT ?"
+        runs = filter(None, (self._unpack(events) for (events,) in self.file.read(query, limit)))
+        return sorted(runs, key=lambda run: run.events[-1].timestamp, reverse=True)[:limit]
+
+    def replay_source(self, salt: str = "", serves_tools: bool = True) -> ReplaySource:
+        return StoredReplies(self.file, salt, serves_tools)
+
+    def clear(self) -> None:
+        """Remove replies and traces. The ledger stays, as does what open jobs have spent."""
+        self.file.erase(("DELETE FROM replies", ()), ("DELETE FROM runs", ()))
+        self.file.compact()
+
+    def _unpack(self, packed: bytes) -> Run | None:
+        try:
+            with bulk_work:
+                run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
+        except zlib.error:
+            return None
+        if is_job(run):
+            for batch in self.usage_batches(run.id):
+                for values in zip(*batch.values(), strict=True):
+                    run.account.book(cast(UsageRecord, dict(zip(batch, values, strict=True))))
+        return run
+
+
+@dataclass(slots=True)
+class StoredReplies:
+    file: StoreFile
+    salt: str
+    serves_tools: bool
+
+    def get(self, key: str) -> Entry | None:
+        query = "SELECT entry FROM replies WHERE salt = ? AND key = ? AND job = ''"
+        found = self.file.read(query, self.salt, key)
+        return read_entry(found[-1][0]) if found else None
+
+    def put(self, key: str, entry: Entry) -> None:
+        self.file.write(*entry_statements(self.salt, key, entry))
+
+    def discard(self, keys: Iterable[str]) -> None:
+        query = "DELETE FROM replies WHERE salt = ? AND key = ?"
+        self.file.erase(*((query, (self.salt, key)) for key in keys))
+
+
+def is_job(run: Run) -> bool:
+    """Whether this is a job's own run, whose events leave out those of its rows."""
+    root = run.events[0].trace.span_id
+    return any(e.type == "job:progress" and e.trace.span_id == root for e in run.events)
+
+
+def read_entry(text: str) -> Entry | None:
+    try:
+        return cast(Entry, from_json(text))
+    except ValueError:  # damaged, so it is asked for again
+        return None
+
+
+def usage_statement(record: Mapping[str, Any]) -> Statement:
+    plain = from_json(dumps(_plain_values(record)))  # SQLite refuses a lone surrogate
+    return _ADD_USAGE, [*plain, *(dumps(record[name]).decode() for name in _JSON_FIELDS)]
+
+
+def entry_statements(salt: str, key: str, entry: Entry, job: str = "") -> list[Statement]:
+    if not _keeps_text():
+        return []
+    return [("REPLACE INTO replies VALUES (?, ?, ?, ?)", (salt, key, job, dumps(entry).decode()))]
+
+
+def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
+    kept = events if _keeps_text() else without_text(events)
+    packer = zlib.compressobj(1, memLevel=4)  # most traces are small, and set-up would dominate
+    packed = packer.compress(dumps([event.to_dict() for event in kept])) + packer.flush()
+    if len(packed) > MAX_TRACE_BYTES:
+        return []
+    row = (len(packed), events[0].data["run_id"], is_row, packed)
+    return [(_ADD_RUN, row), (_PRUNE_RUNS, (MAX_TRACE_BYTES,))]
+
+
+def _keeps_text() -> bool:
+    return host.session is None or host.session.keeps_text
+
+
+# By process id too: a connection must not be used, or even closed, across a fork.
+_stores: dict[tuple[int, str | None], Store] = {}
+
+
+def open_store() -> Store:
+    """Return the store of `REJELLY_HOME` or the working directory. Its first write makes it."""
+    home = os.path.expanduser(os.environ.get("REJELLY_HOME") or ".rejelly")
+    try:
+        store = _shared(os.path.abspath(home))
+    except FileNotFoundError:  # the working directory was deleted
+        return scratch_store()
+    store.file.let_go_if_deleted()
+    return store
+
+
+def scratch_store() -> Store:
+    """Return a store that ends with the process."""
+    return _shared(None)
+
+
+def _shared(home: str | None) -> Store:
+    if (key := (os.getpid(), home)) not in _stores:
+        _stores.setdefault(key, Store(Path(home, FILE_NAME) if home else None))
+    return _stores[key]
+
+
+@atexit.register
+def _close_all() -> None:
+    for (process, _), store in _stores.items():
+        if process == os.getpid():
+            store.file.close()

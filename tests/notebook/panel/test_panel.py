@@ -1,0 +1,161 @@
+import json
+import time
+
+import pytest
+
+from rejelly_nb.notebook.panel.feed import COMM_ID
+from tests.support.kernel import start_kernel
+
+AGENTS = """\
+@rj.create_agent
+async def say(text, api_key=None):
+    if text == "bad":
+        raise ValueError("no good")
+    rj.equip_instruction(text)
+    return await rj.prompt_agent(str)
+
+@rj.create_agent
+async def wait():
+    await asyncio.sleep(100)
+"""
+
+
+def updates(result):
+    contents = [m["content"] for m in result.messages if m["msg_type"] == "comm_msg"]
+    return [content["data"]["panel"] for content in contents if content["comm_id"] == COMM_ID]
+
+
+def panel(kernel, condition):
+    """The first state, since the latest cell began, that meets the condition."""
+
+    def found(result):
+        return next((state for state in updates(result) if state and condition(state)), None)
+
+    return found(kernel.wait_for(found, 20))
+
+
+def counts(**expected):
+    return lambda state: state["counts"] == {"running": 0} | expected
+
+
+def send(kernel, **data):
+    message = kernel.client.session.msg("comm_msg", {"comm_id": COMM_ID, "data": data})
+    kernel.client.shell_channel.send(message)
+
+
+def test_the_state_has_the_spend_the_cap_the_costs_and_the_runs(tmp_path):
+    model = "MockModel('hi', usage=Usage(100_000, 10_000), price=Price(1, 10))"
+    imports = "import asyncio, rejelly_nb as rj\nfrom rejelly_nb.models import Price, Usage"
+    with start_kernel(tmp_path) as kernel:
+        kernel.run(f"%load_ext rejelly_nb\n{imports}\nfrom rejelly_nb.testing import MockModel")
+        kernel.run(f"{AGENTS}\nm = {model}\n%model m\n%budget 5")
+        kernel.attempt("await say('one')\nawait say('bad')")
+        state = panel(kernel, counts(ok=1, error=1))
+    cap = {"limit": "$5.00", "percent": 4.0}
+    assert state["spend"] == {"cost": "$0.20", "tokens": "110,000", "notes": [], "cap": cap}
+    line = {"depth": 0, "tokens": "110,000", "cost": "$0.20", "share": 1}
+    assert (state["agents"], state["sources"]) == (
+        [line | {"name": "say"}],
+        [line | {"name": "mock"}],
+    )
+    assert [(run["status"], run["detail"], run["cost"], run["cell"]) for run in state["runs"]] == [
+        ("error", "ValueError: no good", "", 3),
+        ("ok", 'text="one", api_key=null', "$0.20", 3),
+    ]
+
+
+def test_an_unknown_cost_is_not_shown_as_zero(kernel):
+    kernel.run(f"{AGENTS}\nm = MockModel('hi', price=None)\n%model m\nawait say('one')")
+    state = panel(kernel, counts(ok=1))
+    assert state["runs"][0]["cost"] == "unknown"
+    assert "1 call with no known price" in state["spend"]["notes"]
+
+
+def test_secrets_and_control_characters_do_not_reach_the_page(kernel):
+    kernel.run('%equip_scope password="hunter2-hunter2" note="is hunter2-hunter2\\u202e"')
+    kernel.run(f"{AGENTS}\nawait say('\\x1b[2J', api_key='sk-0123456789')")
+    state = panel(kernel, counts(ok=1))
+    assert state["scope"] == [["password", '"••••••"'], ["note", '"is ••••••\ufffd"']]
+    assert state["runs"][0]["detail"] == 'text="\ufffd[2J", api_key="••••••"'
+
+
+def test_many_runs_are_counted_in_full_and_do_not_push_a_failure_off_the_list(kernel):
+    kernel.attempt(f"{AGENTS}\nawait say('bad')")
+    kernel.run("for n in range(300):\n    await say(str(n))")
+    state = panel(kernel, counts(ok=300, error=1))
+    assert [run["status"] for run in state["runs"]] == ["ok"] * 50 + ["error"]
+    assert state["runs"][0]["detail"].startswith('text="299"')
+    assert len(json.dumps(state)) < 20_000
+
+
+def test_runs_inside_a_run_are_not_listed(kernel):
+    inner = "async with rj.run_with():\n        await say('one')"
+    kernel.run(f"{AGENTS}\nasync with rj.run_with(trace={{'name': 'outer'}}):\n    {inner}")
+    assert [run["name"] for run in panel(kernel, counts(ok=1))["runs"]] == ["outer"]
+
+
+def test_a_job_is_one_run_that_says_how_far_it_got(kernel):
+    kernel.run(f"{AGENTS}\nawait rj.map_agent(say, ['a', 'bad', 'c'], reuse=False)")
+    [job] = panel(kernel, counts(ok=1))["runs"]
+    assert (job["detail"], job["cost"]) == ("3 of 3 rows, 1 failed", "$0.0004")
+
+
+def test_a_job_that_its_cap_stopped_says_why(kernel):
+    kernel.run(f"{AGENTS}\nawait rj.map_agent(say, list('abcde'), reuse=False, budget=0.0005)")
+    [job] = panel(kernel, counts(over_budget=1))["runs"]
+    assert "The cap of $0.0005 on this job is reached" in job["detail"]
+
+
+def test_the_state_is_repeated_while_a_cell_blocks_and_an_idle_kernel_is_silent(any_kernel):
+    any_kernel.start("time.sleep(100)")
+    any_kernel.wait_for(lambda result: len(updates(result)) >= 3, 20)
+    any_kernel.interrupt()
+    any_kernel.finish()
+    any_kernel.run("pass")
+    threads = "{t.name for t in __import__('threading').enumerate()}"
+    time.sleep(1)
+    any_kernel.client.execute("", silent=True, user_expressions={"threads": threads})
+    reply = any_kernel.client.get_shell_msg(timeout=20)["content"]
+    assert "rejelly-view" not in reply["user_expressions"]["threads"]["data"]["text/plain"]
+
+
+def test_a_new_page_finds_the_comm_and_asks_for_the_state(any_kernel):
+    any_kernel.run(f"{AGENTS}\nawait say('one')", attended=False)
+    reply = any_kernel.client.comm_info(COMM_ID, reply=True, timeout=20)
+    assert list(reply["content"]["comms"]) == [COMM_ID]
+    any_kernel.result.messages.clear()
+    send(any_kernel, action="refresh")
+    assert panel(any_kernel, counts(ok=1))
+
+
+def test_a_message_stops_a_run_in_the_background(any_kernel):
+    any_kernel.run(f"{AGENTS}\ntask = asyncio.create_task(wait())")
+    [run] = panel(any_kernel, counts(running=1))["runs"]
+    for junk in ({}, {"action": "stop"}, {"action": "stop", "run": ["x"]}):
+        send(any_kernel, **junk)
+    send(any_kernel, action="stop", run=run["id"])
+    assert panel(any_kernel, counts(cancelled=1))
+    assert not any_kernel.result.stderr
+
+
+def test_a_message_stops_an_awaiting_cell(kernel):
+    if kernel.eval("__import__('ipykernel').version_info >= (7, 4)") == "False":
+        pytest.skip("this ipykernel takes no messages while a cell runs")
+    kernel.start(f"{AGENTS}\nawait wait()")
+    [run] = panel(kernel, counts(running=1))["runs"]
+    send(kernel, action="stop", run=run["id"])
+    assert not kernel.finish(20).ok
+    assert panel(kernel, counts(cancelled=1))
+
+
+def test_the_list_outlasts_a_reload_and_unloading_empties_the_panel(kernel):
+    kernel.run(f"{AGENTS}\ntask = asyncio.create_task(wait())\nawait asyncio.sleep(0.01)")
+    assert updates(kernel.run("%unload_ext rejelly_nb"))[-1] is None
+    kernel.run("task.cancel()\nawait asyncio.wait([task])\n%load_ext rejelly_nb")
+    assert panel(kernel, counts(cancelled=1))
+
+
+def test_with_nobody_there_nothing_is_sent(tmp_path):
+    with start_kernel(tmp_path) as kernel:
+        result = kernel.run("%load_ext rejelly_nb\nimport time; time.sleep(0.5)", attended=False)
+    assert not [message for message in result.messages if message["msg_type"].startswith("comm")]
