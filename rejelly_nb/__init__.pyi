@@ -16,7 +16,6 @@ from .core.hooks.memo import equip_memo as equip_memo
 from .core.hooks.memory import equip_memory as equip_memory
 from .core.hooks.resource import equip_resource as equip_resource
 from .core.hooks.resource import expect_resource as expect_resource
-from .core.hooks.scope import UNSET as UNSET
 from .core.hooks.scope import equip_scope as equip_scope
 from .core.hooks.scope import expect_scope as expect_scope
 from .core.hooks.stream import on_stream as on_stream
@@ -25,14 +24,15 @@ from .core.hooks.tool import equip_tool as equip_tool
 from .core.hooks.tool import equip_tool_call_loop_middleware as equip_tool_call_loop_middleware
 from .core.hooks.trace_attr import equip_trace_attr as equip_trace_attr
 from .core.hooks.validator import expect_validator as expect_validator
-from .core.llm.adapter import augment_model as augment_model
 from .core.llm.content import tool_content as tool_content
 from .core.llm.messages import ToolOutput as ToolOutput
 from .core.prompting.builtin import prompt_agent as prompt_agent
 from .core.prompting.builtin import prompt_chat as prompt_chat
 from .core.prompting.tool_call import call_tool as call_tool
+from .core.runtime.models import augment_model as augment_model
 from .core.runtime.run_with import last_run as last_run
 from .core.runtime.run_with import run_with as run_with
+from .core.runtime.scope import UNSET as UNSET
 from .core.tools.definition import augment_tool as augment_tool
 from .core.tools.definition import tool as tool
 from .evaluation.compare import compare as compare

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rejelly_nb.core.events.spans import warn
-from rejelly_nb.core.fatal import is_fatal
-from rejelly_nb.core.middleware import Middleware, check_function, settle
+from rejelly_nb.core.middleware import Middleware, check_function, is_fatal, settle
 from rejelly_nb.core.prompting.tool_call import ToolContext
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.errors import ApprovalDeniedError, CallTimeoutError, HookError

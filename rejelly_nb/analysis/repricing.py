@@ -8,9 +8,11 @@ import pandas as pd
 
 from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
-from rejelly_nb.core.llm.adapter import ModelLike, Usage, to_adapter
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, Usage, nano_usd
+from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.llm.metering import cost_of
+from rejelly_nb.core.runtime.models import to_adapter
+from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.errors import UnpricedModelError
 from rejelly_nb.models.price import Price
 

@@ -8,8 +8,9 @@ import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.sources import Source, batches_of, row_ids
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, NANO_PER_USD, Costs, nano_usd
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, nano_usd
 from rejelly_nb.core.collector import bulk_work
+from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.store.ledger import FIELDS, Batch
 
 

@@ -6,7 +6,14 @@ from inspect import isawaitable, iscoroutine, isfunction
 from typing import Any, TypeVar
 
 from rejelly_nb.core.values.functions import name_of, signature_of
-from rejelly_nb.errors import NotAFunctionError
+from rejelly_nb.errors import (
+    BudgetError,
+    HookError,
+    MaxDepthExceededError,
+    ModelConfigError,
+    NotAFunctionError,
+    ToolThreadError,
+)
 
 T = TypeVar("T")
 
@@ -87,3 +94,20 @@ def _takes(fn: Any, count: int) -> bool:
     except TypeError:
         return False
     return True
+
+
+_FATAL = (BudgetError, HookError, MaxDepthExceededError, ModelConfigError, ToolThreadError)
+_MARK = "_rejelly_fatal"
+
+
+def mark_fatal(error: Exception) -> Exception:
+    setattr(error, _MARK, True)
+    return error
+
+
+def is_fatal(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_fatal, error.exceptions))
+    if not isinstance(error, Exception | SystemExit):
+        return True
+    return isinstance(error, _FATAL) or hasattr(error, _MARK)

@@ -9,16 +9,17 @@ import numpy as np
 import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.budget.usage import format_usd, usd_to_nano
+from rejelly_nb.core.budget.usage import usd_to_nano
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.values.json import digest
+from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.errors import PilotError
 from rejelly_nb.evaluation.intervals import Floats, Range, Sample, draw, total_range
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
 from rejelly_nb.jobs.row import Outcome
-from rejelly_nb.render.format import counted, duration, printable
+from rejelly_nb.render.format import duration, printable
 from rejelly_nb.store.journal import open_journal
 
 if TYPE_CHECKING:

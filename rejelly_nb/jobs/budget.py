@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 
 from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
-from rejelly_nb.core.budget.usage import NANO_PER_USD, format_usd
 from rejelly_nb.core.events.bus import Event, EventBus
 from rejelly_nb.core.runtime.run_with import enclosing_account
+from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetExceededError
 from rejelly_nb.jobs.throttle import Gate
-from rejelly_nb.render.format import HELD_BACK
+from rejelly_nb.render.jobs import HELD_BACK
 from rejelly_nb.store.journal import Journal, Spend
 
 

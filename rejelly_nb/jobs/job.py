@@ -18,11 +18,10 @@ from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.jobs.budget import Books
 from rejelly_nb.jobs.inputs import Rows
 from rejelly_nb.jobs.options import JobOptions, model_of
-from rejelly_nb.jobs.pool import run_pool
 from rejelly_nb.jobs.progress import Bar, Tally, models_of
 from rejelly_nb.jobs.results import result_frame
 from rejelly_nb.jobs.row import Outcome, RowCall, call_agent
-from rejelly_nb.jobs.scheduler import Schedule
+from rejelly_nb.jobs.scheduler import Schedule, run_pool
 from rejelly_nb.store.journal import Journal, RowReplies
 from rejelly_nb.store.ledger import ROW
 

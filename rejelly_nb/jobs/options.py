@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import NO_CAP, Cap
-from rejelly_nb.core.llm.adapter import ModelLike, model_name, to_adapter
+from rejelly_nb.core.llm.adapter import ModelLike, model_name
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.jobs.inputs import Rows
 

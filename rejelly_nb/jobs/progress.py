@@ -7,9 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rejelly_nb.core.budget.usage import UsageStats, format_usd
+from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.jobs.row import Outcome
-from rejelly_nb.render.format import Spend, counted, printable
+from rejelly_nb.render.format import Spend, printable
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 

@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Callable
 
-from rejelly_nb.core.budget.account import Account, Cap, Claim
+from rejelly_nb.core.budget.account import Account, Cap
+from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.core.events.bus import Event
 
 # A tenth more in each round of replies. Faster, and too many requests would meet a 429.

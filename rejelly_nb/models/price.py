@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
 
-from rejelly_nb.core.budget.usage import Costs
-from rejelly_nb.core.llm.adapter import Usage
+from rejelly_nb.core.budget.usage import Costs, Usage
 from rejelly_nb.errors import ModelConfigError
 
 

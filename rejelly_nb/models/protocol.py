@@ -1,15 +1,8 @@
 """The names that the author of an adapter needs. The core defines them."""
 
-from rejelly_nb.core.llm.adapter import (
-    Extra,
-    Finish,
-    ModelAdapter,
-    Reasoning,
-    StreamOptions,
-    Text,
-    ToolCallChunk,
-    Usage,
-)
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions
+from rejelly_nb.core.llm.events import Extra, Finish, Reasoning, Text, ToolCallChunk
 
 __all__ = [
     "Extra",

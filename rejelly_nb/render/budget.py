@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import UsageItem, format_usd
+from rejelly_nb.core.budget.usage import UsageItem
+from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.format import Spend, one_line
 from rejelly_nb.store.breakdown import Breakdown
 

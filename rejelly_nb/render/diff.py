@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from rejelly_nb.core.budget.usage import format_usd
+from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.format import Spend, one_line, pretty
 from rejelly_nb.render.limits import Detail
 from rejelly_nb.tracing.diff import Change, RunDiff, usage_if_live

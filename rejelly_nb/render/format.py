@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageItem, format_usd, nano_usd
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageItem, nano_usd
+from rejelly_nb.core.values.wording import counted, format_usd
 
 # Terminal escapes and direction overrides would let a text change what is shown around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -40,10 +41,6 @@ def pretty(value: Any) -> str:
         return value
     compact = json.dumps(value, ensure_ascii=False)
     return compact if len(compact) <= 100 else json.dumps(value, ensure_ascii=False, indent=2)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:
@@ -109,6 +106,3 @@ class Spend:
             saving = f", saving {format_usd(self.saved_nano_usd)}" * bool(self.saved_nano_usd)
             notes.append(f"{counted(self.reused, 'call')} reused{saving}")
         return notes
-
-
-HELD_BACK = "the cap has room for few calls at once: raise it, or give the model a max_tokens"

@@ -3,8 +3,9 @@
 from typing import Any
 
 from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import Gauge
-from rejelly_nb.render.format import HELD_BACK, counted, duration
+from rejelly_nb.render.format import duration
 
 
 def latest_report(root: Span) -> dict[str, Any] | None:
@@ -31,3 +32,6 @@ def progress_of(roots: list[Span]) -> Gauge | None:
         if latest["held_back"]:
             facts.append(HELD_BACK)
     return Gauge.of("Rows", done, total, " · ".join(facts))
+
+
+HELD_BACK = "the cap has room for few calls at once: raise it, or give the model a max_tokens"

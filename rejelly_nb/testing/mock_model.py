@@ -8,16 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rejelly_nb.core.budget.usage import Costs
-from rejelly_nb.core.llm.adapter import (
-    Finish,
-    ModelEvent,
-    StreamOptions,
-    Text,
-    ToolCallChunk,
-    Usage,
-)
+from rejelly_nb.core.budget.usage import Costs, Usage
+from rejelly_nb.core.llm.adapter import StreamOptions
 from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.events import Finish, ModelEvent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.metering import estimate_usage, prompt_tokens
 from rejelly_nb.core.middleware import settle

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from io import BytesIO
 from typing import TYPE_CHECKING, Any
 
-from rejelly_nb.core.budget.usage import format_usd, usd_to_nano
+from rejelly_nb.core.budget.usage import usd_to_nano
+from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.errors import MissingExtraError
 from rejelly_nb.render.format import one_line, printable
 

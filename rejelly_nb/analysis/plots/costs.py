@@ -17,7 +17,7 @@ from rejelly_nb.analysis.plots.canvas import (
 )
 from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame
-from rejelly_nb.render.format import counted
+from rejelly_nb.core.values.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,8 +8,9 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from rejelly_nb.core.agents.call import begin_call
 from rejelly_nb.core.agents.sync import run_sync
-from rejelly_nb.core.llm.adapter import ModelLike, to_adapter
+from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.middleware import Middleware, checked_middleware
+from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.runtime.run import AgentCall
 from rejelly_nb.core.values.functions import check_options, innermost, name_of, signature_of
 

@@ -12,12 +12,12 @@ from rejelly_nb.core.agents.rewind import rewinding
 from rejelly_nb.core.budget.account import NO_CAP, Account
 from rejelly_nb.core.collector import one_agent
 from rejelly_nb.core.events.spans import OpenSpan
-from rejelly_nb.core.hooks.memory import take_memory_changes
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
+from rejelly_nb.core.runtime.memory import take_memory_changes
 from rejelly_nb.core.tasks import Children, out_of_breath
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import (
     HookError,
     MaxDepthExceededError,

@@ -5,30 +5,19 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from threading import RLock
 from typing import NamedTuple
 
-from rejelly_nb.core.budget.usage import (
-    NANO_PER_USD,
-    UsageRecord,
-    UsageStats,
-    format_usd,
-    nano_usd,
-    usd_to_nano,
-)
+from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats, nano_usd, usd_to_nano
+from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetError, BudgetExceededError, UnpricedModelError
 
 # Sync tools book usage from their threads. One lock for all, as a booking spans many accounts.
 _lock = RLock()
-
-
-class Amount(NamedTuple):
-    nano_usd: int = 0
-    tokens: int = 0
-    calls: int = 0
 
 
 class Cap(NamedTuple):
@@ -57,31 +46,6 @@ class Cap(NamedTuple):
 
 
 NO_CAP = Cap()
-
-
-@dataclass(slots=True)
-class Claim:
-    """The most that one call may use. An account may lower `output_tokens` to `least_output`.
-
-    `price` gives the call's cost for a number of output tokens, or None if it is unknown.
-    """
-
-    model: str
-    prompt_tokens: int
-    output_tokens: int
-    least_output: int
-    price: Callable[[int], int | None]
-    bounded: bool = False  # whether a cap relies on `output_tokens`
-    holds: list[tuple["Account", Amount]] = field(default_factory=list)
-
-    def amount(self, output_tokens: int) -> Amount:
-        return Amount(self.price(output_tokens) or 0, self.prompt_tokens + output_tokens, 1)
-
-    def release(self) -> None:
-        """Give back what was held. Book the call's real usage first."""
-        while self.holds:
-            account, amount = self.holds.pop()
-            account.release(amount)
 
 
 @dataclass(slots=True)

@@ -6,9 +6,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from threading import RLock
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
 
-NANO_PER_USD = 1_000_000_000
+from rejelly_nb.core.values.wording import NANO_PER_USD
+
 NANO_PER_UNIT = {"nano_usd": 1, "micro_usd": 1_000}
 
 Costs = dict[str, int]
@@ -61,16 +62,6 @@ def nano_usd(costs: Mapping[str, int]) -> int:
 
 def usd_to_nano(usd: float | Decimal) -> int:
     return round(Decimal(str(usd)) * NANO_PER_USD)
-
-
-def format_usd(nano: int) -> str:
-    """Cents from a dollar up; below that, three significant digits, so nothing shows as $0.00."""
-    if nano == 0:
-        return "$0"
-    if nano >= NANO_PER_USD:
-        return f"${nano / NANO_PER_USD:,.2f}"
-    whole, _, fraction = f"{round(nano, 3 - len(str(nano))) / NANO_PER_USD:.9f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
 @dataclass(slots=True)
@@ -225,3 +216,30 @@ class UsageStats:
             f"UsageStats(call_count={self.call_count}, prompt_tokens={self.prompt_tokens}, "
             f"completion_tokens={self.completion_tokens}, cost_usd={self.cost_usd})"
         )
+
+
+@dataclass(slots=True)
+class Usage:
+    """Token counts; the last one sent wins.
+
+    Cached tokens are part of `prompt_tokens`, and reasoning tokens of `completion_tokens`.
+    `cost_usd` is a charge that the server itself reported.
+    """
+
+    type: ClassVar = "usage"
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost_usd: float | None = None
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Amount(NamedTuple):
+    nano_usd: int = 0
+    tokens: int = 0
+    calls: int = 0

@@ -10,8 +10,8 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from rejelly_nb.core.events.bus import Event, Subscriber, TraceContext, get_event_bus, log
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.json import clean_text, copy_json
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetExceededError, NotJsonError
 

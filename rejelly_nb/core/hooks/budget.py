@@ -10,8 +10,8 @@ from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
 from rejelly_nb.core.llm.metering import is_costs
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context, in_run, open_draft
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.json import copy_json
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import HookError
 

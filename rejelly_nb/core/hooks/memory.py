@@ -1,14 +1,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from rejelly_nb.core.runtime.context import Invocation, current, in_agent
-from rejelly_nb.core.values.convert import preview
-from rejelly_nb.core.values.json import copy_json, same_json
+from rejelly_nb.core.runtime.context import current, in_agent
+from rejelly_nb.core.runtime.memory import NEW
+from rejelly_nb.core.values.json import copy_json
 from rejelly_nb.core.values.secrets import mask
 
 T = TypeVar("T")
-
-_NEW = object()
 
 
 @overload
@@ -29,7 +27,7 @@ def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], No
     def write(value: Any) -> None:
         value = copy_json(value, name)
         mask(str(key), value)  # so that it is known before a prompt can quote it
-        invocation.memory_before.setdefault(key, memory.get(key, _NEW))
+        invocation.memory_before.setdefault(key, memory.get(key, NEW))
         memory[key] = value
 
     def set_value(value: Any) -> None:
@@ -42,17 +40,3 @@ def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], No
         if key not in memory:
             write(initial)
         return copy_json(memory[key]), set_value
-
-
-def take_memory_changes(invocation: Invocation) -> dict[str, Any]:
-    """For the trace: each key that the generation changed, `before` (unless new) and `after`."""
-    with invocation.lock:
-        earlier, invocation.memory_before = invocation.memory_before, {}
-    changes = {}
-    for key, before in earlier.items():
-        after = invocation.memory[key]
-        sides = {"after": after} if before is _NEW else {"before": before, "after": after}
-        if before is _NEW or not same_json(before, after):
-            # Previewed under the key, so that a secret is masked.
-            changes[str(key)] = {s: preview({key: v}).popitem()[1] for s, v in sides.items()}
-    return changes

@@ -1,105 +1,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, overload
 
-from rejelly_nb.core.events.spans import OpenSpan, current_span, warn
-from rejelly_nb.core.middleware import check_function, settle
+from rejelly_nb.core.middleware import check_function
 from rejelly_nb.core.runtime.context import Invocation, in_agent, in_run
-from rejelly_nb.core.tasks import wait_through_cancellation
+from rejelly_nb.core.runtime.resources import Resource, Resources
 from rejelly_nb.core.values.json import is_numpy_scalar
 from rejelly_nb.errors import HookError, ResourceNotFoundError, RunEndedError
 
 T = TypeVar("T")
-
-
-@dataclass(slots=True, eq=False)
-class _Resource:
-    """One instance. A task of its own makes it, holds it and destroys it.
-
-    So it is destroyed at most once, a caller's cancellation can't cut either step short, and a
-    context manager exits in the task that entered it, as anyio demands.
-    """
-
-    key: str
-    deps: tuple[Any, ...]
-    exposed: bool
-    value: Any = None
-    error: BaseException | None = None
-    made: bool = False
-    released_in: OpenSpan | None = None
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    released: asyncio.Event = field(default_factory=asyncio.Event)
-    task: "asyncio.Task[None]" = field(init=False)
-
-    async def release(self) -> None:
-        self.released_in = current_span.get()
-        self.released.set()
-        if not self.settled.is_set():
-            self.task.cancel()
-        await wait_through_cancellation([self.task])
-
-
-class Resources:
-    """The resources of one agent call, in the order that they were made."""
-
-    def __init__(self) -> None:
-        self.by_key: dict[str, _Resource] = {}
-        self.locks: dict[str, asyncio.Lock] = {}
-        self.closed = False
-
-    async def own(
-        self,
-        resource: _Resource,
-        create: Callable[[], Any],
-        destroy: Callable[[Any], Any] | None,
-        enter: bool,
-    ) -> None:
-        exits = AsyncExitStack()
-        try:
-            with OpenSpan("resource:op", {"key": resource.key, "op": "create"}):
-                made = create()
-                resource.value = await (_enter(made, exits) if enter else settle(made))
-        except BaseException as error:  # raised by whoever waits for it
-            resource.error = error
-            return
-        finally:
-            resource.settled.set()
-        resource.made = True
-        if not self.closed:  # it goes after the resources that `create` itself equipped
-            self.by_key[resource.key] = self.by_key.pop(resource.key)
-        if destroy:
-            exits.push_async_callback(lambda: settle(destroy(resource.value)))
-        try:
-            await resource.released.wait()
-        finally:
-            resource.made = False
-            if destroy or enter:
-                current_span.set(resource.released_in or current_span.get())
-                await _destroy(resource.key, exits)
-
-    async def close(self) -> None:
-        self.closed = True
-        async with AsyncExitStack() as releases:  # last in, first out, whatever is raised
-            for resource in sorted(self.by_key.values(), key=lambda r: not r.settled.is_set()):
-                releases.push_async_callback(resource.release)
-
-
-async def _enter(manager: Any, exits: AsyncExitStack) -> Any:
-    if asyncio.iscoroutine(manager):
-        manager = await manager
-    if isinstance(manager, AbstractAsyncContextManager):
-        return await exits.enter_async_context(manager)
-    return exits.enter_context(manager)
-
-
-async def _destroy(key: str, exits: AsyncExitStack) -> None:
-    try:
-        with OpenSpan("resource:op", {"key": key, "op": "destroy"}):
-            await exits.aclose()
-    except (Exception, SystemExit) as error:
-        warn(f"Destroying the resource {key!r} failed: {error!r}")
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -173,7 +82,7 @@ async def equip_resource(
         if resources.closed:
             raise RunEndedError(f"The resource {key!r} was equipped after its agent had ended.")
         if held is None:
-            held = resources.by_key[key] = _Resource(key, deps, expose)
+            held = resources.by_key[key] = Resource(key, deps, expose)
             held.task = asyncio.create_task(resources.own(held, create, destroy, enter))
             held.task.add_done_callback(lambda _: held.settled.set())  # if cancelled unstarted
         held.exposed = expose
@@ -213,7 +122,7 @@ def expect_resource(key: str, optional: bool = False) -> Any:
     )
 
 
-def _held_above(invocation: Invocation | None) -> Iterator[dict[str, _Resource]]:
+def _held_above(invocation: Invocation | None) -> Iterator[dict[str, Resource]]:
     """The resources of this agent and of each ancestor, nearest first."""
     while invocation:
         if invocation.resources:

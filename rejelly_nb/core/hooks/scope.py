@@ -1,38 +1,15 @@
-import enum
 from collections.abc import Iterator, Mapping
-from typing import Any, Final, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from pydantic import ValidationError
 
 from rejelly_nb.core.llm.answer import adapter_for, describe_faults
 from rejelly_nb.core.runtime.context import in_run
-from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.runtime.scope import with_layer
 from rejelly_nb.core.values.json import copy_json, dumps
-from rejelly_nb.errors import ExpectScopeError, NotJsonError
+from rejelly_nb.errors import ExpectScopeError
 
 T = TypeVar("T")
-
-
-class _Unset(enum.Enum):
-    UNSET = "UNSET"
-
-    def __repr__(self) -> str:
-        return "UNSET"
-
-
-UNSET: Final = _Unset.UNSET
-"""As a scope value, this hides the key."""
-
-
-def with_layer(scope: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    """A new scope, with the layer checked, copied and laid on top."""
-    if not isinstance(layer, Mapping):
-        raise NotJsonError(f"A scope is a mapping or keywords, not {type(layer).__name__}.")
-    given = {key: value for key, value in layer.items() if value is not UNSET}
-    kept = {key: value for key, value in scope.items() if layer.get(key) is not UNSET}
-    checked: dict[str, Any] = copy_json(given, "scope")
-    preview(checked)  # learns its secrets, before a prompt or an argument can quote them
-    return kept | checked
 
 
 def equip_scope(mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:

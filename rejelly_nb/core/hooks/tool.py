@@ -1,12 +1,10 @@
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rejelly_nb.core.llm.content import Content
-from rejelly_nb.core.llm.messages import ToolCall, ToolOutput
 from rejelly_nb.core.middleware import Middleware, checked_middleware
 from rejelly_nb.core.runtime.context import open_draft
 from rejelly_nb.core.tools.definition import Tool, augment_tool
+from rejelly_nb.core.tools.loop_middleware import LoopHandler, LoopMiddleware
 from rejelly_nb.core.values.functions import name_of
 from rejelly_nb.core.values.json import copy_json
 from rejelly_nb.errors import DuplicateToolNameError
@@ -28,39 +26,6 @@ def equip_tool(fn: Callable[..., Any] | Tool, middleware: Sequence[Middleware] =
             f"Two tools are named {definition.name!r}. Rename one with tool(fn, name=...)."
         )
     draft.tools[definition.name] = definition
-
-
-@dataclass(frozen=True, slots=True)
-class ToolTurn:
-    """An earlier round of tool calls."""
-
-    calls: tuple[ToolCall, ...]
-    outputs: tuple[ToolOutput, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class LoopContext:
-    """What loop middleware sees. `step` counts rounds of tool calls, from 1."""
-
-    step: int
-    original_calls: tuple[ToolCall, ...]
-    tool_turns: tuple[ToolTurn, ...]
-    system: str
-    instruction: Content
-
-
-RunCalls = Callable[[Sequence[ToolCall]], Awaitable[list[ToolOutput]]]
-LoopHandler = Callable[[LoopContext, list[ToolCall], RunCalls], Awaitable[Sequence[ToolOutput]]]
-
-
-@dataclass(frozen=True, slots=True)
-class LoopMiddleware:
-    handler: LoopHandler
-    name: str
-    config: dict[str, Any]
-
-    def __call__(self, ctx: LoopContext, calls: Sequence[ToolCall], next: RunCalls) -> Any:
-        return self.handler(ctx, list(calls), next)
 
 
 def equip_tool_call_loop_middleware(

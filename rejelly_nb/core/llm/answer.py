@@ -7,8 +7,8 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from rejelly_nb.core.llm.find_json import json_candidates
+from rejelly_nb.core.values.functions import cached_by_spelling
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.core.values.memoize import cached_by_spelling
 from rejelly_nb.errors import InvalidSchemaError
 
 WRAPPER_KEY = "value"

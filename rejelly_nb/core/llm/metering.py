@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from rejelly_nb.core.budget.account import Claim
-from rejelly_nb.core.budget.usage import Costs, UsageRecord, nano_usd
-from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions, Usage, model_name
+from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.usage import Costs, Usage, UsageRecord, nano_usd
+from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions, model_name
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ModelConfigError

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import (
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.events import (
     Extra,
     Finish,
     ModelEvent,
@@ -15,7 +16,6 @@ from rejelly_nb.core.llm.adapter import (
     Reasoning,
     Text,
     ToolCallChunk,
-    Usage,
 )
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import clean_text

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-from rejelly_nb.core.budget.account import Claim
-from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.usage import Usage, UsageRecord
 from rejelly_nb.core.events.spans import OpenSpan, status_of
-from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions, Usage, close_stream, model_name
+from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions, model_name
+from rejelly_nb.core.llm.events import close_stream
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.metering import (
     cost_of,

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rejelly_nb.core.events.spans import OpenSpan, warn
-from rejelly_nb.core.hooks.tool import ToolTurn
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.llm.content import Content, join_content, to_content
 from rejelly_nb.core.llm.messages import History, Message, Messages, to_message
 from rejelly_nb.core.runtime.context import Context, Draft, current, in_agent
 from rejelly_nb.core.tools.definition import Tool, to_tool
-from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.tools.loop_middleware import ToolTurn
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import (
     DuplicateToolNameError,
     InvalidPromptRuntimeError,

@@ -3,11 +3,12 @@
 from time import monotonic
 from typing import Any
 
-from rejelly_nb.core.hooks.stream import StreamEvent, Streams
-from rejelly_nb.core.llm.adapter import Extra, ModelEvent, Reasoning, Text, ToolCallChunk, Usage
+from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.answer import WRAPPER_KEY, AnswerType
+from rejelly_nb.core.llm.events import Extra, ModelEvent, Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import ToolCall
 from rejelly_nb.core.llm.partial import PartialJson
+from rejelly_nb.core.runtime.streams import StreamEvent, Streams
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import clean_text
 

@@ -13,16 +13,15 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from rejelly_nb.core.events.spans import OpenSpan, describe_error
-from rejelly_nb.core.fatal import is_fatal
 from rejelly_nb.core.llm.answer import describe_faults
 from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
-from rejelly_nb.core.middleware import run_chain
+from rejelly_nb.core.middleware import is_fatal, run_chain
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.tools.definition import Tool, to_tool
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import ToolArgumentsError, ToolThreadError
 
 MAX_THREADS = 1024

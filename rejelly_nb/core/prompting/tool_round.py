@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from rejelly_nb.core.events.spans import OpenSpan, warn
-from rejelly_nb.core.hooks.tool import LoopContext, ToolTurn
 from rejelly_nb.core.llm.content import Content, ToolContent, result_content
 from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
 from rejelly_nb.core.middleware import run_chain
@@ -14,6 +13,7 @@ from rejelly_nb.core.prompting.tool_call import answer_call
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.tasks import gather_or_cancel
 from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.tools.loop_middleware import LoopContext, ToolTurn
 from rejelly_nb.errors import LoopMissingToolOutputError
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rejelly_nb.core.agents.missing_await import check_messages
-from rejelly_nb.core.budget.usage import nano_usd
+from rejelly_nb.core.budget.usage import Usage, nano_usd
 from rejelly_nb.core.events.spans import OpenSpan
-from rejelly_nb.core.llm.adapter import Reasoning, StreamOptions, Text, ToolCallChunk, Usage
+from rejelly_nb.core.llm.adapter import StreamOptions
 from rejelly_nb.core.llm.answer import AnswerType, answer_type
 from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.metering import fill_record
 from rejelly_nb.core.prompting.model_call import ModelCall
@@ -17,8 +18,9 @@ from rejelly_nb.core.prompting.policy import PromptRuntime
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.replay import Entry
-from rejelly_nb.core.values.convert import preview, to_plain
+from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import TurnBudgetExceededError
 
 _TOKEN_FIELDS = (

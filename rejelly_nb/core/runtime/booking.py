@@ -5,7 +5,7 @@ from typing import Literal
 
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.spans import current_span
-from rejelly_nb.core.fatal import mark_fatal
+from rejelly_nb.core.middleware import mark_fatal
 from rejelly_nb.core.runtime.context import Context
 
 

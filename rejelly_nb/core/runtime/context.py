@@ -15,13 +15,13 @@ from rejelly_nb.errors import AfterPromptAgentError, OutsideAgentError, RunEnded
 if TYPE_CHECKING:
     from rejelly_nb.core.agents.agent import Agent
     from rejelly_nb.core.budget.account import Account
-    from rejelly_nb.core.hooks.resource import Resources
-    from rejelly_nb.core.hooks.stream import Streams
-    from rejelly_nb.core.hooks.tool import LoopMiddleware
     from rejelly_nb.core.llm.adapter import ModelLike
     from rejelly_nb.core.llm.content import Content
+    from rejelly_nb.core.runtime.resources import Resources
     from rejelly_nb.core.runtime.run_with import OpenRun
+    from rejelly_nb.core.runtime.streams import Streams
     from rejelly_nb.core.tools.definition import Tool
+    from rejelly_nb.core.tools.loop_middleware import LoopMiddleware
 
 
 @dataclass(slots=True)

@@ -13,15 +13,16 @@ from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
 from rejelly_nb.core.budget.usage import UsageStats
 from rejelly_nb.core.events.bus import EventBus, Subscriber
 from rejelly_nb.core.events.spans import OpenSpan, status_of
-from rejelly_nb.core.hooks.scope import with_layer
-from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, to_adapter
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.runtime.replay import Replay, ReplaySource, SnapshotSource
 from rejelly_nb.core.runtime.run import AgentCall, Run
+from rejelly_nb.core.runtime.scope import with_layer
 from rejelly_nb.core.tasks import Children
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.functions import check_options
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import RunNotFoundError
 
 _last_run: Run | None = None

@@ -13,9 +13,8 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
-from rejelly_nb.core.values.functions import innermost, signature_of
+from rejelly_nb.core.values.functions import cached_by_spelling, innermost, signature_of
 from rejelly_nb.core.values.json import copy_json
-from rejelly_nb.core.values.memoize import cached_by_spelling
 from rejelly_nb.core.values.secrets import is_secret_name
 from rejelly_nb.errors import ToolDefinitionError
 

@@ -4,13 +4,14 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from functools import lru_cache, wraps
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from typing_extensions import Format
 
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.core.values.preview import preview
 
 # From Python 3.14, reading a signature evaluates its annotations, which may name a later class.
 _LENIENT: dict[str, Any] = (
@@ -71,3 +72,24 @@ def _spell(constant: object) -> str:
     if isinstance(constant, CodeType):
         return _digest_code(constant)
     return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
+
+
+T = TypeVar("T")
+
+
+def cached_by_spelling(build: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Cache by value and by repr: `1 == True` and `A | B == B | A`, but their schemas differ."""
+
+    @lru_cache(maxsize=1024)
+    def cached(key: Any, spelling: str) -> T:
+        return build(key)
+
+    @wraps(build)
+    def lookup(key: Any) -> T:
+        try:
+            hash(key)
+        except TypeError:
+            return build(key)
+        return cached(key, "" if isinstance(key, type) else repr(key))
+
+    return lookup

@@ -7,7 +7,7 @@ from contextlib import suppress
 from time import time
 from typing import Any, cast
 
-from rejelly_nb.core.budget.account import Claim
+from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import describe_error, status_of

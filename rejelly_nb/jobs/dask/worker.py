@@ -12,7 +12,9 @@ from typing import Any
 import cloudpickle
 from distributed import get_client, secede
 
-from rejelly_nb.core.budget.account import Account, Amount, Cap, Claim
+from rejelly_nb.core.budget.account import Account, Cap
+from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.usage import Amount
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import OpenSpan, current_span
 from rejelly_nb.core.runtime.replay import Entry

@@ -11,7 +11,7 @@ import aiohttp
 import httpx2
 import openai
 
-from rejelly_nb.core.llm.adapter import close_stream
+from rejelly_nb.core.llm.events import close_stream
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.openai.reader import parse_json
 

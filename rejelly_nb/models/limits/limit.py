@@ -10,15 +10,11 @@ from time import time
 
 from limits import RateLimitItem, RateLimitItemPerSecond
 
-from rejelly_nb.core.llm.adapter import (
-    ModelContext,
-    ModelEvent,
-    ModelMiddleware,
-    Queued,
-    Usage,
-    model_name,
-)
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.adapter import model_name
+from rejelly_nb.core.llm.events import ModelEvent, Queued
 from rejelly_nb.core.llm.metering import own_limit, prompt_tokens
+from rejelly_nb.core.runtime.models import ModelContext, ModelMiddleware
 from rejelly_nb.errors import ModelConfigError, RateLimitError
 from rejelly_nb.models.limits.counters import LEASE_SECONDS, open_store
 from rejelly_nb.models.settings import check_count

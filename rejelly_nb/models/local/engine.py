@@ -10,7 +10,8 @@ from typing import Any
 
 import mistralrs
 
-from rejelly_nb.core.llm.adapter import Finish, ModelEvent, Text, Usage
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.events import Finish, ModelEvent, Text
 from rejelly_nb.errors import ContextOverflowError, ModelConfigError, ModelError
 from rejelly_nb.models.local.download import fetch
 from rejelly_nb.models.local.prompt import Prompt

@@ -14,8 +14,9 @@ from threading import Event
 from types import ModuleType
 from typing import Any, Final
 
-from rejelly_nb.core.budget.usage import Costs
-from rejelly_nb.core.llm.adapter import ModelEvent, Note, Queued, StreamOptions, Usage
+from rejelly_nb.core.budget.usage import Costs, Usage
+from rejelly_nb.core.llm.adapter import StreamOptions
+from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.metering import OUTPUT_LIMIT_OPTIONS, own_limit
 from rejelly_nb.errors import MissingExtraError, ModelConfigError

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import ModelEvent, StreamOptions, Text, ToolCallChunk, ToolSpec
+from rejelly_nb.core.llm.adapter import StreamOptions, ToolSpec
 from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.events import ModelEvent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.prompting.validation import CORRECTION
 from rejelly_nb.errors import ModelError

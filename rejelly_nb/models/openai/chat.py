@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import ToolCallChunk
 from rejelly_nb.core.llm.content import Part, text_of
+from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.http.errors import ServerFault

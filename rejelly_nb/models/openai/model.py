@@ -6,8 +6,9 @@ from functools import cache
 from importlib import import_module
 from typing import Any, Literal, get_args
 
-from rejelly_nb.core.budget.usage import Costs, usd_to_nano
-from rejelly_nb.core.llm.adapter import ModelEvent, Note, Queued, StreamOptions, Usage, model_name
+from rejelly_nb.core.budget.usage import Costs, Usage, usd_to_nano
+from rejelly_nb.core.llm.adapter import StreamOptions, model_name
+from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import is_secret_name, register_secret

@@ -6,7 +6,8 @@ from typing import Any, TypeGuard
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.llm.adapter import Extra, Finish, ModelEvent, ToolCallChunk, Usage
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.events import Extra, Finish, ModelEvent, ToolCallChunk
 from rejelly_nb.models.http.errors import ServerFault
 from rejelly_nb.models.openai.negotiation import Request
 from rejelly_nb.models.openai.think_tags import Prose

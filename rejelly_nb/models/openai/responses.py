@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import ToolCallChunk
 from rejelly_nb.core.llm.content import Part, text_of
+from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.http.errors import ServerFault
 from rejelly_nb.models.openai.negotiation import Request, with_text_only_tools

@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from rejelly_nb.core.llm.adapter import ModelEvent
+from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.errors import ModelError, ServerUnreachableError
 from rejelly_nb.models.http.errors import BrokenConnection
 from rejelly_nb.models.http.sse import MAX_EVENT_BYTES, SseDecoder

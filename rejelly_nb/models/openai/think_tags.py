@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rejelly_nb.core.llm.adapter import ModelEvent, Reasoning, Text
+from rejelly_nb.core.llm.events import ModelEvent, Reasoning, Text
 from rejelly_nb.core.values.json import clean_text
 
 _OPEN, _CLOSE = "<think>", "</think>"

@@ -13,12 +13,11 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import rejelly_nb
 from rejelly_nb.core.agents.agent import Agent, create_agent
-from rejelly_nb.core.llm.adapter import to_adapter
+from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.notebook.compiler.checks import check_body
 from rejelly_nb.notebook.compiler.header import LIMITS, Header, read_model
 from rejelly_nb.notebook.compiler.source import function_source, plain_python, prompt_body
-from rejelly_nb.notebook.export.history import cells_run, global_names
 
 # What a body may use without importing it, and where each comes from.
 PROVIDED = dict.fromkeys(dir(rejelly_nb), "rejelly_nb") | {"render_prompt": "rejelly_nb.templates"}
@@ -126,3 +125,18 @@ def _locals_of(table: symtable.SymbolTable) -> set[str]:
     return {
         symbol.get_name() for symbol in symbols if symbol.is_local() or symbol.is_declared_global()
     }
+
+
+def cells_run(shell: InteractiveShell) -> list[str]:
+    assert shell.history_manager
+    return list(shell.history_manager.input_hist_parsed)
+
+
+def global_names(table: symtable.SymbolTable) -> set[str]:
+    """The names that some code reads from its module."""
+    names = {
+        symbol.get_name()
+        for symbol in table.get_symbols()
+        if symbol.is_referenced() and symbol.is_global()
+    }
+    return names.union(*map(global_names, table.get_children()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from rejelly_nb.notebook.compiler.define import cells_run, global_names
 from rejelly_nb.notebook.compiler.flags import UNREADABLE
 
 
@@ -26,11 +27,6 @@ class Statement:
         return self.is_assignment and name in names_read_by(self.source)
 
 
-def cells_run(shell: InteractiveShell) -> list[str]:
-    assert shell.history_manager
-    return list(shell.history_manager.input_hist_parsed)
-
-
 def bindings(shell: InteractiveShell) -> dict[str, list[Statement]]:
     """For each name, the last statement that bound it, after those that it builds on."""
     found: dict[str, list[Statement]] = {}
@@ -45,16 +41,6 @@ def bindings(shell: InteractiveShell) -> dict[str, list[Statement]]:
 
 def names_read_by(source: str) -> set[str]:
     return global_names(symtable.symtable(source, "<cell>", "exec"))
-
-
-def global_names(table: symtable.SymbolTable) -> set[str]:
-    """The names that some code reads from its module."""
-    names = {
-        symbol.get_name()
-        for symbol in table.get_symbols()
-        if symbol.is_referenced() and symbol.is_global()
-    }
-    return names.union(*map(global_names, table.get_children()))
 
 
 def _bound_by(node: ast.stmt, cell: str, place: int) -> Iterator[tuple[str, Statement]]:

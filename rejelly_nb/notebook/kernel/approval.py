@@ -13,7 +13,7 @@ from typing import Any
 from IPython.core.error import StdinNotImplementedError
 from prompt_toolkit import PromptSession
 
-from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.render.format import printable
 

@@ -5,11 +5,13 @@ from typing import Any
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import format_usd, nano_usd
-from rejelly_nb.core.llm.adapter import ModelLike, Usage, model_name, to_adapter
+from rejelly_nb.core.budget.usage import Usage, nano_usd
+from rejelly_nb.core.llm.adapter import ModelLike, model_name
 from rejelly_nb.core.llm.metering import cost_of
-from rejelly_nb.core.values.convert import preview
+from rejelly_nb.core.runtime.models import to_adapter
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.budget import account_gauges, budget_table
 from rejelly_nb.render.format import literal, printable
 from rejelly_nb.render.page import budget_bundle

@@ -12,8 +12,8 @@ from IPython.display import display
 import rejelly_nb
 from rejelly_nb import store, widgets
 from rejelly_nb.core.budget.account import NO_CAP, Cap
-from rejelly_nb.core.budget.usage import format_usd
-from rejelly_nb.core.hooks.scope import with_layer
+from rejelly_nb.core.runtime.scope import with_layer
+from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.errors import NotJsonError
 from rejelly_nb.notebook import compiler, magics
 from rejelly_nb.notebook.compiler.flags import (

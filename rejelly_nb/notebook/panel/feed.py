@@ -16,11 +16,11 @@ from weakref import WeakKeyDictionary
 import comm
 from comm.base_comm import BaseComm
 
-from rejelly_nb.core.budget.usage import format_usd
 from rejelly_nb.core.events.bus import Event, get_event_bus
-from rejelly_nb.core.values.convert import preview
 from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.notebook.panel.runs import RunList
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.budget import Line, account_gauges, budget_table

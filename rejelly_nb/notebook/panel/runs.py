@@ -10,8 +10,9 @@ from typing import Any
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.wording import counted
 from rejelly_nb.notebook.session import NotebookSession
-from rejelly_nb.render.format import Spend, counted, duration, keywords, one_line, printable
+from rejelly_nb.render.format import Spend, duration, keywords, one_line, printable
 
 _LISTED_OF_EACH_STATUS = 50  # so that a few failures are not pushed out by many successes
 

@@ -12,7 +12,8 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.secrets import scrub
-from rejelly_nb.render.format import counted, duration, keywords, literal, pretty
+from rejelly_nb.core.values.wording import counted
+from rejelly_nb.render.format import duration, keywords, literal, pretty
 from rejelly_nb.render.limits import Detail
 from rejelly_nb.store.breakdown import source_name
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.llm.content import text_of
-from rejelly_nb.render.format import Spend, counted, duration, keywords, literal, one_line
+from rejelly_nb.core.values.wording import counted
+from rejelly_nb.render.format import Spend, duration, keywords, literal, one_line
 from rejelly_nb.render.limits import Detail
 from rejelly_nb.render.trace.details import (
     Block,

@@ -10,8 +10,9 @@ from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import nano_usd
 from rejelly_nb.core.events.tree import Span, SpanTree
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
-from rejelly_nb.render.format import counted, duration, one_line, pretty
+from rejelly_nb.render.format import duration, one_line, pretty
 from rejelly_nb.render.jobs import failed_tools, latest_report, progress_of
 from rejelly_nb.render.limits import Detail
 from rejelly_nb.render.trace.details import Block, streamed

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rejelly_nb import create_agent, equip_budget, record_tool_usage, run_with
-from rejelly_nb.core.budget.account import Account, Cap, Claim
+from rejelly_nb.core.budget.account import Account, Cap
+from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.errors import (
     BudgetExceededError,
     ModelConfigError,

@@ -1,0 +1,97 @@
+"""Choosing a model, and wrapping it in middleware."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from inspect import iscoroutine
+from typing import Any
+
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, StreamOptions
+from rejelly_nb.core.llm.events import ModelEvent, close_stream
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.middleware import chain
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.errors import NoModelError
+
+
+def to_adapter(model: ModelLike | None) -> ModelAdapter:
+    if model is None:
+        raise NoModelError(
+            "No model is chosen. In a notebook, run `%model local` (needs no key) or "
+            '`%model openai:gpt-5-mini`. Elsewhere, use @create_agent(model="…"), '
+            'run_with(model="…") or the REJELLY_MODEL environment variable.'
+        )
+    if isinstance(model, str):
+        return host.services.resolve_model(model)
+    if isinstance(model, type) or not hasattr(model, "stream") or not hasattr(model, "provider"):
+        raise NoModelError(
+            f"{model!r:.60} is not a model. Use a string such as 'openai:gpt-5-mini', "
+            "or an adapter with `id`, `provider` and `stream`."
+        )
+    return model
+
+
+@dataclass(slots=True)
+class ModelContext:
+    """What model middleware sees. Replacing `messages` or `options` changes the request."""
+
+    model: ModelAdapter
+    messages: Sequence[Message]
+    options: StreamOptions
+
+
+ModelMiddleware = Callable[
+    [ModelContext, Callable[[], AsyncIterator[ModelEvent]]], AsyncIterator[ModelEvent]
+]
+
+
+class AugmentedModel:
+    """A model inside middleware. In all else it is the model."""
+
+    def __init__(self, model: ModelAdapter, middleware: Sequence[ModelMiddleware]) -> None:
+        self.model, self.middleware = model, tuple(middleware)
+        self.id, self.provider = model.id, model.provider
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "model":
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    async def stream(
+        self, messages: Sequence[Message], options: StreamOptions
+    ) -> AsyncIterator[ModelEvent]:
+        ctx = ModelContext(self.model, messages, options)
+        opened: list[AsyncIterator[ModelEvent]] = []
+
+        def tracked(layer: Callable[..., Any]) -> Callable[..., AsyncIterator[ModelEvent]]:
+            def open_stream(*args: Any) -> AsyncIterator[ModelEvent]:
+                if iscoroutine(events := layer(*args)):
+                    events.close()
+                    raise TypeError(
+                        "Model middleware must be an async generator: "
+                        "`async for event in next(): yield event`."
+                    )
+                opened.append(events)
+                return opened[-1]
+
+            return open_stream
+
+        send = tracked(lambda: self.model.stream(ctx.messages, ctx.options))
+        try:
+            async for event in chain([*map(tracked, self.middleware)], ctx, send)():
+                yield event
+        finally:  # closing a generator leaves the one that it iterates over open
+            for events in opened:
+                await close_stream(events)
+
+
+def augment_model(model: ModelLike, middleware: Sequence[ModelMiddleware]) -> ModelAdapter:
+    """Return the model inside the middleware, first outermost. It runs once per attempt.
+
+    async def logged(ctx, next):
+        async for event in next():
+            print(event)
+            yield event
+
+    model = augment_model("local", [logged])
+    """
+    return AugmentedModel(to_adapter(model), middleware)

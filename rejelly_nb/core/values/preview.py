@@ -1,0 +1,105 @@
+"""Any Python value as a bounded preview for a trace."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from rejelly_nb.core.values.convert import (
+    COLLECTIONS,
+    SCALARS,
+    dataclass_fields,
+    plain_key,
+    to_plain,
+)
+from rejelly_nb.core.values.json import clean_text, library_of
+from rejelly_nb.core.values.secrets import is_secret_name, mask, scrub
+
+PREVIEW_CHARS = 50_000
+PREVIEW_VALUES = 1_000
+PREVIEW_DEPTH = 12
+
+
+def preview(value: Any) -> Any:
+    """Describe a value in bounded time and space, with secrets masked. This never raises."""
+    if value is None:
+        return None
+    if type(value) is str and len(value) <= PREVIEW_CHARS:
+        return clean_text(value)
+    return _Preview().of(value, 0)
+
+
+@lru_cache(maxsize=4096)
+def _label(key: str) -> tuple[str, bool]:
+    name = clean_text(key[:200])
+    return name, is_secret_name(name)
+
+
+class _Preview:
+    __slots__ = ("chars", "values")
+
+    def __init__(self) -> None:
+        self.chars, self.values = PREVIEW_CHARS, PREVIEW_VALUES
+
+    def of(self, value: Any, depth: int) -> Any:
+        self.values -= 1
+        if type(value) is int:
+            return value if (bits := value.bit_length()) <= 4096 else f"<int of {bits:,} bits>"
+        if isinstance(value, str):
+            return self._text(str.__str__(value))
+        if type(value) in SCALARS:
+            return value
+        try:
+            return self._object(value, depth + 1) if depth < PREVIEW_DEPTH else "…"
+        except Exception:  # a user's __repr__ or __iter__ must not fail the run
+            return f"<{type(value).__name__}>"
+
+    def _text(self, text: str) -> str:
+        room = max(self.chars, 200)
+        self.chars -= len(text)
+        if len(text) > room:  # scrubbed first, as a secret that is cut in two would be missed
+            text = f"{scrub(text[: room + 4096])[:room]}… {len(text) - room:,} more characters"
+        return clean_text(text)
+
+    def _object(self, value: Any, depth: int) -> Any:
+        if type(value) is dict or isinstance(value, Mapping):
+            return self._mapping(value, depth)
+        if isinstance(value, COLLECTIONS):
+            return self._collection(value, depth)
+        if isinstance(value, BaseModel):
+            return self._mapping(dict(iter(value)), depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._mapping(dataclass_fields(value), depth)
+        if isinstance(value, bytes | bytearray):
+            return f"<{len(value):,} bytes>"
+        if shape := getattr(value, "shape", None):
+            return f"<{type(value).__name__} {' × '.join(map(str, shape))}>"
+        if isinstance(value, float) or library_of(value) in ("numpy", "pandas"):
+            return self.of(plain, depth) if type(plain := to_plain(value)) is str else plain
+        if hasattr(value, "__next__"):  # reading it would use it up
+            return f"<{type(value).__name__}>"
+        # Not repr: it may hold a secret, and an address in it would differ from run to run.
+        return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
+
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+        shown: dict[str, Any] = {}
+        for key, item in value.items():
+            if self.values <= 0:
+                shown["…"] = f"{len(value) - len(shown):,} more"
+                break
+            name, is_secret = _label(key if type(key) is str else plain_key(key))
+            shown[name] = self.of(mask(name, item) if is_secret else item, depth)
+        return shown
+
+    def _collection(self, value: Any, depth: int) -> list[Any]:
+        items = islice(value, PREVIEW_VALUES)
+        shown = [self.of(item, depth) for item in items if self.values > 0]
+        if isinstance(value, set | frozenset):
+            shown.sort(key=repr)
+        if len(shown) < len(value):
+            shown.append(f"… {len(value) - len(shown):,} more")
+        return shown
