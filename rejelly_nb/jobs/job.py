@@ -5,12 +5,13 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.collector import bulk_work
+from rejelly_nb.core.events.types import JOB_PROGRESS, JobProgress
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
@@ -129,7 +130,7 @@ class Job:
         self.books.flush()
         concurrency = int(min(self.options.concurrency, self.books.gate.limit))
         progress = self._tally.figures() | self.books.figures() | {"concurrency": concurrency}
-        self._opened.span.emit("job:progress", progress | more)
+        self._opened.span.emit(JOB_PROGRESS, cast(JobProgress, progress | more))
         if self._bar:
             self._bar.show(progress | more)
 

@@ -6,7 +6,8 @@ from inspect import BoundArguments
 from typing import Any
 
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.events.spans import Status, describe_error
+from rejelly_nb.core.events.spans import error_text
+from rejelly_nb.core.events.types import TOOL_CALL, USAGE, Status
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.store.journal import RowReplies
 
@@ -45,9 +46,9 @@ class Outcome:
     def of(cls, run: Run, full_seconds: float) -> "Outcome":
         usage, events = run.account.aggregate, run.events  # the run has ended, so no copy is needed
         cost, saved = usage.cost_usd, usage.saved_usd
-        records = [event.data for event in events if event.type == "budget:update"]
+        records = USAGE.data_in(events)
         unknown = cost is None or any(record["saved_nano_usd"] is None for record in records)
-        tools = [event.data for event in events if event.type == "tool:call:end"]
+        tools = TOOL_CALL.end.data_in(events)
         return cls(
             status=run.status,
             error=error_text(run.error) if run.error and run.status != "cancelled" else None,
@@ -64,7 +65,3 @@ class Outcome:
             and usage.call_count == 0
             and any(record["reused"] for record in records),
         )
-
-
-def error_text(error: BaseException) -> str:
-    return ": ".join(filter(None, describe_error(error).values()))

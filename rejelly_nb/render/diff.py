@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from rejelly_nb.core.events.types import TOOL_CALL, TURN
 from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.format import Spend, one_line, pretty
 from rejelly_nb.render.limits import Detail
@@ -51,7 +52,7 @@ def diff_view(diff: RunDiff, detail: Detail, text: bool) -> DiffView:
 def _replayed(diff: RunDiff) -> list[str]:
     events = (event for run in (diff.before, diff.after) for event in run.events)
     reused = {event.type for event in events if event.data.get("reused")}
-    notes = {"turn:end": "as if no reply were reused", "tool:call:end": "tools were replayed"}
+    notes = {TURN.end.name: "as if no reply were reused", TOOL_CALL.end.name: "tools were replayed"}
     return [note for kind, note in notes.items() if kind in reused]
 
 

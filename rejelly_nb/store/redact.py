@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RESOURCE, USAGE
 
 # What is not listed is dropped, so a field that is added to events later can't leak.
 _KEPT = frozenset(
@@ -14,7 +15,7 @@ _KEPT = frozenset(
         *("finish_reason", "failure_type", "usage", "nano_usd", "reserved_nano_usd", "reused"),
     }
 )
-_KEPT_WHOLE = frozenset({"budget:update", "job:progress"})
+_KEPT_WHOLE = frozenset({USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name})
 
 
 def without_text(events: Iterable[Event]) -> list[Event]:
@@ -26,12 +27,12 @@ def without_text(events: Iterable[Event]) -> list[Event]:
 
 
 def _kept_data(event: Event) -> dict[str, Any]:
-    data = event.data
+    data: dict[str, Any] = event.data
     if event.type in _KEPT_WHOLE:
         return data
     kept = {key: value for key, value in data.items() if key in _KEPT}
     if error := data.get("error"):
         kept["error"] = {"type": error["type"], "message": ""}
-    if event.type == "resource:op:start":  # a resource's name; any other `key` is for replay
-        kept["key"] = data["key"]
+    if RESOURCE.start.matches(event):  # here `key` is a name; elsewhere it is a replay key
+        kept["key"] = event.data["key"]
     return kept

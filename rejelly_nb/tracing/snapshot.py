@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.types import MODEL_CALL, RUN, TOOL_CALL, TURN
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.replay import SNAPSHOT_VERSION, relative_key
 from rejelly_nb.core.runtime.run import Run
@@ -35,7 +36,7 @@ def restore_snapshot(
     events = list(source.events if isinstance(source, Run) else source)
     if anchor not in ("before", "after"):
         raise SnapshotError(f'anchor must be "before" or "after", not {anchor!r}.')
-    depth = events[0].data.get("depth", 0) if events else 0
+    depth = events[0].data.get("depth", 0) if events and RUN.start.matches(events[0]) else 0
     if span_id is not None:
         events = _until(events, span_id, anchor)
     entries = {
@@ -43,7 +44,7 @@ def restore_snapshot(
             name: event.data[name] for name in _ENTRY_FIELDS if name in event.data
         }
         for event in events
-        if event.type in ("turn:end", "tool:call:end") and "key" in event.data
+        if event.type in (TURN.end.name, TOOL_CALL.end.name) and "key" in event.data
     }
     # What had a secret masked out of it is not what the model or the tool said.
     whole = {key: entry for key, entry in entries.items() if MASK.encode() not in dumps(entry)}
@@ -54,7 +55,7 @@ def _until(events: list[Event], span_id: str, anchor: str) -> list[Event]:
     own = [index for index, event in enumerate(events) if event.trace.span_id == span_id]
     if not own:
         raise SnapshotError(f"The run has no span {span_id!r}. Span ids are in span_frame(run).")
-    if (start := events[own[0]]).type == "model:call:start":  # its reply is recorded by its turn
+    if MODEL_CALL.start.matches(start := events[own[0]]):  # its reply is recorded by its turn
         return _until(events, start.trace.parent_span_id or "", anchor)
     if anchor == "before":
         return events[: own[0]]

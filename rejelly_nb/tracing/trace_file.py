@@ -16,6 +16,7 @@ from pydantic_core import from_json
 
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event, TraceContext
+from rejelly_nb.core.events.types import RUN, USAGE
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import TraceFileError
 
@@ -24,9 +25,9 @@ VERSION = 1
 _MAX_HEADER_BYTES = 1024
 # What a run can't be rebuilt without.
 _NEEDED_DATA = {
-    "runWith:start": frozenset({"run_id", "name"}),
-    "runWith:end": frozenset({"status"}),
-    "budget:update": UsageRecord.__required_keys__,
+    RUN.start.name: frozenset({"run_id", "name"}),
+    RUN.end.name: frozenset({"status"}),
+    USAGE.name: UsageRecord.__required_keys__,
 }
 
 
@@ -102,7 +103,7 @@ def _read_event(line: bytes, first: bool) -> Event:
         fault = "this line is not JSON" if line.endswith(b"\n") else "the file is cut short here"
         raise ValueError(f"{fault}. Copy or save it again.") from None
     event = _to_event(fields)
-    if first and event.type != "runWith:start":
+    if first and not RUN.start.matches(event):
         raise ValueError(f"a trace begins with runWith:start, not {event.type!r:.40}.")
     if missing := _NEEDED_DATA.get(event.type, frozenset()) - event.data.keys():
         raise ValueError(f"this {event.type} event has no {min(missing)!r} in its data.")

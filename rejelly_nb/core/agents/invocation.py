@@ -11,7 +11,16 @@ from rejelly_nb.core.agents.missing_await import check_result
 from rejelly_nb.core.agents.rewind import rewinding
 from rejelly_nb.core.budget.account import NO_CAP, Account
 from rejelly_nb.core.collector import one_agent
-from rejelly_nb.core.events.spans import OpenSpan
+from rejelly_nb.core.events.spans import AnySpan, OpenSpan
+from rejelly_nb.core.events.types import (
+    AGENT,
+    GENERATION,
+    REBORN,
+    AgentStart,
+    GenerationEnd,
+    GenerationStart,
+    RebornData,
+)
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.runtime.memory import take_memory_changes
@@ -73,7 +82,7 @@ async def invoke(
     base.task = asyncio.current_task()
     if agent.config.model is not None:
         base.model = agent.config.model
-    span = OpenSpan("agent", {"name": agent.id, "path": invocation.path, "arguments": arguments})
+    span = OpenSpan(AGENT, AgentStart(name=agent.id, path=invocation.path, arguments=arguments))
     span.agent_id = agent.id
     with span, one_agent:
         try:
@@ -112,7 +121,7 @@ async def _tear_down(base: Context, invocation: Invocation) -> None:
 
 
 async def _generations(
-    base: Context, invocation: Invocation, bound: BoundArguments, span: OpenSpan
+    base: Context, invocation: Invocation, bound: BoundArguments, span: AnySpan
 ) -> Any:
     agent, number = invocation.agent, 1
     while True:
@@ -132,7 +141,7 @@ async def _generations(
             span.merge(draft.attributes)
             return result
         number += 1
-        span.emit("agent:reborn", {"generation": number, "changes": preview(result.changes)})
+        span.emit(REBORN, RebornData(generation=number, changes=preview(result.changes)))
 
 
 async def _generation(
@@ -144,7 +153,7 @@ async def _generation(
     outside, drain = current.get(), True
     current.set(context)
     try:
-        with OpenSpan("generation", {"generation": draft.generation}) as span:
+        with OpenSpan(GENERATION, GenerationStart(generation=draft.generation)) as span:
             try:
                 result = await run_chain(layers, ctx, partial(_handle, agent, ctx, draft))
                 check_result(context, result)
@@ -181,7 +190,10 @@ async def _handle(agent: "Agent[..., Any]", ctx: AgentContext, draft: Draft) -> 
 
 
 def _describe_generation(
-    span: OpenSpan, context: Context, invocation: Invocation, draft: Draft
+    span: OpenSpan[GenerationStart, GenerationEnd],
+    context: Context,
+    invocation: Invocation,
+    draft: Draft,
 ) -> None:
     span.merge(draft.attributes)
     if context.scope:

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Self
 
+from typing_extensions import TypeVar
+
+from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.errors import NotAFunctionError
 
-if TYPE_CHECKING:
-    from rejelly_nb.core.llm.reply import Reply
-
 log = logging.getLogger("rejelly_nb")
+
+EventData = TypeVar("EventData", default=Any)
 
 
 @dataclass(slots=True)
@@ -25,7 +27,7 @@ class TraceContext:
 
 
 @dataclass(slots=True)
-class Event:
+class Event(Generic[EventData]):
     """One thing that happened in a run. `data` holds JSON values, and is not to be changed.
 
     While a model call streams, `live` on its start event is the reply so far.
@@ -35,8 +37,8 @@ class Event:
     timestamp: float
     agent_id: str | None
     trace: TraceContext
-    data: dict[str, Any]
-    live: "Reply | None" = field(default=None, repr=False, compare=False)
+    data: EventData
+    live: Reply | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         trace = self.trace
@@ -54,7 +56,7 @@ class Event:
         }
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Event":
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
         return cls(**{**fields, "trace": TraceContext(**fields["trace"])})
 
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from wrapt import ObjectProxy
 
-from rejelly_nb.core.events.spans import OpenSpan, current_span, warn
+from rejelly_nb.core.events.spans import AnySpan, OpenSpan, current_span, warn
+from rejelly_nb.core.events.types import INSTRUMENT, InstrumentStart
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ def instrument(
 def _traced(
     method: Callable[..., Any], name: str, op: str, derive: Derive | None
 ) -> Callable[..., Any]:
-    def finish(span: OpenSpan, call: Operation) -> Any:
+    def finish(span: AnySpan, call: Operation) -> Any:
         try:
             span.set_attributes((derive and derive(call)) or {})
         except Exception as error:
@@ -54,17 +55,19 @@ def _traced(
         span.end(None)
         return call.result
 
-    async def finish_later(span: OpenSpan, pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
+    async def finish_later(span: AnySpan, pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
         with _inside(span):
             return finish(span, Operation(op, args, kwargs, await pending))
 
     @functools.wraps(method)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        span = OpenSpan("instrument:op", {"name": name, "op": op})
-        span.emit("instrument:op:start", span.data)
+        span = OpenSpan(INSTRUMENT, InstrumentStart(name=name, op=op))
+        span.begin()
         with _inside(span):
             result = method(*args, **kwargs)
-            if inspect.iscoroutine(result):  # plain methods too may hand back the real work
+            if inspect.iscoroutine(
+                result
+            ):  # a method that isn't async may still return a coroutine
                 return finish_later(span, result, args, kwargs)
             return finish(span, Operation(op, args, kwargs, result))
 
@@ -76,8 +79,8 @@ def _traced(
 
 
 @contextmanager
-def _inside(span: OpenSpan) -> Iterator[None]:
-    """One stretch of a span that may have a second. Only a failure ends the span."""
+def _inside(span: AnySpan) -> Iterator[None]:
+    """Make the span current. It stays open after the block, unless the block raises."""
     outside = current_span.get()
     current_span.set(span)
     try:

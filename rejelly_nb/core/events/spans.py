@@ -7,22 +7,33 @@ from contextvars import ContextVar
 from itertools import count
 from time import time
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Generic, Self, cast
 
 from rejelly_nb.core.events.bus import Event, Subscriber, TraceContext, get_event_bus, log
+from rejelly_nb.core.events.types import (
+    CUSTOM,
+    LOG,
+    CustomStart,
+    Data,
+    End,
+    ErrorData,
+    EventType,
+    LogData,
+    SpanType,
+    Start,
+    Status,
+)
 from rejelly_nb.core.values.json import clean_text, copy_json
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetExceededError, NotJsonError
-
-Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
 
 RESERVED_PREFIX = "rejelly."
 _MAX_ERROR_CHARS = 4_000
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _span_ids = count(int.from_bytes(os.urandom(7)) + (1 << 60))
 
-current_span: ContextVar["OpenSpan | None"] = ContextVar("rejelly_span", default=None)
+current_span: ContextVar["AnySpan | None"] = ContextVar("rejelly_span", default=None)
 
 
 def status_of(error: BaseException | None) -> Status:
@@ -35,7 +46,7 @@ def status_of(error: BaseException | None) -> Status:
     return "over_budget" if isinstance(error, BudgetExceededError) else "error"
 
 
-def describe_error(error: BaseException) -> dict[str, str]:
+def describe_error(error: BaseException) -> ErrorData:
     try:
         message = clean_text(scrub(str(error))[:_MAX_ERROR_CHARS])
     except Exception:  # a broken __str__ must not take the place of the error
@@ -43,18 +54,18 @@ def describe_error(error: BaseException) -> dict[str, str]:
     return {"type": type(error).__name__, "message": message}
 
 
-class OpenSpan:
+class OpenSpan(Generic[Start, End]):
     """Emits `<kind>:start` with `data` on entry, and `<kind>:end` with `result` on exit."""
 
-    __slots__ = ("_token", "agent_id", "data", "kind", "result", "sinks", "start", "trace")
+    __slots__ = ("_token", "agent_id", "data", "result", "sinks", "start", "trace", "type")
 
     agent_id: str | None
     sinks: tuple[Subscriber, ...]
     trace: TraceContext
 
-    def __init__(self, kind: str, data: dict[str, Any]) -> None:
-        self.kind, self.data = kind, data
-        self.result: dict[str, Any] = {}
+    def __init__(self, type: SpanType[Start, End], data: Start) -> None:
+        self.type, self.data = type, data
+        self.result = cast(End, {})
         span_id = hex(next(_span_ids))[2:]
         if parent := current_span.get():
             self.sinks, self.agent_id = parent.sinks, parent.agent_id
@@ -66,33 +77,37 @@ class OpenSpan:
 
     def __enter__(self) -> Self:
         self._token = current_span.set(self)
-        self.start = self.send(self.kind + ":start", scrub(self.data))
+        self.begin()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.end(error)
-        if kind is not GeneratorExit:  # the collector closes a coroutine from any context
+        if kind is not GeneratorExit:  # the garbage collector may close it in another context
             current_span.reset(self._token)
+
+    def begin(self) -> None:
+        self.start = self.emit(self.type.start, self.data)
 
     def end(self, error: BaseException | None) -> None:
         if error is not None:
             self.fail(error)
         result = scrub(self.result) if self.result else self.result
-        result.setdefault("status", "ok")
-        self.send(self.kind + ":end", result)
+        if "status" not in result:
+            result["status"] = "ok"
+        self.send(self.type.end, result)
 
     def fail(self, error: BaseException) -> None:
         self.result["status"] = status_of(error)
         self.result["error"] = describe_error(error)
 
-    def emit(self, type: str, data: dict[str, Any]) -> Event:
+    def emit(self, type: EventType[Data], data: Data) -> Event[Data]:
         return self.send(type, scrub(data))
 
-    def send(self, type: str, data: dict[str, Any]) -> Event:
+    def send(self, type: EventType[Data], data: Data) -> Event[Data]:
         """Emit data that is known to hold no secret."""
-        event = Event(type, time(), self.agent_id, self.trace, data)
+        event = Event(type.name, time(), self.agent_id, self.trace, data)
         for sink in self.sinks:
             sink(event)
         return event
@@ -112,6 +127,18 @@ class OpenSpan:
             self.trace = TraceContext(old.trace_id, old.span_id, old.parent_span_id, merged)
 
 
+AnySpan = OpenSpan[Any, Any]
+
+
+def error_line(error: ErrorData) -> str:
+    """An error as `Type: message`, or as its type alone if it has no message."""
+    return ": ".join(filter(None, (error["type"], error.get("message"))))
+
+
+def error_text(error: BaseException) -> str:
+    return error_line(describe_error(error))
+
+
 def check_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(attributes, Mapping):
         raise NotJsonError(f"Attributes are a dict, such as {{'user': 7}}, not {attributes!r:.60}.")
@@ -129,15 +156,15 @@ def warn(message: str) -> None:
     message = clean_text(scrub(message)[:_MAX_ERROR_CHARS])
     log.warning("%s", message)
     if span := current_span.get():
-        span.emit("sys:log", {"level": "warning", "message": message})
+        span.emit(LOG, LogData(level="warning", message=message))
 
 
-def custom_span(name: str, attributes: Mapping[str, Any] | None = None) -> OpenSpan:
+def custom_span(name: str, attributes: Mapping[str, Any] | None = None) -> AnySpan:
     """Time a block of your own code as a span of the trace.
 
     with custom_span("rank", {"candidates": 40}) as span:
         span.set_attribute("kept", 5)
     """
-    span = OpenSpan("custom:span", {"name": name})
+    span = OpenSpan(CUSTOM, CustomStart(name=name))
     span.set_attributes(attributes or {})
     return span

@@ -7,6 +7,17 @@ from typing import Any, cast
 from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
 from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.spans import error_line
+from rejelly_nb.core.events.types import (
+    REBORN,
+    REJECTED,
+    USAGE,
+    Kind,
+    RejectedData,
+    SpanData,
+    Status,
+    TurnSetup,
+)
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.reply import Reply
 
@@ -21,11 +32,11 @@ class Span:
     """
 
     id: str
-    kind: str
+    kind: Kind
     parent: "Span | None"
     agent_id: str | None
     start: float
-    data: dict[str, Any]
+    data: SpanData
     attributes: dict[str, Any]
     tree: "SpanTree"
     opening: Event
@@ -45,12 +56,14 @@ class Span:
     def name(self) -> str:
         data = self.data
         match self.kind:
-            case "generation" | "turn":
-                return f"{self.kind} {data[self.kind]}"
+            case "generation":
+                return f"generation {data['generation']}"
+            case "turn":
+                return f"turn {data['turn']}"
             case "promptAgent":
-                return str(data["policy"])
+                return data["policy"]
             case "model:call":
-                return str(data["model"])
+                return data["model"]
             case "tools:execute":
                 return f"tools {data['step']}"
             case "resource:op":
@@ -60,8 +73,8 @@ class Span:
         return str(data.get("name", self.kind))
 
     @property
-    def status(self) -> str:
-        return str(self.data.get("status", "running"))
+    def status(self) -> Status:
+        return self.data.get("status", "running")
 
     @property
     def failed(self) -> bool:
@@ -70,7 +83,7 @@ class Span:
     @property
     def error(self) -> str | None:
         error = self.data.get("error")
-        return error and ": ".join(filter(None, (error["type"], error.get("message"))))
+        return error_line(error) if error else None
 
     @property
     def usage(self) -> UsageStats:
@@ -96,10 +109,10 @@ class Span:
         return [message for piece in reversed(pieces) for message in piece]
 
     @property
-    def setup(self) -> dict[str, Any]:
+    def setup(self) -> TurnSetup:
         """For a turn, its `tools`, `schema`, `tool_choice` and `settings`."""
         source = self.tree.spans.get(self.data.get("setup_as", ""), self)
-        return cast(dict[str, Any], source.data.get("setup", {}))
+        return source.data.get("setup", {})
 
     def walk(self) -> Iterator["Span"]:
         """This span and all below it, each before its children."""
@@ -115,11 +128,11 @@ class Span:
             yield span
             span = span.parent
 
-    def find(self, kind: str) -> list["Span"]:
+    def find(self, kind: Kind) -> list["Span"]:
         """Every span of this kind, from here down."""
         return [span for span in self.walk() if span.kind == kind]
 
-    def own(self, kind: str) -> list["Span"]:
+    def own(self, kind: Kind) -> list["Span"]:
         """The spans of this kind below this one, without those of sub-agents."""
         found, stack = [], self.children[::-1]
         while stack:
@@ -149,9 +162,12 @@ class SpanTree:
         self.fed += 1
         kind, _, phase = event.type.rpartition(":")
         if phase == "start":
-            self._open(kind, event)
+            self._open(cast(Kind, kind), event)
         elif span := self.spans.get(event.trace.span_id):
-            (self._close if phase == "end" else self._note)(span, event)
+            if phase == "end":
+                self._close(span, event)
+            else:
+                self._note(span, event)
 
     def _close(self, span: Span, event: Event) -> None:
         span.end, span.attributes = event.timestamp, event.trace.attributes
@@ -165,22 +181,22 @@ class SpanTree:
 
     def _note(self, span: Span, event: Event) -> None:
         span.events.append(event)
-        if event.type == "budget:update":
+        if USAGE.matches(event):
             for above in span.lineage():
-                above.records.append(cast(UsageRecord, event.data))
-        elif event.type == "agent:reborn":
+                above.records.append(event.data)
+        elif REBORN.matches(event):
             ended = next(child for child in reversed(span.children) if child.kind == "generation")
             ended.data = ended.data | {"changes": event.data.get("changes", {})}
-        elif event.type == "validation:fail":
+        elif REJECTED.matches(event):
             self._reject(span, event.data)
 
-    def _reject(self, span: Span, verdict: dict[str, Any]) -> None:
+    def _reject(self, span: Span, verdict: RejectedData) -> None:
         for turn in reversed(span.children):
             if turn.kind == "turn" and turn.data["turn"] == verdict["turn"]:
                 turn.data = turn.data | {"issues": verdict.get("issues", [verdict["failure_type"]])}
                 return
 
-    def _open(self, kind: str, event: Event) -> None:
+    def _open(self, kind: Kind, event: Event) -> None:
         trace = event.trace
         parent = self.spans.get(trace.parent_span_id or "")
         span = self.spans[trace.span_id] = Span(

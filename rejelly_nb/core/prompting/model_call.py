@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from time import perf_counter
+from typing import cast
 
 from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.core.budget.usage import Usage, UsageRecord
 from rejelly_nb.core.events.spans import OpenSpan, status_of
+from rejelly_nb.core.events.types import MODEL_CALL, ModelCallEnd, ModelCallStart
 from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions, model_name
 from rejelly_nb.core.llm.events import close_stream
 from rejelly_nb.core.llm.messages import Message
@@ -95,13 +97,13 @@ class ModelCall:
 
     async def _attempt(self, attempt: int, claim: Claim | None) -> Reply:
         model, options, reply = self.model, self.options, Reply()
-        data = {"provider": model.provider, "model": model.id, "attempt": attempt}
+        data: ModelCallStart = {"provider": model.provider, "model": model.id, "attempt": attempt}
         if claim:
             data["reserved_nano_usd"] = claim.price(claim.output_tokens)
             if claim.bounded:
                 options = replace(options, max_tokens=claim.output_tokens)
                 data["max_tokens"] = claim.output_tokens
-        with OpenSpan("model:call", data) as span:
+        with OpenSpan(MODEL_CALL, data) as span:
             span.start.live = reply
             try:
                 await self._receive(reply, options)
@@ -118,7 +120,7 @@ class ModelCall:
                 raise
             finally:
                 span.start.live = None
-                span.result |= reply.notes
+                span.result.update(cast(ModelCallEnd, reply.notes))
             self._book(reply, options, None)
             return reply
 

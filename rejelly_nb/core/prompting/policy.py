@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rejelly_nb.core.events.spans import OpenSpan, warn
+from rejelly_nb.core.events.types import PROMPT, PromptStart
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.llm.content import Content, join_content, to_content
 from rejelly_nb.core.llm.messages import History, Message, Messages, to_message
@@ -136,12 +137,12 @@ def create_agent_policy(
     async def carry_out(*args: P.args, **kwargs: P.kwargs) -> R:
         runtime = _freeze(name)
         prompt, draft = runtime.prompt, runtime.prompt.draft
-        data: dict[str, Any] = {"policy": name}
+        data: PromptStart = {"policy": name}
         if draft.loop_middleware:
             data["loop_middleware"] = preview({m.name: m.config for m in draft.loop_middleware})
         if prompt.context.scope:
             data["scope"] = preview(prompt.context.scope)
-        with OpenSpan("promptAgent", data):
+        with OpenSpan(PROMPT, data):
             try:
                 result = await handler(runtime, *args, **kwargs)
             finally:

@@ -7,12 +7,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
 from rejelly_nb.core.events.spans import OpenSpan, describe_error
+from rejelly_nb.core.events.types import TOOL_CALL, ToolCallEnd, ToolCallStart
 from rejelly_nb.core.llm.answer import describe_faults
 from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
@@ -52,7 +53,7 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
     outer.check_alive()
     shown = preview(arguments)
     context = _tool_context(outer, outer.address_of(dumps([definition.name, shown])))
-    with OpenSpan("tool:call", {"name": definition.name, "arguments": shown}) as span:
+    with OpenSpan(TOOL_CALL, ToolCallStart(name=definition.name, arguments=shown)) as span:
         current.set(context)
         try:
             value = await _run(definition, _validated(definition, arguments))
@@ -72,8 +73,8 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
         arguments = call.arguments
     version = definition.version if definition else ""
     address = outer.address_of(dumps([call.name, version, call.arguments]))
-    data = {"name": call.name, "call_id": call.id, "arguments": preview(arguments)}
-    with OpenSpan("tool:call", data) as span:
+    data: ToolCallStart = {"name": call.name, "call_id": call.id, "arguments": preview(arguments)}
+    with OpenSpan(TOOL_CALL, data) as span:
         try:
             if definition is None:
                 known = ", ".join(tools) or "none"
@@ -89,18 +90,17 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
             kind = "" if isinstance(error, ToolArgumentsError) else f"{described['type']}: "
             report = {"error": True, "message": kind + described["message"]}
             span.result["content"] = dumps(report).decode()
-        content: Content = span.result["content"]
-        return content
+        return span.result["content"]
 
 
 async def _recorded_or_run(
-    outer: Context, key: str, definition: Tool, call: ToolCall, result: dict[str, Any]
+    outer: Context, key: str, definition: Tool, call: ToolCall, result: ToolCallEnd
 ) -> None:
     """Fill `result` with the content, and with its `key` if it may be served again."""
     replay, reuse = outer.run.replay, definition.reuse
     may_serve = replay and (replay.source.serves_tools if reuse is None else reuse)
     if replay and may_serve and (entry := replay.get(key)):
-        result.update(entry, key=key, reused=True)
+        result.update(cast(ToolCallEnd, {**entry, "key": key, "reused": True}))
         return
     context = _tool_context(outer, key)
     current.set(context)

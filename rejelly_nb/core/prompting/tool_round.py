@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rejelly_nb.core.events.spans import OpenSpan, warn
+from rejelly_nb.core.events.types import TOOL_ROUND, ToolRoundStart
 from rejelly_nb.core.llm.content import Content, ToolContent, result_content
 from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
 from rejelly_nb.core.middleware import run_chain
@@ -25,7 +26,7 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
     context, prompt = runtime.context(), runtime.prompt
     calls, step = tuple(calls), len(prompt.tool_turns) + 1
     context.check_alive()
-    with OpenSpan("tools:execute", {"step": step}):
+    with OpenSpan(TOOL_ROUND, ToolRoundStart(step=step)):
         if prompt.draft.loop_middleware:
             outputs = await _through_middleware(runtime, calls, step)
         else:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from rejelly_nb.core.agents.missing_await import check_messages
 from rejelly_nb.core.budget.usage import Usage, nano_usd
 from rejelly_nb.core.events.spans import OpenSpan
+from rejelly_nb.core.events.types import TURN, TurnEnd, TurnStart
 from rejelly_nb.core.llm.adapter import StreamOptions
 from rejelly_nb.core.llm.answer import AnswerType, answer_type
 from rejelly_nb.core.llm.content import text_of
@@ -103,7 +104,7 @@ async def take_turn(
     key = context.address_of(runtime.history.digests[-1].encode() + setup)
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
     call = ModelCall(context, model, runtime.history.messages, options, number, stream)
-    span = OpenSpan("turn", {"turn": number, "provider": model.provider, "model": model.id})
+    span = OpenSpan(TURN, TurnStart(turn=number, provider=model.provider, model=model.id))
     _describe_request(span, runtime, options, setup)
     with span:
         replay = context.run.replay
@@ -115,7 +116,8 @@ async def take_turn(
             entry = await _ask(call)
             if replay:
                 replay.put(key, entry)
-        span.result.update(entry, key=key)
+        span.result.update(cast(TurnEnd, entry))
+        span.result["key"] = key
         assert call.record
         notify(context, call.record)
     message = to_message(entry["message"])  # a copy: the trace has the first
@@ -144,7 +146,7 @@ def _setup_of(runtime: PromptRuntime, options: StreamOptions, answer: AnswerType
 
 
 def _describe_request(
-    span: OpenSpan, runtime: PromptRuntime, options: StreamOptions, setup: bytes
+    span: OpenSpan[TurnStart, TurnEnd], runtime: PromptRuntime, options: StreamOptions, setup: bytes
 ) -> None:
     """Record only what no earlier turn has, so that a trace grows linearly with its turns."""
     data, traced, digests = span.data, runtime.prompt.traced, runtime.history.digests

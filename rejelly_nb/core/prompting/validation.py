@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rejelly_nb.core.events.spans import current_span
+from rejelly_nb.core.events.types import ACCEPTED, REJECTED, AcceptedData, RejectedData
 from rejelly_nb.core.llm.answer import Validation
 from rejelly_nb.core.llm.messages import Message, ToolCall
 from rejelly_nb.core.middleware import settle
@@ -32,11 +33,15 @@ async def execute_validation(
         if issues := tuple(filter(None, map(_issue_of, results))):
             verdict = Validation(verdict.data, issues, "validator")
     span = current_span.get() or context.run.span
-    if verdict.success:
-        span.emit("validation:success", {"turn": prompt.turns})
+    if verdict.failure_type is None:
+        span.emit(ACCEPTED, AcceptedData(turn=prompt.turns))
     else:
-        faults = {"failure_type": verdict.failure_type, "issues": list(verdict.issues)}
-        span.emit("validation:fail", {"turn": prompt.turns, **faults})
+        span.emit(
+            REJECTED,
+            RejectedData(
+                turn=prompt.turns, failure_type=verdict.failure_type, issues=list(verdict.issues)
+            ),
+        )
     return verdict
 
 

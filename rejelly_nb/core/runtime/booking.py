@@ -5,6 +5,7 @@ from typing import Literal
 
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.spans import current_span
+from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.middleware import mark_fatal
 from rejelly_nb.core.runtime.context import Context
 
@@ -46,7 +47,7 @@ def new_record(context: Context, type: Literal["model", "tool"]) -> UsageRecord:
 
 def book(context: Context, record: UsageRecord) -> None:
     context.account.book(record, (context.invocation or context.run).own)
-    (current_span.get() or context.run.span).send("budget:update", record)  # type: ignore[arg-type]
+    (current_span.get() or context.run.span).send(USAGE, record)
 
 
 def notify(context: Context, record: UsageRecord) -> None:

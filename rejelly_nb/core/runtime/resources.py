@@ -6,7 +6,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from rejelly_nb.core.events.spans import OpenSpan, current_span, warn
+from rejelly_nb.core.events.spans import AnySpan, OpenSpan, current_span, warn
+from rejelly_nb.core.events.types import RESOURCE, ResourceStart
 from rejelly_nb.core.middleware import settle
 from rejelly_nb.core.tasks import wait_through_cancellation
 
@@ -25,7 +26,7 @@ class Resource:
     value: Any = None
     error: BaseException | None = None
     made: bool = False
-    released_in: OpenSpan | None = None
+    released_in: AnySpan | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
     task: "asyncio.Task[None]" = field(init=False)
@@ -55,7 +56,7 @@ class Resources:
     ) -> None:
         exits = AsyncExitStack()
         try:
-            with OpenSpan("resource:op", {"key": resource.key, "op": "create"}):
+            with OpenSpan(RESOURCE, ResourceStart(key=resource.key, op="create")):
                 made = create()
                 resource.value = await (_enter(made, exits) if enter else settle(made))
         except BaseException as error:  # raised by whoever waits for it
@@ -93,7 +94,7 @@ async def _enter(manager: Any, exits: AsyncExitStack) -> Any:
 
 async def _destroy(key: str, exits: AsyncExitStack) -> None:
     try:
-        with OpenSpan("resource:op", {"key": key, "op": "destroy"}):
+        with OpenSpan(RESOURCE, ResourceStart(key=key, op="destroy")):
             await exits.aclose()
     except (Exception, SystemExit) as error:
         warn(f"Destroying the resource {key!r} failed: {error!r}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
 from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.events.spans import Status
+from rejelly_nb.core.events.types import Status
 from rejelly_nb.core.runtime.host import host
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
 from rejelly_nb.core.budget.usage import UsageStats
 from rejelly_nb.core.events.bus import EventBus, Subscriber
 from rejelly_nb.core.events.spans import OpenSpan, status_of
+from rejelly_nb.core.events.types import RUN, RunStart, ValueEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.host import host
@@ -66,7 +67,7 @@ class OpenRun:
     """A run for as long as it lasts: a context manager, async or not."""
 
     context: Context  # only while the run is open
-    span: OpenSpan
+    span: OpenSpan[RunStart, ValueEnd]
     depth: int  # how many runs enclose it
     replay: Replay | None
     providers: Mapping[str, Any]
@@ -199,16 +200,16 @@ class OpenRun:
         if options.source is not None:
             self.replay = Replay(options.source, self.depth)
 
-    def _make_span(self, outer: Context | None) -> OpenSpan:
+    def _make_span(self, outer: Context | None) -> OpenSpan[RunStart, ValueEnd]:
         trace, cap = self.options.trace or {}, self.run.account.cap
-        data = {
+        data: RunStart = {
             "run_id": self.run.id,
             "name": trace.get("name", "run"),
             "cell": self.cell,
             "depth": self.depth,
             "cap": cap.to_json(),
         }
-        span = OpenSpan("runWith", data)
+        span = OpenSpan(RUN, data)
         span.trace.trace_id = trace.get("trace_id", span.trace.trace_id)
         span.trace.parent_span_id = trace.get("parent_span_id", span.trace.parent_span_id)
         if "attributes" in trace:

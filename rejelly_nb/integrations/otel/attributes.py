@@ -1,13 +1,14 @@
 """The names and attributes of spans. Nothing here holds a prompt or a reply, unless asked to."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from opentelemetry.trace import SpanKind
 
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageRecord, UsageStats
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageStats
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.values.json import dumps
 
 Attributes = dict[str, Any]
@@ -65,7 +66,7 @@ def at_start(span: Span) -> Attributes:
 
 
 def at_end(span: Span) -> Attributes:
-    records = [cast(UsageRecord, e.data) for e in span.events if e.type == "budget:update"]
+    records = USAGE.data_in(span.events)
     found: Attributes = {"rejelly.status": span.status, "rejelly.reused": span.data.get("reused")}
     if span.failed:
         found["error.type"] = span.data["error"]["type"]

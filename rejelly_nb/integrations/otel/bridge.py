@@ -10,9 +10,11 @@ from opentelemetry import context, trace
 from rejelly_nb.core.events.bus import Event, get_event_bus
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.tree import Span, SpanTree
+from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RUN, USAGE
 from rejelly_nb.integrations.otel import attributes, content
 
-_NOT_SPAN_EVENTS = ("budget:update", "job:progress")  # one becomes attributes; one is for views
+# Usage becomes attributes of its span, and a job's reports are only for our own views.
+_NOT_SPAN_EVENTS = (USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name)
 _W3C_IDS = re.compile(r"([0-9a-f]{32}) ([0-9a-f]{16})", re.IGNORECASE)
 
 _bridge: "_Bridge | None" = None
@@ -73,7 +75,7 @@ class _Bridge:
     def _start(self, event: Event) -> None:
         parent = self._open.get(event.trace.parent_span_id or "")
         # A tree for each run, so that a long job's rows are forgotten as they end.
-        tree = parent.ours.tree if parent and event.type != "runWith:start" else SpanTree()
+        tree = parent.ours.tree if parent and not RUN.start.matches(event) else SpanTree()
         tree.feed(event)
         ours = tree.spans[event.trace.span_id]
         theirs = self._tracer.start_span(
@@ -122,7 +124,7 @@ def _parent_context(event: Event, parent: _Pair | None) -> context.Context | Non
     if parent:
         return None if _is_here(event) else trace.set_span_in_context(parent.theirs)
     given = _W3C_IDS.fullmatch(f"{event.trace.trace_id} {event.trace.parent_span_id}")
-    if not given or event.type != "runWith:start":
+    if not given or not RUN.start.matches(event):
         return None
     sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
     remote = trace.SpanContext(int(given[1], 16), int(given[2], 16), True, sampled)

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from time import time
-from typing import Any, cast
+from typing import Any
 
 from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import describe_error, status_of
+from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.values.secrets import scrub
@@ -93,7 +94,7 @@ class Relay:
             self._open_spans[event.trace.span_id] = event
         elif event.type.endswith(":end"):
             self._open_spans.pop(event.trace.span_id, None)
-        record = cast(UsageRecord, event.data) if event.type == "budget:update" else None
+        record = event.data if USAGE.matches(event) else None
         if record:
             self._rehome(record)
             self._context.account.book(record)

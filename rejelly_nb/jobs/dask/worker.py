@@ -1,7 +1,6 @@
 """A Dask worker's side of a job: it runs agents, and asks the job before every request."""
 
 # mypy: disable-error-code="no-untyped-call, import-untyped"
-
 import asyncio
 import sys
 from collections.abc import Iterable
@@ -16,13 +15,14 @@ from rejelly_nb.core.budget.account import Account, Cap
 from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.core.budget.usage import Amount
 from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.events.spans import OpenSpan, current_span
+from rejelly_nb.core.events.spans import OpenSpan, current_span, error_text
+from rejelly_nb.core.events.types import RUN
 from rejelly_nb.core.runtime.replay import Entry
 from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.errors import AgentExitError
 from rejelly_nb.jobs.dask.link import Link, Message, Plan, pack
-from rejelly_nb.jobs.row import call_agent, error_text
+from rejelly_nb.jobs.row import call_agent
 
 # The job pings all the time. After this long without, it was killed.
 SILENCE_SECONDS = 120
@@ -81,7 +81,7 @@ class _Row(Account):
         async with (opened := OpenRun(RunOptions(*settings, source=self, account=self))):
             opened.span.merge(trace.attributes)
             # The row's real span is the job's to open, and all below it reports there.
-            above = OpenSpan("runWith", {})
+            above = OpenSpan(RUN, opened.span.data)
             above.trace, above.sinks = trace, (self._forward,)
             current_span.set(above)
             try:

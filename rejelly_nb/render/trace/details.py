@@ -8,6 +8,7 @@ from typing import Any
 from rejelly_nb import render
 from rejelly_nb.core.events.spans import RESERVED_PREFIX
 from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.events.types import LOG, USAGE
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.values.json import dumps
@@ -141,10 +142,17 @@ def _sent(turn: Span, detail: Detail) -> Iterator[Block]:
     for message in turn.data.get("messages", ()):
         yield from _message(f"sent {message['role']}", message, detail)
     setup = turn.setup if turn.data["turn"] == 1 else turn.data.get("setup", {})
-    for name, value in setup.items():
-        lines = [dumps(item).decode() for item in (value if name == "tools" else [value])]
+    if tools := setup.get("tools"):
+        lines = (dumps(tool).decode() for tool in tools)
+        yield _value("sent tools", "\n".join(lines), detail, "quiet")
+    others = {
+        "schema": setup.get("schema"),
+        "choice": setup.get("tool_choice"),
+        "settings": setup.get("settings"),
+    }
+    for name, value in others.items():
         if value:
-            yield _value(f"sent {name.removeprefix('tool_')}", "\n".join(lines), detail, "quiet")
+            yield _value(f"sent {name}", dumps(value).decode(), detail, "quiet")
 
 
 def streamed(reply: Reply) -> dict[str, Any]:
@@ -164,7 +172,7 @@ def _call_facts(turn: Span, call: Span | None) -> str:
         counts = {word: usage.get(f"{name}_tokens") for name, word in names.items()}
         facts.append(", ".join(f"{count:,} {word}" for word, count in counts.items() if count))
     if call:
-        waits = (event.data.get("ttft_s") for event in call.events)
+        waits = (record["ttft_s"] for record in USAGE.data_in(call.events))
         facts += [f"first token in {duration(wait)}" for wait in waits if wait]
         facts += [f"schema by {mode}" for mode in [call.data.get("schema_mode")] if mode]
     return " · ".join(filter(None, facts))
@@ -200,4 +208,4 @@ def users_attributes(span: Span) -> dict[str, Any]:
 def warnings_of(span: Span) -> list[str]:
     folded = [child for child in span.children if child.kind == "promptAgent"]
     events = (event for source in (span, *folded) for event in source.events)
-    return [event.data.get("message", "") for event in events if event.type == "sys:log"]
+    return [logged.get("message", "") for logged in LOG.data_in(events)]

@@ -1,0 +1,264 @@
+"""The name of each event, and the keys of its data. docs/events.md says what they mean.
+
+Stores and trace files hold these names and keys, so none of them may change its meaning.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeGuard, TypeVar
+
+from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.llm.adapter import ToolSpec
+from rejelly_nb.core.llm.content import Content
+from rejelly_nb.core.llm.messages import Message
+
+Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
+FailureType = Literal["parse", "schema", "validator"]
+Kind = Literal[
+    "runWith",
+    "agent",
+    "generation",
+    "promptAgent",
+    "turn",
+    "model:call",
+    "tools:execute",
+    "tool:call",
+    "resource:op",
+    "instrument:op",
+    "custom:span",
+]
+
+Data = TypeVar("Data", bound=Mapping[str, object])
+Start = TypeVar("Start", bound=Mapping[str, object])
+End = TypeVar("End", bound="SpanEnd")
+
+
+class EventType(Generic[Data]):
+    """Ties the name of an event to the type of its data."""
+
+    def __init__(self, name: str, data: type[Data]) -> None:
+        self.name, self.data = name, data
+
+    def matches(self, event: Event) -> TypeGuard[Event[Data]]:
+        return event.type == self.name
+
+    def data_in(self, events: Iterable[Event]) -> list[Data]:
+        """The data of those events that are of this type."""
+        return [event.data for event in events if event.type == self.name]
+
+
+class SpanType(Generic[Start, End]):
+    """A kind of span, with the events that start and end it."""
+
+    def __init__(self, kind: Kind, start: type[Start], end: type[End]) -> None:
+        self.start, self.end = EventType(f"{kind}:start", start), EventType(f"{kind}:end", end)
+
+
+class ErrorData(TypedDict):
+    type: str
+    message: str
+
+
+class SpanEnd(TypedDict, total=False):
+    status: Status
+    error: ErrorData
+
+
+class RunStart(TypedDict):
+    run_id: str
+    name: str
+    cell: int | None
+    depth: int
+    cap: dict[str, float]
+
+
+class ValueEnd(SpanEnd, total=False):
+    value: Any
+
+
+class AgentStart(TypedDict):
+    name: str
+    path: str
+    arguments: Any
+
+
+class GenerationStart(TypedDict):
+    generation: int
+
+
+class GenerationEnd(SpanEnd, total=False):
+    outcome: Literal["return", "reborn"]
+    scope: dict[str, Any]
+    memory: dict[str, dict[str, Any]]
+    cap: dict[str, float]
+
+
+class PromptStart(TypedDict):
+    policy: str
+    scope: NotRequired[dict[str, Any]]
+    loop_middleware: NotRequired[dict[str, Any]]
+
+
+class TurnSetup(TypedDict, total=False):
+    tools: Sequence[ToolSpec]
+    schema: dict[str, Any] | None
+    tool_choice: str | None
+    settings: dict[str, Any]
+
+
+class TurnStart(TypedDict):
+    turn: int
+    provider: str
+    model: str
+    messages: NotRequired[list[Message]]
+    continues: NotRequired[str]
+    setup: NotRequired[TurnSetup]
+    setup_as: NotRequired[str]
+
+
+class TurnEnd(SpanEnd, total=False):
+    message: Message
+    finish_reason: str
+    usage: dict[str, int]
+    nano_usd: int | None
+    key: str
+    reused: bool
+
+
+class ModelCallStart(TypedDict):
+    provider: str
+    model: str
+    attempt: int
+    reserved_nano_usd: NotRequired[int | None]
+    max_tokens: NotRequired[int]
+
+
+class ModelCallEnd(SpanEnd, total=False):
+    """An adapter's `Note` events add their keys to these."""
+
+    partial: Message
+    http_status: int
+    schema_mode: str
+
+
+class ToolRoundStart(TypedDict):
+    step: int
+
+
+class ToolCallStart(TypedDict):
+    name: str
+    arguments: Any
+    call_id: NotRequired[str]
+
+
+class ToolCallEnd(ValueEnd, total=False):
+    content: Content
+    cut_chars: int
+    key: str
+    reused: bool
+
+
+class ResourceStart(TypedDict):
+    key: str
+    op: str
+
+
+class InstrumentStart(TypedDict):
+    name: str
+    op: str
+
+
+class CustomStart(TypedDict):
+    name: str
+
+
+class RebornData(TypedDict):
+    generation: int
+    changes: dict[str, Any]
+
+
+class AcceptedData(TypedDict):
+    turn: int
+
+
+class RejectedData(TypedDict):
+    turn: int
+    failure_type: FailureType
+    issues: list[str]
+
+
+class LogData(TypedDict):
+    level: str
+    message: str
+
+
+class JobProgress(TypedDict):
+    """Only the last report of a job has a `summary`."""
+
+    total: int
+    done: int
+    failed: int
+    failed_tools: int
+    reused: int
+    seconds_left: float | None
+    held_back: bool
+    spent_nano_usd: int
+    saved_nano_usd: int
+    cap_nano_usd: int | None
+    concurrency: int
+    summary: NotRequired[str]
+
+
+class JobRows(TypedDict):
+    """How each row of a job ended, as columns. A row that never ran has no `run_id`."""
+
+    position: list[int]
+    run_id: list[str | None]
+    status: list[Status]
+    error_type: list[str | None]
+    cost_usd: list[float | None]
+
+
+RUN = SpanType("runWith", RunStart, ValueEnd)
+AGENT = SpanType("agent", AgentStart, ValueEnd)
+GENERATION = SpanType("generation", GenerationStart, GenerationEnd)
+PROMPT = SpanType("promptAgent", PromptStart, SpanEnd)
+TURN = SpanType("turn", TurnStart, TurnEnd)
+MODEL_CALL = SpanType("model:call", ModelCallStart, ModelCallEnd)
+TOOL_ROUND = SpanType("tools:execute", ToolRoundStart, SpanEnd)
+TOOL_CALL = SpanType("tool:call", ToolCallStart, ToolCallEnd)
+RESOURCE = SpanType("resource:op", ResourceStart, SpanEnd)
+INSTRUMENT = SpanType("instrument:op", InstrumentStart, SpanEnd)
+CUSTOM = SpanType("custom:span", CustomStart, SpanEnd)
+
+REBORN = EventType("agent:reborn", RebornData)
+ACCEPTED = EventType("validation:success", AcceptedData)
+REJECTED = EventType("validation:fail", RejectedData)
+USAGE = EventType("budget:update", UsageRecord)
+LOG = EventType("sys:log", LogData)
+JOB_PROGRESS = EventType("job:progress", JobProgress)
+JOB_ROWS = EventType("job:rows", JobRows)
+
+
+class SpanData(
+    AgentStart,
+    GenerationStart,
+    GenerationEnd,
+    PromptStart,
+    TurnStart,
+    TurnEnd,
+    ModelCallStart,
+    ModelCallEnd,
+    ToolRoundStart,
+    ToolCallStart,
+    ToolCallEnd,
+    total=False,
+):
+    """Every key that a span's start and end can have. One span has only those of its kind."""
+
+    run_id: str
+    cell: int | None
+    depth: int
+    op: str
+    issues: list[str]  # of a turn whose answer was rejected
+    changes: dict[str, Any]  # of a generation that was reborn
