@@ -150,8 +150,9 @@ class AttemptsExhaustedError(RejellyError):
         last_data: Any,
         last_raw_text: str,
     ) -> None:
+        tried = "1 attempt" if attempts == 1 else f"{attempts} attempts"
         super().__init__(
-            f"No valid answer in {attempts} attempt{'s' * (attempts != 1)}. The last was rejected: "
+            f"No valid answer in {tried}. The last was rejected: "
             f"{'; '.join(issues)}\nClarify the prompt, loosen the type or raise max_retries."
         )
         self.attempts, self.issues = attempts, list(issues)

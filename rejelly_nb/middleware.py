@@ -1,4 +1,8 @@
-"""Ready middleware for tools and agents."""
+"""Ready middleware for tools and agents.
+
+The code of a tool's middleware is part of its replay key. An edit to the inner functions here
+makes stored runs miss, and tests/tracing/test_formats.py will say so.
+"""
 
 import asyncio
 import math

@@ -8,21 +8,12 @@ import pandas as pd
 
 from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, Usage, nano_usd
-from rejelly_nb.core.llm.adapter import ModelLike
-from rejelly_nb.core.llm.metering import cost_of
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, TOKEN_FIELDS, Costs, Usage, nano_usd
+from rejelly_nb.core.llm.adapter import ModelLike, cost_of
 from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.errors import UnpricedModelError
 from rejelly_nb.models.price import Price
-
-_TOKENS = [
-    "prompt_tokens",
-    "completion_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-]
 
 
 def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
@@ -47,7 +38,7 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
 
     calls = usage["type"].eq("model").to_numpy(bool)
     reused = usage["reused"].to_numpy(bool)
-    tokens = zip(*(usage.loc[calls, column].tolist() for column in _TOKENS), strict=True)
+    tokens = zip(*(usage.loc[calls, column].tolist() for column in TOKEN_FIELDS), strict=True)
     worth = np.zeros(len(usage))
     worth[calls] = list(map(dollars, tokens))
     return usage.assign(

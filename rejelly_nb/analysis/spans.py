@@ -12,7 +12,6 @@ from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.runtime.run_with import last_run
-from rejelly_nb.store.store import is_job
 
 
 def span_frame(source: Source | None = None) -> pd.DataFrame:
@@ -50,7 +49,7 @@ def _frame(found: list[tuple[str, Span, int]]) -> pd.DataFrame:
 
 def _own(run: Run) -> list[Run]:
     """A job's spans are those of its rows."""
-    return runs_of(run.value) if is_job(run) and isinstance(run.value, pd.DataFrame) else [run]
+    return runs_of(filter(None, run.rows["run_id"])) if run.rows else [run]
 
 
 def _walk(root: Span) -> Iterator[tuple[Span, int]]:

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
-from rejelly_nb.analysis.sources import Source, batches_of, row_ids
+from rejelly_nb.analysis.sources import Source, batches_of
 from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, nano_usd
 from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.values.wording import NANO_PER_USD
-from rejelly_nb.store.ledger import FIELDS, Batch
+from rejelly_nb.store.ledger import row_ids
+from rejelly_nb.store.spool import FIELDS, Batch
 
 
 def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataFrame:

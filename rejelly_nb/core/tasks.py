@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 GRACE_SECONDS = 5.0
-_BREATH_SECONDS = 0.02
-_last_breath = 0.0
+_SECONDS_BETWEEN_YIELDS = 0.02
+_last_yield = 0.0
 
 
 async def wait_through_cancellation(tasks: Collection["asyncio.Future[Any]"]) -> None:
@@ -67,12 +67,12 @@ async def _lone(task: "asyncio.Task[T]") -> T:
     return result
 
 
-def out_of_breath() -> bool:
+def is_time_to_yield() -> bool:
     """Whether to yield to the loop. Replayed work never waits, and would starve Stop and views."""
-    global _last_breath
-    if (now := monotonic()) - _last_breath < _BREATH_SECONDS:
+    global _last_yield
+    if (now := monotonic()) - _last_yield < _SECONDS_BETWEEN_YIELDS:
         return False
-    _last_breath = now
+    _last_yield = now
     return True
 
 

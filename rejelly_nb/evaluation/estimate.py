@@ -53,15 +53,16 @@ class Estimate:
             cost = _ranged(*dollars)
         time = _ranged(*map(duration, (self.seconds, *self.seconds_range)))
         tokens = _ranged(*(f"{count:,}" for count in (self.tokens, *self.tokens_range)))
-        models = f" on {', '.join(self.models)}" * bool(self.models)
+        models = f" on {', '.join(self.models)}" if self.models else ""
         failed = int(self.pilot["run_status"].ne("ok").sum())
         lines = [
             f"{counted(self.rows, 'row')}{models}, from a pilot of {len(self.pilot):,}",
             f"Cost    {cost}",
             f"Time    {time}, {self.concurrency} at a time",
             f"Tokens  {tokens}",
-            *[f"{failed:,} of the pilot failed: see .pilot.run_error"] * bool(failed),
         ]
+        if failed:
+            lines.append(f"{failed:,} of the pilot failed: see .pilot.run_error")
         return printable("\n".join(lines))
 
 
@@ -95,7 +96,7 @@ async def estimate(
     if rows.faults and not rows.salts:
         raise PilotError(f"No row can run. The first: {rows.faults[0]}")
     sizes = np.array(list(rows.sizes.values()), float)
-    drawn = draw(sizes, _luck(rows.salts.values(), seed), sample)
+    drawn = draw(sizes, _uniforms(rows.salts.values(), seed), sample)
     positions = np.array(list(rows.salts), int)[drawn.places].tolist()
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
         job = Job(agent, rows, positions, journal, options)
@@ -105,15 +106,15 @@ async def estimate(
     return _extrapolate(job, outcomes, pilot, drawn, sizes)
 
 
-def _luck(salts: Iterable[str], seed: int) -> Floats:
+def _uniforms(salts: Iterable[str], seed: int) -> Floats:
     """From each row's content, so that a second estimate draws, and reuses, the same pilot."""
     return np.array([int(digest(f"{seed} {salt}".encode()), 16) / 2**128 for salt in salts])
 
 
 def _check_pilot(job: Job, outcomes: Sequence[Outcome]) -> None:
     """The rows that a broken pilot got through are no fair sample."""
-    if job.books.refusal:
-        raise job.books.refusal
+    if job.budget.refusal:
+        raise job.budget.refusal
     if not job.complete or (outcomes and all(outcome.status != "ok" for outcome in outcomes)):
         error = next(filter(None, (outcome.error for outcome in outcomes)), "it was cancelled")
         raise PilotError(f"The pilot failed, so there is no estimate. The first error: {error}")

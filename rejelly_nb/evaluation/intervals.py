@@ -30,15 +30,15 @@ class Sample(NamedTuple):
     chances: Floats
 
 
-def draw(sizes: Floats, luck: Floats, count: int) -> Sample:
+def draw(sizes: Floats, uniforms: Floats, count: int) -> Sample:
     """Priority sampling: long rows are likelier, as they carry more of the total.
 
-    `luck` is uniform between 0 and 1. With the same luck, a larger sample contains a smaller one.
+    `uniforms` are random, from 0 to 1. With the same ones, a larger sample contains a smaller one.
     """
     if count >= len(sizes):
         return Sample(np.arange(len(sizes)), np.ones(len(sizes)))
     weights = 1 + sizes / max(sizes.mean(), 1)
-    order = np.argsort(keys := luck / weights)
+    order = np.argsort(keys := uniforms / weights)
     places = np.sort(order[:count])
     return Sample(places, np.minimum(1, weights[places] * keys[order[count]]))
 

@@ -3,34 +3,59 @@
 import math
 import os
 from collections.abc import Iterator
+from functools import partial
 
-from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
-from rejelly_nb.core.events.bus import Event, EventBus
+from rejelly_nb.core.budget.account import Account, Cap
+from rejelly_nb.core.budget.admission import Claim, Hold, Reservation, lock
+from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.run_with import enclosing_account
 from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetExceededError
-from rejelly_nb.jobs.throttle import Gate
+from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.render.jobs import HELD_BACK
-from rejelly_nb.store.journal import Journal, Spend
+from rejelly_nb.store.journal import Journal
 
 
-class Books:
-    """The job's run must book on `account`, and report to `bus`."""
+class JobBudget:
+    """The job's run books on `account`, and must pass its usage events to `note_usage`.
 
-    def __init__(self, journal: Journal, cap: Cap, writes_ledger: bool) -> None:
-        self._journal, self._writes_ledger = journal, writes_ledger
-        self._earlier = journal.earlier_spend()
-        self._attempt = os.urandom(8).hex()
-        self.reused_tools = 0
+    It is also the last admission of each request, where the request's worst case is stored.
+    """
+
+    def __init__(self, journal: Journal, cap: Cap, throttle: Throttle) -> None:
+        self._journal, self._attempt = journal, os.urandom(8).hex()
+        self._spent_earlier, self._lost_earlier = journal.earlier_spend()
+        self._carried = self._spent_earlier.plus(self._lost_earlier)
+        self._in_flight = Amount()
         self._waits: list[bool] = []  # at each report, whether a dollar cap held a call back
         self.refusal: BudgetExceededError | None = None
-        self.gate = Gate(enclosing_account(), self._before_sending)
-        self.account = Account("this job", self.gate, cap)
-        self.account.spent[0] = sum(self._earlier)
-        self.bus = EventBus()
-        self.bus.subscribe("budget:update", self._booked)
-        self.bus.subscribe("model:call:end", self.gate.call_ended)
-        self.bus.subscribe("tool:call:end", self._tool_ended)
+        self.account = Account("this job", enclosing_account(), cap, gates=(throttle, self))
+        self.account.carry_over(self._carried)
+
+    async def admit(self, claim: Claim) -> Reservation:
+        worst = claim.amount(claim.output_tokens)
+        with lock:
+            self._in_flight = self._in_flight.plus(worst)
+        if worst.nano_usd:
+            self._note_spend()
+            self._journal.commit()
+        return Hold(partial(self._leave, worst))
+
+    def _leave(self, worst: Amount) -> None:
+        with lock:
+            self._in_flight = self._in_flight.minus(worst)
+        self._note_spend()
+
+    def note_usage(self, event: Event[UsageRecord]) -> None:
+        self._note_spend()
+        # A good reply is about to be stored, and its usage goes into the same transaction.
+        if event.data["type"] != "model" or event.data["status"] != "ok":
+            self._journal.commit()
+
+    def _note_spend(self) -> None:
+        spent_now = self.account.spent.minus(self._carried)
+        self._journal.note_spend(self._attempt, spent_now, self._in_flight)
 
     def flush(self) -> None:
         self._note_spend()
@@ -49,47 +74,30 @@ class Books:
                 return True
         return False
 
-    def figures(self) -> dict[str, float | None]:
-        """For `job:progress`. Beside a cap, the spend is all that the cap counts."""
+    @property
+    def cap_nano_usd(self) -> int | None:
         cap = self.account.cap.nano_usd
+        return None if cap == math.inf else int(cap)
+
+    @property
+    def spent_nano_usd(self) -> int:
+        """What this run has spent or, beside a cap, all that the cap counts."""
+        spent = self.account.spent.nano_usd
+        return spent - self._carried.nano_usd if self.cap_nano_usd is None else spent
+
+    def is_holding_back(self) -> bool:
+        """Whether a call waits for room under a dollar cap. The answers add up to a remark."""
         capped = (account for account in self.account.chain if account.cap.nano_usd < math.inf)
         self._waits.append(any(account.waiting for account in capped))
-        return {
-            "held_back": self._waits[-1],
-            "spent_nano_usd": self._note_spend().spent
-            if cap == math.inf
-            else self.account.spent[0],
-            "saved_nano_usd": sum(item.saved_nano_usd for item in self.account.usage().items),
-            "cap_nano_usd": None if cap == math.inf else cap,
-        }
+        return self._waits[-1]
 
     def remarks(self) -> Iterator[str]:
-        spent, held = self._earlier if self.account.cap is not NO_CAP else Spend()
-        if spent:
-            yield f"The cap also counts {format_usd(spent)} spent earlier."
-        if held:
-            yield f"Calls in flight at a kill count at their worst case, {format_usd(held)}."
+        if self.cap_nano_usd is not None:
+            if spent := self._spent_earlier.nano_usd:
+                yield f"The cap also counts {format_usd(spent)} spent earlier."
+            if lost := self._lost_earlier.nano_usd:
+                yield f"Calls in flight at a kill count at their worst case, {format_usd(lost)}."
         if self.refusal:
             yield str(self.refusal)
         elif sum(self._waits) * 2 > len(self._waits):
             yield f"It ran slowly, as {HELD_BACK}."
-
-    def _before_sending(self) -> None:
-        if self._note_spend().held:
-            self._journal.commit()
-
-    def _booked(self, event: Event) -> None:
-        record = event.data
-        if self._writes_ledger:
-            self._journal.note_usage(record)
-        self._note_spend()
-        if record["type"] != "model" or record["status"] != "ok":  # else its reply commits it
-            self._journal.commit()
-
-    def _tool_ended(self, event: Event) -> None:
-        self.reused_tools += bool(event.data.get("reused"))
-
-    def _note_spend(self) -> Spend:
-        spend = Spend(self.account.spent[0] - sum(self._earlier), self.gate.held_nano_usd)
-        self._journal.note_spend(self._attempt, spend)
-        return spend

@@ -118,10 +118,12 @@ def _match(
     if data.shape == (0, 0):
         return {}
     shown = ", ".join(f"{label!r:.60}" for label in data.columns[:_SHOWN_COLUMNS])
+    if data.shape[1] > _SHOWN_COLUMNS:
+        shown += ", …"
     column = columns.get(lacking, lacking)
     raise JobInputError(
         f"{agent.id} needs {lacking}, and the data has no column {column!r}. "
-        f"It has: {shown}{', …' * (data.shape[1] > _SHOWN_COLUMNS)}. Choose one with "
+        f"It has: {shown}. Choose one with "
         f"columns={{{lacking!r}: …}}. If those names look wrong, check the separator and header "
         "row that the file was read with."
     )

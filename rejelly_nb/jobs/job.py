@@ -5,26 +5,28 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.collector import bulk_work
-from rejelly_nb.core.events.types import JOB_PROGRESS, JobProgress
+from rejelly_nb.core.events.bus import EventBus
+from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, MODEL_CALL, USAGE, JobProgress
 from rejelly_nb.core.runtime.context import current
-from rejelly_nb.core.runtime.host import host
-from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
+from rejelly_nb.core.runtime.run import ROW, RunOptions
+from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
 from rejelly_nb.core.tasks import cancel_and_wait
-from rejelly_nb.jobs.budget import Books
+from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.inputs import Rows
-from rejelly_nb.jobs.options import JobOptions, model_of
+from rejelly_nb.jobs.options import JobOptions
 from rejelly_nb.jobs.progress import Bar, Tally, models_of
 from rejelly_nb.jobs.results import result_frame
-from rejelly_nb.jobs.row import Outcome, RowCall, call_agent
-from rejelly_nb.jobs.scheduler import Schedule, run_pool
+from rejelly_nb.jobs.row import Outcome, RowCall, as_columns, call_agent
+from rejelly_nb.jobs.scheduler import Scheduler, run_pool
+from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.store.journal import Journal, RowReplies
-from rejelly_nb.store.ledger import ROW
+from rejelly_nb.store.recorder import recorder
 
 _TICK_SECONDS = 0.25
 
@@ -42,37 +44,40 @@ class Job:
         positions: Sequence[int],
         journal: Journal,
         options: JobOptions,
-        variant: str = "",
+        arm: str = "",
     ) -> None:
         self.agent, self.rows, self.positions, self.options = agent, rows, positions, options
         self.outcomes: dict[int, Outcome] = {}
         self.complete = False
-        self._journal, self._variant = journal, variant
+        self._journal, self._arm = journal, arm
         self._tally = Tally(len(positions))
-        self._schedule = Schedule(p for p in positions if p not in rows.faults)
-        outer = current.get()
-        self._inside_job = outer is not None and ROW in outer.attributes()
-        # A notebook, or a job around this one, shows the progress and writes the ledger.
-        self._alone = host.session is None and not self._inside_job
-        self.books = Books(journal, options.cap, writes_ledger=self._alone)
+        self._scheduler = Scheduler(p for p in positions if p not in rows.faults)
+        self._throttle = Throttle()
+        self._bar: Bar | None = None
+        self.budget = JobBudget(journal, options.cap, self._throttle)
 
     async def run(self, name: str) -> pd.DataFrame:
         """Return the frame of the rows, which is also the run's value however the run ends."""
-        account, bus = self.books.account, self.books.bus
-        options = RunOptions(event_bus=bus, trace={"name": name}, account=account, keep_inner=False)
+        bus = EventBus()
+        bus.subscribe(USAGE.name, self.budget.note_usage)
+        bus.subscribe(MODEL_CALL.end.name, self._throttle.call_ended)
+        options = RunOptions(
+            event_bus=bus, trace={"name": name}, account=self.budget.account, kind="job"
+        )
         self._opened = opened = OpenRun(options)
-        self._bar = Bar(name, len(self.positions)) if self._alone else None
-        saves_itself = self._alone and current.get() is None
+        stores_itself = current.get() is None and not recorder.stores_every_run
         try:
             async with opened as run:
+                if not (opened.interactive or opened.in_row):  # or the progress is shown already
+                    self._bar = Bar(name, len(self.positions))
                 try:
-                    with bulk_work:
+                    with recorder.through(self._journal), bulk_work:
                         await self._work()
                 finally:
                     run.value = frame = self._conclude()
-                self._schedule.raise_setup_fault()
+                self._scheduler.raise_setup_fault()
         finally:
-            if saves_itself:
+            if stores_itself:
                 self._journal.note_run(opened.run.events, is_row=False)
                 self._journal.flush()
         return frame
@@ -81,14 +86,16 @@ class Job:
         for position in self.positions:
             if fault := self.rows.faults.get(position):
                 self._record(position, Outcome("error", fault))
-        schedule, ticker = self._schedule, asyncio.create_task(self._keep_reporting())
+        scheduler, ticker = self._scheduler, asyncio.create_task(self._keep_reporting())
         try:
             async with self._row_call() as call:
                 run_row, size = partial(self._run_row, call), self.options.concurrency
-                await run_pool(schedule.take, run_row, size)
-                if self.books.refusal:  # what is paid for already belongs in the result
+                await run_pool(scheduler.take, run_row, size)
+                if (
+                    self.budget.refusal
+                ):  # rows with stored replies can still be answered, at no cost
                     salts, stored = self.rows.salts, self._journal.has_replies
-                    paid = (p for p in list(schedule.pending) if stored(salts[p]))
+                    paid = (p for p in list(scheduler.pending) if stored(salts[p]))
                     await run_pool(lambda: next(paid, None), run_row, size)
         finally:
             await cancel_and_wait([ticker])
@@ -99,23 +106,25 @@ class Job:
             yield lambda arguments, _: call_agent(self.agent, arguments)
         else:
             dask = import_module("rejelly_nb.jobs.dask.cluster")
-            async with dask.Cluster(client, self.agent, model_of(self.agent)) as cluster:
+            async with dask.Cluster(
+                client, self.agent, self.agent.config.model or enclosing_model()
+            ) as cluster:
                 yield cluster.call
 
     async def _run_row(self, call: RowCall, position: int) -> None:
-        replies = RowReplies(self._journal, self.rows.salts[position], self._variant)
-        opened = OpenRun(RunOptions(trace={"name": f"row {position}"}, source=replies))
+        replies = RowReplies(self._journal, self.rows.salts[position], self._arm)
+        opened = OpenRun(RunOptions(trace={"name": f"row {position}"}, source=replies, kind="row"))
         try:
-            with suppress(Exception, SystemExit):  # the row's run keeps it
+            with suppress(Exception, SystemExit):  # the row's run has the error
                 async with opened as run:
-                    if not self._inside_job:
+                    if not self._opened.in_row:
                         opened.span.merge({ROW: run.id})
                     run.value = await call(self.rows.arguments(position), replies)
         finally:
             run = opened.run
             self._record(position, Outcome.of(run, replies.seconds))
             self._journal.note_run(run.events, is_row=True)
-        self._schedule.report(run.error, self.books.check_refusal(run.error))
+        self._scheduler.report(run.error, self.budget.check_refusal(run.error))
 
     def _record(self, position: int, outcome: Outcome) -> None:
         self.outcomes[position] = outcome
@@ -126,35 +135,50 @@ class Job:
             self._report()
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _report(self, **more: str) -> None:
-        self.books.flush()
-        concurrency = int(min(self.options.concurrency, self.books.gate.limit))
-        progress = self._tally.figures() | self.books.figures() | {"concurrency": concurrency}
-        self._opened.span.emit(JOB_PROGRESS, cast(JobProgress, progress | more))
+    def _report(self, summary: str | None = None) -> None:
+        budget, tally = self.budget, self._tally
+        budget.flush()
+        progress = JobProgress(
+            total=tally.total,
+            done=tally.statuses["ok"] + tally.statuses["error"],
+            failed=tally.statuses["error"],
+            failed_tools=tally.tool_errors,
+            reused=tally.reused,
+            seconds_left=tally.seconds_left(),
+            held_back=budget.is_holding_back(),
+            spent_nano_usd=budget.spent_nano_usd,
+            saved_nano_usd=budget.account.usage().saved_nano_usd,
+            cap_nano_usd=budget.cap_nano_usd,
+            concurrency=int(min(self.options.concurrency, self._throttle.limit)),
+        )
+        if summary:
+            progress["summary"] = summary
+        self._opened.span.emit(JOB_PROGRESS, progress)
         if self._bar:
-            self._bar.show(progress | more)
+            self._bar.show(progress)
 
     def _conclude(self) -> pd.DataFrame:
-        books, usage = self.books, self.books.account.usage()
-        never_run = Outcome("over_budget" if books.refusal else "cancelled")
+        budget, usage = self.budget, self.budget.account.usage()
+        never_run = Outcome("over_budget" if budget.refusal else "cancelled")
         for position in self.positions:
             if position not in self.outcomes:
                 self._record(position, never_run)
-        self.complete = not (books.refusal or self._tally.statuses["cancelled"])
-        if cause := books.refusal or self._schedule.stopped_by:
+        self.complete = not (budget.refusal or self._tally.statuses["cancelled"])
+        if cause := budget.refusal or self._scheduler.stopped_by:
             self._opened.span.fail(cause)
-        tally = self._tally.describe(usage, books.reused_tools)
-        summary = " ".join([tally, *books.remarks(), *self._why_unfinished()])
-        self._report(summary=summary)
+        tally = self._tally.describe(usage)
+        summary = " ".join([tally, *budget.remarks(), *self._why_unfinished()])
         outcomes = [self.outcomes[position] for position in self.positions]
+        self._opened.span.send(JOB_ROWS, as_columns(self.positions, outcomes))
+        self._report(summary)
         frame = result_frame(self.agent, outcomes, self.rows.index_of(self.positions))
         frame.attrs = {"summary": summary, "models": models_of(usage)}
         return frame
 
     def _why_unfinished(self) -> Iterator[str]:
-        if self.complete or self.books.refusal:
+        if self.complete or self.budget.refusal:
             return
-        if fault := self._schedule.stopped_by:
+        if fault := self._scheduler.stopped_by:
             yield f"Stopped early: row after row failed with {type(fault).__name__}."
         yield "last_run().value has the rows so far."
         if self._journal.reuse:

@@ -1,6 +1,5 @@
 """What `map_agent`, `estimate` and `compare` are told, and what makes two jobs the same."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,8 +9,8 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import NO_CAP, Cap
 from rejelly_nb.core.llm.adapter import ModelLike, model_name
 from rejelly_nb.core.runtime.context import current
-from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.models import to_adapter
+from rejelly_nb.core.runtime.run_with import enclosing_model
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.jobs.inputs import Rows
 
@@ -42,16 +41,9 @@ def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., An
     return agent if model is None else agent.fork(model=model)
 
 
-def model_of(agent: Agent[..., Any]) -> ModelLike | None:
-    """The model that the agent would get if it were called here."""
-    outer = current.get() or host.session
-    inherited = (outer.model if outer else None) or os.environ.get("REJELLY_MODEL") or None
-    return agent.config.model or inherited
-
-
 def model_label(agent: Agent[..., Any]) -> str:
     """Resolves the model, so that a wrong name is found before anything is spent."""
-    if (model := model_of(agent)) is None:
+    if (model := agent.config.model or enclosing_model()) is None:
         return ""  # its children may name their own
     outer = current.get()
     return model_name(outer.run.resolve(model) if outer else to_adapter(model))

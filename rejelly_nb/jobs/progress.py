@@ -3,14 +3,14 @@
 import sys
 from collections import Counter
 from time import monotonic
-from typing import Any
 
 from tqdm import tqdm
 
 from rejelly_nb.core.budget.usage import UsageStats
-from rejelly_nb.core.values.wording import counted, format_usd
+from rejelly_nb.core.events.types import JobProgress
+from rejelly_nb.core.values.wording import counted, format_usd, qualified_name
 from rejelly_nb.jobs.row import Outcome
-from rejelly_nb.render.format import Spend, printable
+from rejelly_nb.render.format import dollars_text, printable, saving_text
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -19,57 +19,48 @@ class Tally:
     def __init__(self, total: int) -> None:
         self.total = total
         self.statuses: Counter[str] = Counter()
-        self.reused = self._timed = self._tool_errors = 0
+        self.reused = self.tool_errors = self._reused_tools = self._timed = 0
         self._error_types: Counter[str] = Counter()
         self._began = monotonic()
 
     def add(self, outcome: Outcome) -> None:
         self.statuses[outcome.status] += 1
         self.reused += outcome.reused
-        self._tool_errors += outcome.tool_errors
+        self.tool_errors += outcome.tool_errors
+        self._reused_tools += outcome.reused_tools
         if outcome.status == "error":
             self._error_types[outcome.error_type] += 1
         self._timed += outcome.run_id is not None and not outcome.reused
 
-    def figures(self) -> dict[str, Any]:
-        return {
-            "total": self.total,
-            "done": self.statuses["ok"] + self.statuses["error"],
-            "failed": self.statuses["error"],
-            "failed_tools": self._tool_errors,
-            "reused": self.reused,
-            "seconds_left": self._seconds_left(),
-        }
-
-    def _seconds_left(self) -> float | None:
+    def seconds_left(self) -> float | None:
         """At the pace of the rows that were not reused."""
         left = self.total - self.statuses.total()
         return left * (monotonic() - self._began) / self._timed if self._timed and left else None
 
-    def describe(self, usage: UsageStats, reused_tools: int) -> str:
-        statuses, spend = self.statuses, Spend.of(usage.items)
+    def describe(self, usage: UsageStats) -> str:
+        statuses = self.statuses
         words = {"error": "failed", "over_budget": "over budget", "cancelled": "not run"}
         rows = [f"{statuses['ok']:,} of {counted(self.total, 'row')} answered"]
         rows += [f"{statuses[key]:,} {word}" for key, word in words.items() if statuses[key]]
         sentences = [", ".join(rows)]
         if causes := [name for name, _ in self._error_types.most_common(3)]:
             sentences.append(f"Rows failed with {', '.join(causes)}: see run_error")
-        if self._tool_errors:
-            failed = counted(self._tool_errors, "tool call")
+        if self.tool_errors:
+            failed = counted(self.tool_errors, "tool call")
             sentences.append(f"{failed} failed: see run_tool_errors")
         if models := models_of(usage):
-            cost = spend.cost.replace("reused", "$0").replace("unknown", "an unknown amount")
+            cost = dollars_text(usage) or "an unknown amount"
             sentences.append(f"Spent {cost} on {', '.join(models)}")
-        kinds = ((spend.reused, "model call"), (reused_tools, "tool result"))
+        kinds = ((usage.reused, "model call"), (self._reused_tools, "tool result"))
         if reused := " and ".join(counted(count, noun) for count, noun in kinds if count):
-            saving = f", saving {format_usd(spend.saved_nano_usd)}" * bool(spend.saved_nano_usd)
-            sentences.append(f"Reused {reused}{saving}")
+            sentences.append(f"Reused {reused}{saving_text(usage)}")
         return ". ".join(sentences) + "."
 
 
 def models_of(usage: UsageStats) -> list[str]:
-    used = [(item.provider, item.name) for item in usage.items if item.type == "model"]
-    return [name if name == provider else f"{provider}:{name}" for provider, name in used]
+    return [
+        qualified_name(item.provider, item.name) for item in usage.items if item.type == "model"
+    ]
 
 
 class Bar:
@@ -81,9 +72,10 @@ class Bar:
             desc=printable(name), total=total, unit="row", mininterval=interval, miniters=0
         )
 
-    def show(self, progress: dict[str, Any]) -> None:
+    def show(self, progress: JobProgress) -> None:
         bar, cap = self._bar, progress["cap_nano_usd"]
-        facts = [f"{progress[key]:,} {key}" for key in ("failed", "reused") if progress[key]]
+        counts = {"failed": progress["failed"], "reused": progress["reused"]}
+        facts = [f"{count:,} {word}" for word, count in counts.items() if count]
         if spent := progress["spent_nano_usd"]:
             facts.append(format_usd(spent) + ("" if cap is None else f" of {format_usd(cap)}"))
         bar.set_postfix_str(", ".join(facts), refresh=False)

@@ -1,13 +1,13 @@
 """Running one row, wherever its agent runs, and what is remembered of it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from inspect import BoundArguments
 from typing import Any
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.events.spans import error_text
-from rejelly_nb.core.events.types import TOOL_CALL, USAGE, Status
+from rejelly_nb.core.events.types import TOOL_CALL, USAGE, JobRows, Status
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.store.journal import RowReplies
 
@@ -29,6 +29,7 @@ class Outcome:
     value: Any = None
     run_id: str | None = None
     tool_errors: int = 0
+    reused_tools: int = 0
     tokens: int = 0
     cost_usd: float | None = 0.0
     saved_usd: float = 0.0
@@ -44,7 +45,7 @@ class Outcome:
 
     @classmethod
     def of(cls, run: Run, full_seconds: float) -> "Outcome":
-        usage, events = run.account.aggregate, run.events  # the run has ended, so no copy is needed
+        usage, events = run.usage, run.events
         cost, saved = usage.cost_usd, usage.saved_usd
         records = USAGE.data_in(events)
         unknown = cost is None or any(record["saved_nano_usd"] is None for record in records)
@@ -55,13 +56,23 @@ class Outcome:
             value=run.value if run.status == "ok" else None,
             run_id=run.id,
             tool_errors=sum(tool["status"] == "error" for tool in tools),
+            reused_tools=sum("reused" in tool for tool in tools),
             tokens=usage.total_tokens,
             cost_usd=cost,
             saved_usd=saved,
             full_usd=None if unknown else (cost or 0.0) + saved,
             seconds=events[-1].timestamp - events[0].timestamp,
             full_seconds=full_seconds,
-            reused=run.status == "ok"
-            and usage.call_count == 0
-            and any(record["reused"] for record in records),
+            reused=run.status == "ok" and usage.call_count == 0 and usage.reused > 0,
         )
+
+
+def as_columns(positions: Sequence[int], outcomes: Sequence[Outcome]) -> JobRows:
+    """What links a job to its rows in the trace. Answers and messages are in the rows' own."""
+    return JobRows(
+        position=list(positions),
+        run_id=[outcome.run_id for outcome in outcomes],
+        status=[outcome.status for outcome in outcomes],
+        error_type=[outcome.error_type or None for outcome in outcomes],
+        cost_usd=[outcome.cost_usd for outcome in outcomes],
+    )

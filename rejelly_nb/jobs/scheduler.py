@@ -23,7 +23,7 @@ _PATIENCE = 10
 _PROBES = 5
 
 
-class Schedule:
+class Scheduler:
     """Hands out rows in order, until failures look like one fault that hits them all.
 
     Bad rows often lie together, so it then tries a few from all over the rest. If those fail too,

@@ -1,8 +1,9 @@
 """The names that the author of an adapter needs. The core defines them."""
 
 from rejelly_nb.core.budget.usage import Usage
-from rejelly_nb.core.llm.adapter import ModelAdapter, StreamOptions
+from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.llm.events import Extra, Finish, Reasoning, Text, ToolCallChunk
+from rejelly_nb.core.llm.options import StreamOptions
 
 __all__ = [
     "Extra",

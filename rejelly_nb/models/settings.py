@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rejelly_nb.core.llm.metering import OUTPUT_LIMIT_OPTIONS
+from rejelly_nb.core.llm.options import OUTPUT_LIMIT_OPTIONS
 from rejelly_nb.errors import ModelConfigError
 
 # Sent as settings, these would break the request, or take a prompt or a key to the wrong place.

@@ -6,6 +6,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from rejelly_nb.core.events.bus import get_event_bus
+from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.notebook.compiler.transform import AwaitMagics, keep_body_as_typed
 from rejelly_nb.notebook.kernel.tracebacks import shorten_tracebacks
@@ -16,6 +17,8 @@ from rejelly_nb.notebook.magics.setup import SetupMagics
 from rejelly_nb.notebook.magics.traces import TraceMagics
 from rejelly_nb.notebook.panel.feed import attach as attach_panel
 from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.store.recorder import recorder
+from rejelly_nb.store.redact import privacy
 
 _undo = ExitStack()
 
@@ -25,22 +28,35 @@ def load(shell: InteractiveShell) -> None:
     # The session outlives a reload: the cap, and what was spent under it, must not be lost.
     if "rejelly" not in shell.meta:
         shell.meta.rejelly = NotebookSession(shell)
-    session = host.session = shell.meta.rejelly
-    _undo.callback(setattr, host, "session", None)
-    _undo.callback(get_event_bus().subscribe("budget:update", session.note_usage))
+    session = shell.meta.rejelly
+    _set(host, "session", session)
+    _set(recorder, "stores_every_run", True)
+    _set(privacy, "keep_text", session.settings.keep_text)
+    session.settings.observe(_follow_keep_text, "keep_text")
+    _undo.callback(session.settings.unobserve, _follow_keep_text, "keep_text")
+    _undo.callback(get_event_bus().subscribe(USAGE.name, session.note_usage))
     _undo.callback(session.follow_cells())
     _undo.callback(attach_panel(session))
     for magics in (AgentMagics, SetupMagics, TraceMagics):
         _register(shell, magics(session))
     _insert(shell.configurables, session.settings)
     _insert(shell.input_transformers_cleanup, keep_body_as_typed)
-    _insert(shell.input_transformers_post, AwaitMagics(session))
+    _insert(shell.input_transformers_post, AwaitMagics(shell, session.is_between_cells))
     _insert(shell.Completer.custom_matchers, make_matcher(session))
     _undo.callback(shorten_tracebacks(shell))
 
 
 def unload(shell: InteractiveShell) -> None:
     _undo.close()
+
+
+def _follow_keep_text(change: Any) -> None:
+    privacy.keep_text = change.new
+
+
+def _set(target: object, name: str, value: object) -> None:
+    _undo.callback(setattr, target, name, getattr(target, name))
+    setattr(target, name, value)
 
 
 def _insert(items: list[Any], item: object) -> None:

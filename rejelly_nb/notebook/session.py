@@ -6,23 +6,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from traceback import walk_stack
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
 from rejelly_nb import store
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import UsageRecord, nano_usd
+from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime.host import RunDefaults
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook import kernel
 from rejelly_nb.notebook.compiler.checks import missing_await_hint
 from rejelly_nb.notebook.kernel.cache import CellCache
 from rejelly_nb.notebook.kernel.cell import Cell
-from rejelly_nb.notebook.settings import Rejelly
-from rejelly_nb.store.breakdown import everything
+from rejelly_nb.notebook.kernel.settings import Rejelly
+from rejelly_nb.store.ledger import ledger
 
 if TYPE_CHECKING:
     from rejelly_nb.core.llm.adapter import ModelLike
@@ -31,7 +31,7 @@ _RECENT_RUNS = 20  # older ones are read from the store
 
 
 class NotebookSession:
-    """The `Session` that the core asks for its defaults, and tells of each outermost run."""
+    """The core's `Session`. It gives each outermost run its defaults, and shows and stores it."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
@@ -41,10 +41,10 @@ class NotebookSession:
         self.scope: dict[str, Any] = {}
         self.providers: dict[str, Any] = {}
         self.account = Account("this kernel")
-        self.account.spent[0] = sum(nano_usd(item.costs) for item in everything.items())
+        self.account.carry_over(Amount(UsageStats.total_of(ledger.totals().values()).nano_usd))
         self.caching = False
         self.recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
-        self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # of each one's cell
+        self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # the text of its cell
         self.active: dict[str, Cell | None] = {}  # by run id
         self.cells: list[Cell] = []  # more than one under %run or %%capture
         self.depth = 0
@@ -57,18 +57,14 @@ class NotebookSession:
     def cell(self) -> int | None:
         return self.cells[0].number if self.cells else None
 
-    @property
-    def keeps_text(self) -> bool:
-        return self.settings.keep_text
+    def defaults(self) -> RunDefaults:
+        return RunDefaults(self.model, self.scope, self.providers, self.account, self.cell)
 
     def replay_source(self) -> CellCache | None:
         return CellCache(self.cells[0].requests) if self.caching and self.cells else None
 
     def idle_loop(self) -> asyncio.AbstractEventLoop | None:
-        """The terminal's own loop, which the user's connections and queues belong to."""
-        if self.current is None or not self.current.owns_thread or self.in_kernel:
-            return None
-        return cast(asyncio.AbstractEventLoop, get_asyncio_loop())
+        return self.current.idle_loop() if self.current else None
 
     @contextmanager
     def watch(self, run: Run) -> Iterator[None]:
@@ -89,9 +85,8 @@ class NotebookSession:
                 if cell:
                     cell.end(run)
 
-    def note_usage(self, event: Event) -> None:
-        record = cast(UsageRecord, event.data)
-        store.open_store().add_usage(record)
+    def note_usage(self, event: Event[UsageRecord]) -> None:
+        record = event.data
         if (cell := self.active.get(record["root_id"])) and cell.view:
             cell.view.note_usage(record)
 
@@ -101,6 +96,10 @@ class NotebookSession:
         if cell.view and cell.view.live and cell.clickable:
             return await cell.view.ask(name, arguments)
         return await kernel.ask_at_keyboard(name, arguments, self.in_kernel)
+
+    def is_between_cells(self) -> bool:
+        """Whether the next cell is a kernel's own, and not one that `%run` or `%%time` starts."""
+        return self.in_kernel and not self.depth and not self.cells
 
     def follow_cells(self) -> Callable[[], None]:
         """Listen to IPython's events, and return the function that stops."""
@@ -129,7 +128,7 @@ class NotebookSession:
         self.depth = max(self.depth - 1, 0)
 
     def pre_run_cell(self, info: ExecutionInfo) -> None:
-        self.cells.append(Cell(self, info))
+        self.cells.append(Cell(self.shell, info, self.current, self.settings, self.account))
 
     def post_run_cell(self, result: ExecutionResult | None) -> None:
         # IPython reports the end of an empty cell, but not its start.

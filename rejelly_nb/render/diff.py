@@ -6,8 +6,8 @@ from difflib import SequenceMatcher
 
 from rejelly_nb.core.events.types import TOOL_CALL, TURN
 from rejelly_nb.core.values.wording import format_usd
-from rejelly_nb.render.format import Spend, one_line, pretty
-from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.format import cost_text, one_line, pretty, tokens_text
+from rejelly_nb.render.limits import Limits
 from rejelly_nb.tracing.diff import Change, RunDiff, usage_if_live
 
 _CONTEXT_LINES = 2
@@ -15,6 +15,7 @@ _MAX_COMPARED = 2_000  # lines or words; difflib is quadratic
 _WORD = re.compile(r"\w+|\s+|.", re.DOTALL)
 
 Pieces = list[tuple[str, bool]]  # text, and whether it is what changed
+_GAP = (" ", [("…", False)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,18 +33,18 @@ class DiffView:
     left_out: int
 
 
-def diff_view(diff: RunDiff, detail: Detail, text: bool) -> DiffView:
-    was, now = (Spend.of(usage_if_live(run).items) for run in (diff.before, diff.after))
-    tokens = f"{was.tokens or 0} → {now.tokens or 0} tokens"
-    cost = f"{was.cost or '$0'} → {now.cost or '$0'}"
-    if change := now.token_count - was.token_count:
+def diff_view(diff: RunDiff, limits: Limits, text: bool) -> DiffView:
+    was, now = (usage_if_live(run) for run in (diff.before, diff.after))
+    tokens = f"{tokens_text(was) or 0} → {tokens_text(now) or 0} tokens"
+    cost = f"{cost_text(was) or '$0'} → {cost_text(now) or '$0'}"
+    if change := now.total_tokens - was.total_tokens:
         tokens += f" ({change:+,})"
     if (change := now.nano_usd - was.nano_usd) and not (was.unpriced or now.unpriced):
         cost += f" ({'+' if change > 0 else '-'}{format_usd(abs(change))})"
     changes = [change for change in diff.changes if change.field not in ("tokens", "cost")]
     hunks = [
-        Hunk(one_line(change.where, 80), change.field, _lines(change, detail) if text else [])
-        for change in changes[: detail.rows // 4]
+        Hunk(one_line(change.where, 80), change.field, _lines(change, limits) if text else [])
+        for change in changes[: limits.rows // 4]
     ]
     title = " → ".join(dict.fromkeys(one_line(run.name, 40) for run in (diff.before, diff.after)))
     return DiffView(title, [tokens, cost, *_replayed(diff)], hunks, len(changes) - len(hunks))
@@ -56,7 +57,7 @@ def _replayed(diff: RunDiff) -> list[str]:
     return [note for kind, note in notes.items() if kind in reused]
 
 
-def _lines(change: Change, detail: Detail) -> list[tuple[str, Pieces]]:
+def _lines(change: Change, limits: Limits) -> list[tuple[str, Pieces]]:
     old, new = ([] if v is None else pretty(v).split("\n") for v in (change.before, change.after))
     start = _shared_prefix(old, new) - _CONTEXT_LINES
     old, new = (side[max(start, 0) :] for side in (old, new))
@@ -64,14 +65,15 @@ def _lines(change: Change, detail: Detail) -> list[tuple[str, Pieces]]:
     old, new = old[:_MAX_COMPARED], new[:_MAX_COMPARED]
     lines: list[tuple[str, Pieces]] = []
     for group in SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES):
-        lines += [(" ", [("…", False)])] * bool(lines)
+        if lines:
+            lines.append(_GAP)
         for operation, i, i_end, j, j_end in group:
             if operation == "equal":
                 lines += [(" ", [(one_line(line, 200), False)]) for line in old[i:i_end]]
             else:
                 lines += _replaced("\n".join(old[i:i_end]), "\n".join(new[j:j_end]), operation)
-    clipped = [(sign, _clip(pieces, detail)) for sign, pieces in lines[: detail.rows]]
-    return clipped + [(" ", [("…", False)])] * (uncompared or len(lines) > len(clipped))
+    clipped = [(sign, _clip(pieces, limits)) for sign, pieces in lines[: limits.rows]]
+    return [*clipped, _GAP] if uncompared or len(lines) > len(clipped) else clipped
 
 
 def _shared_prefix(old: list[str], new: list[str]) -> int:
@@ -95,8 +97,8 @@ def _replaced(old: str, new: str, operation: str) -> list[tuple[str, Pieces]]:
     return [("-", [head, *removed, tail]), ("+", [head, *added, tail])]
 
 
-def _clip(pieces: Pieces, detail: Detail) -> Pieces:
-    """A long text with changes all through it is cut short, as each of them costs a tag."""
-    pieces, most = [piece for piece in pieces if piece[0]], max(detail.chars // 10, 8)
-    shown = [(detail.clip(text, min(detail.chars, 600)), mark) for text, mark in pieces[:most]]
-    return shown + [(" …", False)] * (len(pieces) > most)
+def _clip(pieces: Pieces, limits: Limits) -> Pieces:
+    """Cut short a text with many changes, since each one adds a tag to the page."""
+    pieces, most = [piece for piece in pieces if piece[0]], max(limits.chars // 10, 8)
+    shown = [(limits.clip(text, min(limits.chars, 600)), mark) for text, mark in pieces[:most]]
+    return [*shown, (" …", False)] if len(pieces) > most else shown

@@ -2,12 +2,9 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageItem, nano_usd
+from rejelly_nb.core.budget.usage import UsageStats
 from rejelly_nb.core.values.wording import counted, format_usd
 
 # Terminal escapes and direction overrides would let a text change what is shown around it.
@@ -52,57 +49,42 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
-@dataclass(frozen=True, slots=True)
-class Spend:
-    """Some usage, added up and worded. `~` marks an estimate, and `≥` a total with a gap."""
+def tokens_text(usage: UsageStats) -> str:
+    """`~` marks an estimate."""
+    if not usage.total_tokens:
+        return ""
+    return f"~{usage.total_tokens:,}" if usage.estimated else f"{usage.total_tokens:,}"
 
-    records: int
-    token_count: int
-    nano_usd: int
-    other_units: dict[str, int]
-    unpriced: int
-    estimated: int
-    reused: int
-    saved_nano_usd: int
 
-    @classmethod
-    def of(cls, items: Iterable[UsageItem]) -> "Spend":
-        costs: Counter[str] = Counter()
-        records = tokens = unpriced = estimated = reused = saved = 0
-        for item in items:
-            costs.update(item.costs)
-            records, tokens = records + item.count, tokens + item.tokens.total
-            unpriced, estimated = unpriced + item.unpriced, estimated + item.estimated
-            reused, saved = reused + item.reused, saved + item.saved_nano_usd
-        others = {unit: amount for unit, amount in costs.items() if unit not in NANO_PER_UNIT}
-        return cls(records, tokens, nano_usd(costs), others, unpriced, estimated, reused, saved)
+def dollars_text(usage: UsageStats) -> str | None:
+    """`~` marks an estimate, and `≥` a total with unpriced calls. None if no part is known."""
+    amount = format_usd(usage.nano_usd)
+    if usage.unpriced:
+        return f"≥ {amount}" if usage.nano_usd else None
+    return f"~{amount}" if usage.estimated and usage.nano_usd else amount
 
-    @property
-    def tokens(self) -> str:
-        return f"{'~' * bool(self.estimated)}{self.token_count:,}" if self.token_count else ""
 
-    @property
-    def cost(self) -> str:
-        if not self.records:
-            return ""
-        if self.unpriced:
-            return f"≥ {format_usd(self.nano_usd)}" if self.nano_usd else "unknown"
-        if self.reused == self.records:
-            return "reused"
-        return "~" * bool(self.estimated and self.nano_usd) + format_usd(self.nano_usd)
+def cost_text(usage: UsageStats) -> str:
+    """What a view's cost column says."""
+    if not usage.count:
+        return ""
+    return "reused" if usage.reused == usage.count else dollars_text(usage) or "unknown"
 
-    @property
-    def notes(self) -> list[str]:
-        """What the marks mean, and what the dollar figure leaves out."""
-        units = list(self.other_units.items())
-        notes = [f"plus {amount:,} {one_line(unit, 40)}" for unit, amount in units[:_MAX_UNITS]]
-        if len(units) > _MAX_UNITS:
-            notes.append(counted(len(units) - _MAX_UNITS, "more unit"))
-        if self.unpriced:
-            notes.append(f"{counted(self.unpriced, 'call')} with no known price")
-        if self.estimated:
-            notes.append(f"~ {counted(self.estimated, 'call')} estimated")
-        if self.reused:
-            saving = f", saving {format_usd(self.saved_nano_usd)}" * bool(self.saved_nano_usd)
-            notes.append(f"{counted(self.reused, 'call')} reused{saving}")
-        return notes
+
+def saving_text(usage: UsageStats) -> str:
+    return f", saving {format_usd(usage.saved_nano_usd)}" if usage.saved_nano_usd else ""
+
+
+def usage_notes(usage: UsageStats) -> list[str]:
+    """What the marks mean, and what the dollar figure leaves out."""
+    units = list(usage.other_costs.items())
+    notes = [f"plus {amount:,} {one_line(unit, 40)}" for unit, amount in units[:_MAX_UNITS]]
+    if len(units) > _MAX_UNITS:
+        notes.append(counted(len(units) - _MAX_UNITS, "more unit"))
+    if usage.unpriced:
+        notes.append(f"{counted(usage.unpriced, 'call')} with no known price")
+    if usage.estimated:
+        notes.append(f"~ {counted(usage.estimated, 'call')} estimated")
+    if usage.reused:
+        notes.append(f"{counted(usage.reused, 'call')} reused{saving_text(usage)}")
+    return notes

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Detail:
+class Limits:
     """Limits for one rendering, and whether it met any.
 
     With `opened` set, only those rows get their contents; with `only`, only those spans get rows.

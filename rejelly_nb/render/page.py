@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.budget import BudgetTable
 from rejelly_nb.render.diff import diff_view
-from rejelly_nb.render.format import one_line, printable
-from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Detail
-from rejelly_nb.render.trace.view import Board, View
+from rejelly_nb.render.format import cost_text, one_line, printable, tokens_text, usage_notes
+from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Limits
+from rejelly_nb.render.trace.view import RunGroup, View
+from rejelly_nb.store.redact import privacy
 from rejelly_nb.tracing.diff import RunDiff
 from rejelly_nb.tracing.trace_file import write_atomically, write_events
 
@@ -66,7 +66,12 @@ def _environment(inline: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters["one_line"] = one_line
+    environment.filters |= {
+        "one_line": one_line,
+        "tokens": tokens_text,
+        "cost": cost_text,
+        "notes": usage_notes,
+    }
     environment.globals |= {
         "look": lambda names, extra="": _attributes(names, inline, extra),
         "saved": inline,
@@ -81,54 +86,50 @@ def _render(template: str, inline: bool = True, **values: Any) -> str:
 
 
 def _fitted(
-    draw: Callable[[Detail], str], limit: int, levels: Iterable[tuple[int, int, int]] = LEVELS
+    draw: Callable[[Limits], str], limit: int, levels: Iterable[tuple[int, int, int]] = LEVELS
 ) -> str:
     for level in levels:
-        if _saved_size(text := draw(Detail(*level))) <= limit:
+        if _saved_size(text := draw(Limits(*level))) <= limit:
             return text
-    return draw(Detail(*LAST_RESORT))
+    return draw(Limits(*LAST_RESORT))
 
 
 def _saved_size(text: str) -> int:
     return len(json.dumps(text, ensure_ascii=False).encode()) + text.count("\n") * _BYTES_PER_LINE
 
 
-def _keeps_text() -> bool:
-    return host.session is None or host.session.keeps_text
-
-
-def _saved_view(board: Board, detail: Detail) -> View:
-    view = board.view(detail, _keeps_text())
-    if not _keeps_text():
+def _saved_view(group: RunGroup, limits: Limits) -> View:
+    view = group.view(limits, privacy.keep_text)
+    if not privacy.keep_text:
         view.footnote = "Prompts and replies are left out, as Rejelly.keep_text is off."
-    elif detail.left_out:
+    elif limits.left_out:
         which = f"%trace {view.run_id} --explore" if view.run_id else "%trace RUN_ID --explore"
         ids = "" if view.run_id else "; usage_frame() has the ids"
         view.footnote = f"Shortened to keep the notebook small. For all of it: {which}{ids}"
     return view
 
 
-def board_bundle(board: Board) -> dict[str, str]:
+def group_bundle(group: RunGroup) -> dict[str, str]:
     """What a notebook saves: script-free HTML, and text that is the same for the same work."""
-    html = _fitted(lambda d: _render("view.html", view=_saved_view(board, d)), SAVED_BYTES)
-    return {"text/html": html, "text/plain": board_text(board)}
+    html = _fitted(lambda d: _render("view.html", view=_saved_view(group, d)), SAVED_BYTES)
+    return {"text/html": html, "text/plain": group_text(group)}
 
 
-def board_text(board: Board) -> str:
-    def draw(detail: Detail) -> str:
-        detail.blocks = False
-        return _render("view.txt", view=board.view(detail, _keeps_text()))
+def group_text(group: RunGroup) -> str:
+    def draw(limits: Limits) -> str:
+        limits.blocks = False
+        return _render("view.txt", view=group.view(limits, privacy.keep_text))
 
     return _fitted(draw, TEXT_BYTES, _TEXT_LEVELS)
 
 
-def live_html(board: Board, detail: Detail | None = None, **controls: Any) -> str:
+def live_html(group: RunGroup, limits: Limits | None = None, **controls: Any) -> str:
     """The view for a widget, which brings the style sheet and may add controls."""
 
-    def draw(detail: Detail) -> str:
-        return _render("view.html", inline=False, view=board.view(detail), **controls)
+    def draw(limits: Limits) -> str:
+        return _render("view.html", inline=False, view=group.view(limits), **controls)
 
-    return draw(detail) if detail else _fitted(draw, LIVE_BYTES, LEVELS[2:])
+    return draw(limits) if limits else _fitted(draw, LIVE_BYTES, LEVELS[2:])
 
 
 def budget_html(table: BudgetTable, inline: bool = True) -> str:
@@ -141,14 +142,14 @@ def budget_bundle(table: BudgetTable) -> dict[str, str]:
 
 def bundle(value: Run | RunDiff) -> dict[str, str]:
     if isinstance(value, Run):
-        return board_bundle(Board([value]))
+        return group_bundle(RunGroup([value]))
 
-    def draw(template: str, detail: Detail) -> str:
-        return _render(template, diff=diff_view(value, detail, _keeps_text()))
+    def draw(template: str, limits: Limits) -> str:
+        return _render(template, diff=diff_view(value, limits, privacy.keep_text))
 
     return {
-        "text/html": _fitted(lambda detail: draw("diff.html", detail), SAVED_BYTES),
-        "text/plain": _fitted(lambda detail: draw("diff.txt", detail), TEXT_BYTES),
+        "text/html": _fitted(lambda limits: draw("diff.html", limits), SAVED_BYTES),
+        "text/plain": _fitted(lambda limits: draw("diff.txt", limits), TEXT_BYTES),
     }
 
 
@@ -157,15 +158,16 @@ def save_run(run: Run, path: str | PathLike[str]) -> None:
     if suffix == ".jsonl":
         write_events(run.events, path)
     elif suffix in (".html", ".htm"):
-        write_atomically(path, [_page(Board([run])).encode()])
+        write_atomically(path, [_page(RunGroup([run])).encode()])
     else:
         raise ValueError(f"A run is saved as .jsonl (its events) or .html (its view), not {path}.")
 
 
-def _page(board: Board) -> str:
-    def draw(detail: Detail) -> str:
-        view = board.view(detail)
-        view.footnote = "Shortened. Save the run as .jsonl for all of it." * detail.left_out
+def _page(group: RunGroup) -> str:
+    def draw(limits: Limits) -> str:
+        view = group.view(limits)
+        if limits.left_out:
+            view.footnote = "Shortened. Save the run as .jsonl for all of it."
         return _render("page.html", inline=False, view=view, sheet=Markup(stylesheet()))
 
     return _fitted(draw, FILE_BYTES, _FILE_LEVELS)

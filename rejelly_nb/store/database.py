@@ -172,7 +172,7 @@ def _open(path: Path) -> sqlite3.Connection:
     # In a read-only folder SQLite can't make its lock file, and reads only if told to do without.
     frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-shm")
     with ExitStack() as on_failure:
-        connection = _connect(path.as_uri() + "?immutable=1" * frozen)
+        connection = _connect(f"{path.as_uri()}?immutable=1" if frozen else path.as_uri())
         on_failure.callback(connection.close)
         if _is_new(connection):
             _use_write_ahead_log(connection)

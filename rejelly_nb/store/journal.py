@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-import sqlite3
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from itertools import count
 from threading import RLock
 from time import perf_counter
-from typing import Any, NamedTuple
 
+from filelock import BaseFileLock, FileLock, Timeout
+
+from rejelly_nb.core.budget.usage import Amount, UsageRecord
 from rejelly_nb.core.events.bus import Event, log
 from rejelly_nb.core.runtime.replay import Entry
 from rejelly_nb.store.database import Statement
@@ -27,15 +28,8 @@ from rejelly_nb.store.store import (
 _LOCK_POLL_SECONDS = 0.1
 
 
-class Spend(NamedTuple):
-    """In nano-dollars. `held` is the worst case of the calls in flight."""
-
-    spent: int = 0
-    held: int = 0
-
-
 class Journal:
-    """The writes of one open job. What need not be durable at once joins a later commit."""
+    """The writes of one open job. Those that can wait are made with the next commit."""
 
     def __init__(self, store: Store, job: str, reuse: bool) -> None:
         self.store, self.job, self.reuse = store, job, reuse
@@ -44,19 +38,20 @@ class Journal:
         self._next_flush: list[Statement] = []
         self._spend: Statement | None = None
 
-    def earlier_spend(self) -> Spend:
-        """What earlier runs of this job spent, and had in flight when they were killed."""
+    def earlier_spend(self) -> tuple[Amount, Amount]:
+        """What earlier runs of this job spent, and what was in flight when they were killed."""
         query = "SELECT attempt, spent_nano_usd, held_nano_usd FROM jobs WHERE job = ?"
         runs = {attempt: spend for attempt, *spend in self.store.file.read(query, self.job)}
-        return Spend(*map(sum, zip(*runs.values(), strict=True)))
+        spent = sum(spent for spent, _ in runs.values())
+        return Amount(spent), Amount(sum(held for _, held in runs.values()))
 
-    def note_spend(self, attempt: str, spend: Spend) -> None:
-        self._spend = "REPLACE INTO jobs VALUES (?, ?, ?, ?)", (self.job, attempt, *spend)
+    def note_spend(self, attempt: str, spent: Amount, held: Amount) -> None:
+        row = self.job, attempt, spent.nano_usd, held.nano_usd
+        self._spend = "REPLACE INTO jobs VALUES (?, ?, ?, ?)", row
 
-    def note_usage(self, record: Mapping[str, Any]) -> None:
-        if self.reuse:
-            with self._lock:
-                self._next_commit.append(usage_statement(record))
+    def note_usage(self, record: UsageRecord) -> None:
+        with self._lock:
+            self._next_commit.append(usage_statement(record))
 
     def note_run(self, events: Sequence[Event], is_row: bool) -> None:
         self._next_flush += run_statements(events, is_row)
@@ -78,15 +73,15 @@ class Journal:
 
     def finish(self) -> None:
         """Close the job: its next run starts from no spend, and runs its tools again."""
-        variants = self.job, self.job + "~"
+        arms = self.job, self.job + "~"
         self.store.file.erase(
             ("DELETE FROM jobs WHERE job = ?", (self.job,)),
-            ("DELETE FROM replies WHERE job != '' AND job BETWEEN ? AND ?", variants),
+            ("DELETE FROM replies WHERE job != '' AND job BETWEEN ? AND ?", arms),
         )
 
 
 class RowReplies:
-    """The stored replies and tool results of one row. `variant` sets apart the runs of `compare`.
+    """The stored replies and tool results of one row. `arm` sets apart the runs of `compare`.
 
     Each entry notes how far into its row it arrived, so that a reused row can still say how long
     it takes when it is not reused.
@@ -94,8 +89,8 @@ class RowReplies:
 
     serves_tools = True
 
-    def __init__(self, journal: Journal, salt: str, variant: str) -> None:
-        self._journal, self._salt, self._job = journal, salt, journal.job + variant
+    def __init__(self, journal: Journal, salt: str, arm: str) -> None:
+        self._journal, self._salt, self._job = journal, salt, journal.job + arm
         self._began = perf_counter()
         self._stored = self._read()
 
@@ -145,38 +140,27 @@ async def open_journal(job: str, reuse: bool) -> AsyncIterator[Journal]:
         yield Journal(store, job, reuse)
         return
     path = store.file.path.with_suffix(f".{job}.lock")
-    lock = await _take_lock(path)
+    lock = FileLock(path, mode=0o600, blocking=False)
+    await _take(lock)
     try:
         yield Journal(store, job, reuse)
     finally:
-        with suppress(OSError):
+        with suppress(OSError):  # or every job would leave a file behind
             path.unlink()
-        if lock:
-            lock.close()
+        lock.release()
 
 
-async def _take_lock(path: Path) -> sqlite3.Connection | None:
-    """Wait until no other run has this job: both would pay, and together pass the cap.
-
-    The lock is SQLite's own, which is portable and ends with a killed process.
-    """
-    warned = False
-    while True:
+async def _take(lock: BaseFileLock) -> None:
+    """Wait until no other run has this job: both would pay, and together pass the cap."""
+    for tries in count():
         try:
-            return _lock(path)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                return None  # the folder can't be written, which the store itself will report
-        if not warned:
-            warned = True
-            log.warning("The same job is running elsewhere. Waiting for it, to reuse its replies.")
+            lock.acquire()
+            return
+        except Timeout:
+            if not tries:
+                log.warning(
+                    "The same job is running elsewhere. Waiting for it, to reuse its replies."
+                )
+        except OSError:  # the folder can't be written, which the store itself will report
+            return
         await asyncio.sleep(_LOCK_POLL_SECONDS)
-
-
-def _lock(path: Path) -> sqlite3.Connection:
-    with ExitStack() as on_failure:
-        connection = sqlite3.connect(path, timeout=0, isolation_level=None)
-        on_failure.callback(connection.close)
-        connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        on_failure.pop_all()
-    return connection

@@ -1,75 +1,85 @@
-"""Every usage record of this process. Older ones wait in a temporary file, not in memory."""
+"""The one place to ask what was used, whether the records are in memory, spooled or stored."""
 
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import pairwise
-from operator import itemgetter
-from threading import RLock
-from typing import IO, Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 
-from pydantic_core import from_json
+from rejelly_nb import store
+from rejelly_nb.core.budget.admission import lock
+from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
+from rejelly_nb.core.events.types import USAGE
+from rejelly_nb.core.runtime.run import ROW, Run
+from rejelly_nb.store.spool import Batch, Spool, batch_of
 
-from rejelly_nb.core.budget.usage import UsageRecord
-from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.values.json import dumps
-
-BATCH = 2_000
-FIELDS = tuple(UsageRecord.__annotations__)
-
-# The attribute that names a job's row on its records, whatever runs the row opens inside itself.
-ROW = "rejelly.row"
-
-Batch = Mapping[str, Sequence[Any]]
-"""Usage records by column: each field has one value per record."""
-
-_values = itemgetter(*FIELDS)
-
-
-def batch_of(records: Iterable[Mapping[str, Any]]) -> Batch:
-    columns = list(zip(*map(_values, records), strict=True)) or [()] * len(FIELDS)
-    return dict(zip(FIELDS, columns, strict=True))
+UsageByPath = Mapping[str, UsageStats]
+"""What each agent used itself, by its path, such as `planner/critic`."""
 
 
 class Ledger:
+    """`count` grows with every record, so a view can tell whether there is anything new."""
+
     def __init__(self) -> None:
-        self.reset()
+        self.count = 0
+        self._spool = Spool()
+        self._totals: defaultdict[str, UsageStats] = defaultdict(UsageStats)
+        if hasattr(os, "register_at_fork"):  # a child would write into its parent's file
+            os.register_at_fork(after_in_child=self._spool.reset)
 
-    def reset(self) -> None:
-        self._lock = RLock()
-        self._recent: list[dict[str, Any]] = []
-        self._file: IO[bytes] | None = None
-        self._ends = [0]  # of the batches in the file
+    def add(self, record: UsageRecord) -> None:
+        self._spool.add(record)
+        with lock:
+            self._totals[record["path"]].add(record)
+            self.count += 1
 
-    def add(self, event: Event) -> None:
-        with self._lock:
-            self._recent.append(event.data)
-            if len(self._recent) % BATCH == 0:
-                with suppress(OSError):  # on a full disk they stay in memory
-                    self._spill()
+    def totals(self, runs: Iterable[Run] | None = None) -> UsageByPath:
+        """The totals of these runs, or of all that this process has used."""
+        if runs is None:
+            with lock:
+                return {path: usage.copy() for path, usage in self._totals.items()}
+        totals: defaultdict[str, UsageStats] = defaultdict(UsageStats)
+        for run in runs:
+            if run.kind == "job" and (usage := run.usage).count:
+                totals[run.name] = usage
+            for record in USAGE.data_in(run.events):
+                totals[record["path"]].add(record)
+        return totals
 
-    def _spill(self) -> None:
-        data = dumps(batch_of(self._recent))
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-        self._file.seek(self._ends[-1])
-        self._file.write(data)
-        self._file.flush()
-        self._ends, self._recent = [*self._ends, self._ends[-1] + len(data)], []
+    def records(self, history: bool = False) -> Iterator[Batch]:
+        """Oldest first: those of this process, or with `history` all that the store has."""
+        return store.open_store().usage_batches() if history else self._spool.batches()
 
-    def batches(self) -> Iterator[Batch]:
-        """The records so far, oldest first."""
-        with self._lock:
-            file, ends, recent = self._file, self._ends, batch_of(self._recent)
-        for start, end in pairwise(ends):
-            assert file
-            with self._lock:
-                file.seek(start)
-                data = file.read(end - start)
-            yield from_json(data)
-        yield recent
+    def records_of_runs(self, runs: Sequence[Run]) -> Iterator[Batch]:
+        # By identity, as an inner run shares its events with the runs around it.
+        events = {id(event): event for run in runs if run.kind != "job" for event in run.events}
+        yield batch_of(USAGE.data_in(events.values()))
+        yield from self._search({run.id for run in runs if run.kind == "job"}, _root_ids)
+
+    def records_of_rows(self, run_ids: Iterable[str]) -> Iterator[Batch]:
+        return self._search(set(run_ids), row_ids)
+
+    def _search(self, ids: set[str], ids_in: Callable[[Batch], Sequence[str]]) -> Iterator[Batch]:
+        """Records by id: from this process where it has any, and from the store for the rest."""
+        for history in (False, True):
+            if not ids:
+                return
+            found: set[str] = set()
+            for batch in self.records(history):
+                present = ids_in(batch)
+                if any(wanted := [id in ids for id in present]):
+                    found.update(present)
+                    yield {name: list(compress(values, wanted)) for name, values in batch.items()}
+            ids = ids - found
+
+
+def _root_ids(batch: Batch) -> Sequence[str]:
+    return batch["root_id"]
+
+
+def row_ids(batch: Batch) -> list[str]:
+    """For each record, the run of its job's row, or else its own run."""
+    pairs = zip(batch["attributes"], batch["run_id"], strict=True)
+    return [attributes.get(ROW, run_id) for attributes, run_id in pairs]
 
 
 ledger = Ledger()
-if hasattr(os, "register_at_fork"):  # a child would write into its parent's file
-    os.register_at_fork(after_in_child=ledger.reset)

@@ -18,6 +18,15 @@ _KEPT = frozenset(
 _KEPT_WHOLE = frozenset({USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name})
 
 
+class Privacy:
+    """`keep_text` says whether prompts and replies may be written to the store and saved views."""
+
+    keep_text = True
+
+
+privacy = Privacy()
+
+
 def without_text(events: Iterable[Event]) -> list[Event]:
     """Keep the structure, names, attributes, times and usage. Errors keep only their type."""
     return [

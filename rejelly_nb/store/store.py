@@ -14,14 +14,13 @@ from pydantic_core import from_json
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.replay import Entry, ReplaySource
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import clean_text, dumps
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.store.database import Statement, StoreFile
-from rejelly_nb.store.ledger import FIELDS, Batch
-from rejelly_nb.store.redact import without_text
+from rejelly_nb.store.redact import privacy, without_text
+from rejelly_nb.store.spool import FIELDS, Batch
 
 FILE_NAME = "store.sqlite"
 MAX_TRACE_BYTES = 512 * 2**20
@@ -45,7 +44,7 @@ class Store:
     def __init__(self, path: Path | None) -> None:
         self.file = StoreFile(path)
 
-    def add_usage(self, record: Mapping[str, Any]) -> None:
+    def add_usage(self, record: UsageRecord) -> None:
         self.file.write(usage_statement(record))
 
     def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
@@ -72,12 +71,6 @@ class Store:
             return run
         raise RunNotFoundError(f"The trace of run {id} in {self.file.path} is damaged.")
 
-    def recent_runs(self, limit: int) -> list[Run]:
-        """The latest runs, newest first, without the rows of jobs."""
-        query = "SELECT events FROM runs WHERE NOT is_row ORDER BY position DESC LIMIT ?"
-        runs = filter(None, (self._unpack(events) for (events,) in self.file.read(query, limit)))
-        return sorted(runs, key=lambda run: run.events[-1].timestamp, reverse=True)[:limit]
-
     def replay_source(self, salt: str = "", serves_tools: bool = True) -> ReplaySource:
         return StoredReplies(self.file, salt, serves_tools)
 
@@ -92,7 +85,7 @@ class Store:
                 run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
         except zlib.error:
             return None
-        if is_job(run):
+        if run.kind == "job":
             for batch in self.usage_batches(run.id):
                 for values in zip(*batch.values(), strict=True):
                     run.account.book(cast(UsageRecord, dict(zip(batch, values, strict=True))))
@@ -118,12 +111,6 @@ class StoredReplies:
         self.file.erase(*((query, (self.salt, key)) for key in keys))
 
 
-def is_job(run: Run) -> bool:
-    """Whether this is a job's own run, whose events leave out those of its rows."""
-    root = run.events[0].trace.span_id
-    return any(e.type == "job:progress" and e.trace.span_id == root for e in run.events)
-
-
 def read_entry(text: str) -> Entry | None:
     try:
         return cast(Entry, from_json(text))
@@ -137,23 +124,19 @@ def usage_statement(record: Mapping[str, Any]) -> Statement:
 
 
 def entry_statements(salt: str, key: str, entry: Entry, job: str = "") -> list[Statement]:
-    if not _keeps_text():
+    if not privacy.keep_text:
         return []
     return [("REPLACE INTO replies VALUES (?, ?, ?, ?)", (salt, key, job, dumps(entry).decode()))]
 
 
 def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
-    kept = events if _keeps_text() else without_text(events)
-    packer = zlib.compressobj(1, memLevel=4)  # most traces are small, and set-up would dominate
+    kept = events if privacy.keep_text else without_text(events)
+    packer = zlib.compressobj(1, memLevel=4)  # quick to set up, as most traces are small
     packed = packer.compress(dumps([event.to_dict() for event in kept])) + packer.flush()
     if len(packed) > MAX_TRACE_BYTES:
         return []
     row = (len(packed), events[0].data["run_id"], is_row, packed)
     return [(_ADD_RUN, row), (_PRUNE_RUNS, (MAX_TRACE_BYTES,))]
-
-
-def _keeps_text() -> bool:
-    return host.session is None or host.session.keeps_text
 
 
 # By process id too: a connection must not be used, or even closed, across a fork.

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rejelly_nb.core.budget.usage import Costs, Usage
-from rejelly_nb.core.llm.adapter import StreamOptions
+from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Finish, ModelEvent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
-from rejelly_nb.core.llm.metering import estimate_usage, prompt_tokens
+from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.llm.tokens import estimate_usage, prompt_tokens
 from rejelly_nb.core.middleware import settle
-from rejelly_nb.core.prompting.validation import CORRECTION
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.values.convert import to_plain
@@ -42,7 +42,7 @@ class MockCall:
         for message in reversed(self.messages):
             if message["role"] == "user":
                 texts.append(text_of(message["content"]))
-                if not texts[-1].startswith(CORRECTION):
+                if texts[-1] not in self.options.corrections:
                     break
         return "\n\n".join(reversed(texts))
 
@@ -94,7 +94,7 @@ class _Rule:
                 return bool(predicate(call))
 
 
-class MockModel:
+class MockModel(ModelAdapter):
     """A model that says what you tell it to: the sequence first, then rules, then the default.
 
     A reply is text, a value to send as JSON, `calls_tool(...)`, `streams(...)`, an exception, or a

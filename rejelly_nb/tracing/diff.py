@@ -6,11 +6,12 @@ from typing import Any
 
 from rejelly_nb.core.budget.usage import UsageStats
 from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.llm.content import Content
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import digest, same_json
-from rejelly_nb.store.breakdown import source_name
+from rejelly_nb.core.values.wording import qualified_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class RunDiff:
     changes: list[Change]
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return host.services.show(self)
+        return host.show(self)
 
     def __repr__(self) -> str:
         return f"<RunDiff of {len(self.changes)} changes>"
@@ -57,14 +58,16 @@ def diff_runs(before: Run, after: Run) -> RunDiff:
 
 
 def usage_if_live(run: Run) -> UsageStats:
-    """As if nothing had been reused, or a replay would make any edit look like a saving."""
-    records: list[Any] = [event.data for event in run.events if event.type == "budget:update"]
+    """The usage as if nothing had been reused. Otherwise any replay would look like a saving."""
+    if run.kind == "job":
+        return run.usage
+    records = USAGE.data_in(run.events)
     for index, record in enumerate(records):
         if record["reused"]:
             saved = record["saved_nano_usd"]
             costs = None if saved is None else {"nano_usd": saved}
             records[index] = record | {"reused": False, "costs": costs}
-    return UsageStats(records) if records else run.usage  # a job keeps its rows' events apart
+    return UsageStats(records)
 
 
 def _facts(run: Run) -> dict[str, dict[str, Any]]:
@@ -97,7 +100,7 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
     rest = [m["content"] for m in first.messages if m["role"] != "system"]
     calls = generation.own("tool:call")
     return facts | {
-        "model": source_name(first.data["provider"], first.data["model"]),
+        "model": qualified_name(first.data["provider"], first.data["model"]),
         "settings": first.setup.get("settings") or None,
         "system": _as_text(system),
         "instruction": _as_text(rest),

@@ -27,7 +27,7 @@ class HtmlWidget(anywidget.AnyWidget):
     def show(self, html: str) -> int:
         """Replace what is shown, and return how much had to be sent."""
         changed, self.html = html != self.html, html
-        return len(html) * changed
+        return len(html) if changed else 0
 
     def close(self) -> None:
         if layout := self._trait_values.get("layout"):  # a widget too, and it would stay open

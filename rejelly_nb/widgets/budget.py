@@ -8,7 +8,7 @@ from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.budget import BudgetTable, account_gauges, budget_table
 from rejelly_nb.render.page import budget_html
-from rejelly_nb.store.breakdown import Breakdown, everything
+from rejelly_nb.store.ledger import ledger
 from rejelly_nb.widgets.base import HtmlWidget
 from rejelly_nb.widgets.ticker import Ticker
 
@@ -37,12 +37,12 @@ class BudgetWidget(HtmlWidget):
     def _draw(self) -> int | None:
         run, sent = self.run, 0
         going_on = run is None or run.on_cancel is not None
-        account = run.account if run else host.session.account if host.session else None
-        state = everything.records, account and account.cap
+        account = run.account if run else host.defaults().account
+        state = ledger.count, account and account.cap
         if state != self._drawn:
             self._drawn = state
             gauges = account_gauges(account) if account else []
-            table: BudgetTable = budget_table(Breakdown.of([run]) if run else everything, gauges)
+            table: BudgetTable = budget_table(ledger.totals([run] if run else None), gauges)
             sent = self.show(budget_html(table, inline=False))
         return sent if going_on else None
 

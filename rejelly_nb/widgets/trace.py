@@ -6,10 +6,10 @@ from typing import Any
 import traitlets
 
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.page import live_html
 from rejelly_nb.render.trace.search import matching
-from rejelly_nb.render.trace.view import Board
+from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.widgets.base import HtmlWidget
 from rejelly_nb.widgets.ticker import Ticker
 
@@ -33,7 +33,7 @@ class TraceWidget(HtmlWidget):
 
     def __init__(self, run: Run | None = None, **kwargs: Any) -> None:
         self._lock = RLock()
-        self._board, self._rows = Board(), _FIRST_ROWS
+        self._group, self._rows = RunGroup(), _FIRST_ROWS
         self._opened: list[str] = []
         self._ticker: Ticker | None = None
         super().__init__(self._act, **kwargs)
@@ -42,7 +42,7 @@ class TraceWidget(HtmlWidget):
     @traitlets.observe("run")
     def _follow(self, _change: object) -> None:
         self._stop_following()
-        self._board = Board([self.run] if self.run else [])
+        self._group = RunGroup([self.run] if self.run else [])
         self._rows, self._opened = _FIRST_ROWS, []
         if self._draw() is not None:
             self._ticker = Ticker(self._draw)
@@ -53,14 +53,14 @@ class TraceWidget(HtmlWidget):
 
     def _draw(self) -> int | None:
         with self._lock:
-            if not self._board.runs:
+            if not self._group.runs:
                 self.show("")
                 return None
             going_on = bool(self.run and self.run.on_cancel)
-            only = matching(self._board.roots(), self.query, self.failures_only)
-            detail = Detail(self._rows, _CHARS, 960, frozenset(self._opened), only)
+            only = matching(self._group.roots(self._group.runs), self.query, self.failures_only)
+            limits = Limits(self._rows, _CHARS, 960, frozenset(self._opened), only)
             filters = {"query": self.query, "failures_only": self.failures_only}
-            sent = self.show(live_html(self._board, detail, explore=filters, stoppable=going_on))
+            sent = self.show(live_html(self._group, limits, explore=filters, stoppable=going_on))
             return sent if going_on else None
 
     def _act(self, message: dict[str, Any]) -> None:

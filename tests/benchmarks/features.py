@@ -16,6 +16,7 @@ import PIL.Image
 import rejelly_nb as rj
 from rejelly_nb import tracing, widgets
 from rejelly_nb.models import Price
+from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel, calls_tool, streams
 from tests.support.kernel import start_kernel
 
@@ -235,7 +236,7 @@ async def html_file(n):
 
 @case(100, "children")
 async def store_and_load(n):
-    run, store = await wide_run(n), tracing.open_store()
+    run, store = await wide_run(n), open_store()
     return timed(lambda: (store.save_run(run), store.load_run(run.id)))
 
 

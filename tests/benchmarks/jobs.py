@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -115,7 +114,7 @@ async def throughput():
         try:
             url = f"http://127.0.0.1:{int(server.stdout.readline())}/0-0-2-{LATENCY * 1000:.0f}-0"
             model = OpenAIModel("m", base_url=url, price=PRICE)
-            await run_job(tickets(1), model, reuse=False)  # loads the SDK
+            await run_job(tickets(1), model, reuse=False)  # loads aiohttp
             out, taken = await run_job(tickets(10_000), model, concurrency=CONCURRENCY)
         finally:
             server.terminate()
@@ -136,7 +135,7 @@ async def frame():
         numbers = range(start, min(start + 1000, 10**6))
         records = [event.data | {"run_id": f"{n:016x}", "time": 1.8e9 + n} for n in numbers]
         for record in records:
-            ledger.add(replace(event, data=record))
+            ledger.add(record)
         open_store().file.write(*map(usage_statement, records))
     print(f"A ledger of 1,000,000 records: peak memory +{peak_mb() - before:.0f} MB")
     for history in (False, True):

@@ -6,7 +6,6 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,10 +18,9 @@ from rejelly_nb import (
     map_agent,
     usage_frame,
 )
-from rejelly_nb.core.runtime.host import host
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.store import store as store_module
-from rejelly_nb.store.redact import without_text
+from rejelly_nb.store.redact import privacy, without_text
 from rejelly_nb.store.store import open_store
 from rejelly_nb.tracing import Run, load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts, use_tool, with_tool
@@ -48,7 +46,6 @@ def bytes_in(folder):
 async def test_no_file_is_made_until_the_first_write(home):
     await priced_echo("a")
     assert usage_frame(history=True).empty
-    assert open_store().recent_runs(5) == []
     open_store().clear()
     assert not home.exists()
 
@@ -65,7 +62,7 @@ async def test_a_run_comes_back_by_its_id_or_the_start_of_it():
     open_store().save_run(first)
     loaded = load_run(first.id[:8])
     assert (loaded.events, loaded.usage, loaded.value) == (first.events, first.usage, "A")
-    assert [run.id for run in open_store().recent_runs(5)] == [second.id, first.id]
+    assert load_run(second.id[:8]).value == "B"
 
 
 async def test_an_unknown_or_ambiguous_id_is_refused():
@@ -84,7 +81,7 @@ async def test_the_oldest_traces_make_room_and_the_ledger_stays(monkeypatch):
     with pytest.raises(RunNotFoundError, match="newest"):
         load_run(out.run_id[0])
     assert len(usage_frame(history=True)) == 40
-    assert [run.name for run in open_store().recent_runs(5)] == ["map_agent(echo)"]
+    assert open_store().load_run(last_run().id).name == "map_agent(echo)"
 
 
 async def test_clear_wipes_replies_and_traces_but_not_the_ledger_or_an_open_jobs_spend(home):
@@ -104,7 +101,7 @@ async def test_a_store_that_was_deleted_is_made_again(home):
     shutil.rmtree(home)
     run = await saved_run()
     assert home.exists()
-    assert [each.id for each in open_store().recent_runs(5)] == [run.id]
+    assert open_store().load_run(run.id).events == run.events
 
 
 async def test_with_text_off_none_is_written(home, monkeypatch):
@@ -128,7 +125,7 @@ async def test_with_text_off_none_is_written(home, monkeypatch):
     assert bare.usage == last_run().usage
     assert [span.name for span in bare.trace.walk()] == [s.name for s in last_run().trace.walk()]
 
-    monkeypatch.setattr(host, "session", SimpleNamespace(keeps_text=False))
+    monkeypatch.setattr(privacy, "keep_text", False)
     open_store().replay_source().put("key", {"content": "private words"})
     open_store().save_run(last_run())
     assert open_store().replay_source().get("key") is None

@@ -3,15 +3,14 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from rejelly_nb.core.agents.call import begin_call
 from rejelly_nb.core.agents.sync import run_sync
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.middleware import Middleware, checked_middleware
-from rejelly_nb.core.runtime.models import to_adapter
-from rejelly_nb.core.runtime.run import AgentCall
+from rejelly_nb.core.runtime.context import AgentConfig
 from rejelly_nb.core.values.functions import check_options, innermost, name_of, signature_of
 
 P = ParamSpec("P")
@@ -24,25 +23,6 @@ class AgentOptions(TypedDict, total=False):
     max_retries: int
     max_turn_steps: int
     max_reborns: int
-
-
-@dataclass(frozen=True, slots=True)
-class AgentConfig:
-    id: str
-    model: ModelLike | None = None
-    max_retries: int = 3
-    max_turn_steps: int = 10
-    max_reborns: int = 100
-    middleware: tuple[Middleware, ...] = ()
-    is_copy: bool = False
-
-    def __post_init__(self) -> None:
-        for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
-            value = getattr(self, name)
-            if type(value) is not int or value < least:
-                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-        if not isinstance(self.model, str | None):
-            to_adapter(self.model)
 
 
 class Agent(Generic[P, R]):
@@ -66,7 +46,7 @@ class Agent(Generic[P, R]):
         return self.config.is_copy
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        return begin_call(AgentCall(self, args, kwargs))
+        return begin_call(self, args, kwargs)
 
     def run_sync(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the agent without `await`: in a script, a terminal, a kernel or a sync tool."""

@@ -24,7 +24,7 @@ from rejelly_nb.core.events.types import (
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.runtime.memory import take_memory_changes
-from rejelly_nb.core.tasks import Children, out_of_breath
+from rejelly_nb.core.tasks import Children, is_time_to_yield
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import (
@@ -86,7 +86,7 @@ async def invoke(
     span.agent_id = agent.id
     with span, one_agent:
         try:
-            value = await _generations(base, invocation, bound, span)
+            value = await _generations(agent, base, bound, span)
         finally:
             await _tear_down(base, invocation)
         span.result["value"] = preview(value)
@@ -104,7 +104,7 @@ def _new_invocation(
             "Give the recursion a way to stop, or loop with reborn()."
         )
     account = Account(f"the agent {agent.id}", parent.account)
-    return Invocation(agent, above, parent.run, account, path, depth, arguments)
+    return Invocation(agent.config, above, parent.run, account, path, depth, arguments)
 
 
 async def _tear_down(base: Context, invocation: Invocation) -> None:
@@ -121,17 +121,18 @@ async def _tear_down(base: Context, invocation: Invocation) -> None:
 
 
 async def _generations(
-    base: Context, invocation: Invocation, bound: BoundArguments, span: AnySpan
+    agent: "Agent[..., Any]", base: Context, bound: BoundArguments, span: AnySpan
 ) -> Any:
-    agent, number = invocation.agent, 1
+    invocation, number = base.invocation, 1
+    assert invocation
     while True:
-        if out_of_breath():
+        if is_time_to_yield():
             await asyncio.sleep(0)
         context = base.inside(f"{base.address}#{number}")
         context.draft = draft = Draft(number)
         invocation.account.cap, invocation.account.listeners = NO_CAP, []
         try:
-            result = await _generation(context, invocation, draft, bound)
+            result = await _generation(agent, context, invocation, draft, bound)
             if isinstance(result, Reborn):
                 _prepare_next(agent, number, bound, result.changes)
         except BaseException:
@@ -145,9 +146,12 @@ async def _generations(
 
 
 async def _generation(
-    context: Context, invocation: Invocation, draft: Draft, bound: BoundArguments
+    agent: "Agent[..., Any]",
+    context: Context,
+    invocation: Invocation,
+    draft: Draft,
+    bound: BoundArguments,
 ) -> Any:
-    agent = invocation.agent
     ctx = AgentContext(agent.id, draft.generation, dict(bound.arguments))
     layers = [partial(rewinding, layer) for layer in agent.config.middleware]
     outside, drain = current.get(), True

@@ -1,23 +1,16 @@
 """Accounts: where usage is booked and caps hold. They nest: kernel, job, run, agent."""
 
-import asyncio
 import math
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
-from threading import RLock
 from typing import NamedTuple
 
-from rejelly_nb.core.budget.admission import Claim
-from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats, nano_usd, usd_to_nano
-from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
-from rejelly_nb.errors import BudgetError, BudgetExceededError, UnpricedModelError
-
-# Sync tools book usage from their threads. One lock for all, as a booking spans many accounts.
-_lock = RLock()
+from rejelly_nb.core.budget.admission import Admission, Claim, Hold, Reservation, WaitingLine, lock
+from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats, usd_to_nano
+from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd, qualified_name
+from rejelly_nb.errors import BudgetExceededError, UnpricedModelError
 
 
 class Cap(NamedTuple):
@@ -46,111 +39,104 @@ class Cap(NamedTuple):
 
 
 NO_CAP = Cap()
-
-
-@dataclass(slots=True)
-class _Waiter:
-    claim: Claim
-    wake: Callable[[], object]
-    refusal: BudgetError | None = None
-    gone: bool = False
+_NOTHING = Amount()
 
 
 class Account:
-    """Usage of one kernel, run or agent, and the cap on it."""
+    """Usage of one kernel, job, run or agent, and the cap on it.
 
-    __slots__ = ("_held", "_queue", "aggregate", "cap", "chain", "label", "listeners", "spent")
+    `gates` are what else a call must pass to be booked here, such as a job's throttle.
+    """
 
-    def __init__(self, label: str, parent: "Account | None" = None, cap: Cap = NO_CAP) -> None:
-        self.label, self.cap = label, cap
+    __slots__ = (
+        "_held",
+        "_line",
+        "_spent",
+        "_usage",
+        "cap",
+        "chain",
+        "gates",
+        "label",
+        "listeners",
+    )
+
+    def __init__(
+        self,
+        label: str,
+        parent: "Account | None" = None,
+        cap: Cap = NO_CAP,
+        gates: Sequence[Admission] = (),
+    ) -> None:
+        self.label, self.cap, self.gates = label, cap, gates
         self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else (self,)
-        self.aggregate = UsageStats()
-        self.spent = [0, 0, 0]  # as `Amount`; what was reused is not spent
         self.listeners: list[Callable[[UsageRecord], None]] = []
-        self._held = [0, 0, 0]
-        self._queue: deque[_Waiter] | None = None
+        self._usage = UsageStats()
+        self._spent = self._held = _NOTHING
+        self._line: WaitingLine | None = None
+
+    @property
+    def spent(self) -> Amount:
+        """All that counts against the cap, besides the calls in flight."""
+        return self._spent
 
     @property
     def waiting(self) -> bool:
         """Whether a call is waiting for room under this account's cap."""
-        return bool(self._queue)
+        return bool(self._line)
 
     def usage(self) -> UsageStats:
-        with _lock:
-            return self.aggregate.copy()
+        with lock:
+            return self._usage.copy()
 
     def book(self, record: UsageRecord, own: UsageStats | None = None) -> None:
-        """Add a record to this account and all above it."""
-        live = not record["reused"]
-        nano = nano_usd(record["costs"] or {})
-        tokens = (record["prompt_tokens"] + record["completion_tokens"]) * live
-        calls = live and record["type"] == "model"
-        with _lock:
+        """Add a record to this account and all above it, and to the spender's `own` totals."""
+        amount = Amount.of(record)
+        with lock:
             if own is not None:
                 own.add(record)
             for account in self.chain:
-                account.aggregate.add(record)
-                spent = account.spent
-                spent[0] += nano
-                spent[1] += tokens
-                spent[2] += calls
+                account._usage.add(record)
+                account._spent = account._spent.plus(amount)
 
-    def capped(self) -> list["Account"]:
-        """The accounts that a call must pass, innermost first: that order can't deadlock."""
-        return [account for account in self.chain if account.cap is not NO_CAP]
+    def carry_over(self, amount: Amount) -> None:
+        """Count against this cap what was spent where this account didn't see it."""
+        with lock:
+            self._spent = self._spent.plus(amount)
 
-    async def admit(self, claim: Claim) -> None:
+    def admissions(self) -> list[Admission]:
+        """All that a call must pass. Every call takes them in this order, so none can deadlock."""
+        caps: list[Admission] = [account for account in self.chain if account.cap is not NO_CAP]
+        return caps + [gate for account in self.chain for gate in account.gates]
+
+    async def admit(self, claim: Claim) -> Reservation:
         """Hold the claim's worst case, waiting in line while other calls hold the room."""
-        with _lock:
-            if not self._queue and self._try_hold(claim):
-                return
-            admitted = asyncio.Event()
-            loop = asyncio.get_running_loop()
-            waiter = _Waiter(claim, partial(loop.call_soon_threadsafe, admitted.set))
-            self._queue = self._queue or deque()
-            self._queue.append(waiter)
-        try:
-            await admitted.wait()
-        finally:
-            with _lock:
-                waiter.gone = True
-        if waiter.refusal:
-            raise waiter.refusal
+        with lock:
+            if self._line is None:
+                self._line = WaitingLine()
+        return await self._line.join(claim, self._try_admit)
 
-    def release(self, amount: Amount) -> None:
-        with _lock:
-            self._held = [held - part for held, part in zip(self._held, amount, strict=True)]
-            while self._queue and self._serve(self._queue[0]):
-                self._queue.popleft()
-
-    def _serve(self, waiter: _Waiter) -> bool:
-        if waiter.gone:
-            return True
-        try:
-            if not self._try_hold(waiter.claim):
-                return False
-        except BudgetError as refusal:
-            waiter.refusal = refusal
-        waiter.wake()
-        return True
-
-    def _try_hold(self, claim: Claim) -> bool:
+    def _try_admit(self, claim: Claim) -> Reservation | None:
         worst = claim.amount(claim.output_tokens)
         in_dollars = self.cap.nano_usd < math.inf
         if in_dollars and not worst.nano_usd and claim.price(claim.output_tokens) is None:
             raise UnpricedModelError(
-                f"{claim.model} has no known price, so the dollar cap on {self.label} can't hold. "
-                "Give it one, in dollars per million tokens: "
+                f"{qualified_name(claim.provider, claim.model)} has no known price, so the dollar "
+                f"cap on {self.label} can't hold. Give it one, in dollars per million tokens: "
                 "OpenAIModel(..., price=Price(input=0.25, output=2))."
             )
         if not self._fits(worst):
-            if self._held[2]:
-                return False
+            if self._held.calls:
+                return None
             worst = self._shrink(claim)
         claim.bounded |= self.cap.tokens < math.inf or (in_dollars and worst.nano_usd > 0)
-        self._held = [held + part for held, part in zip(self._held, worst, strict=True)]
-        claim.holds.append((self, worst))
-        return True
+        self._held = self._held.plus(worst)
+        return Hold(partial(self._give_back, worst))
+
+    def _give_back(self, amount: Amount) -> None:
+        with lock:
+            self._held = self._held.minus(amount)
+            if self._line:
+                self._line.advance(self._try_admit)
 
     def _fits(self, amount: Amount) -> bool:
         return self._overrun(amount) is None
@@ -158,7 +144,7 @@ class Account:
     def _overrun(self, amount: Amount) -> int | None:
         """The index of the first limit that the amount would pass."""
         for index, limit in enumerate(self.cap):
-            if self.spent[index] + self._held[index] + amount[index] > limit:
+            if self._spent[index] + self._held[index] + amount[index] > limit:
                 return index
         return None
 

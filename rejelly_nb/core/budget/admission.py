@@ -1,13 +1,18 @@
-"""What a call must pass before it is sent."""
+"""What a call must pass before it is sent: each cap above it, and a job's own checks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from threading import RLock
+from typing import Protocol
 
-from rejelly_nb.core.budget.usage import Amount
+from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.errors import BudgetError
 
-if TYPE_CHECKING:
-    from rejelly_nb.core.budget.account import Account
+# Sync tools book usage from their threads. A booking spans many accounts, so one lock serves all.
+lock = RLock()
 
 
 @dataclass(slots=True)
@@ -15,21 +20,124 @@ class Claim:
     """The most that one call may use. An account may lower `output_tokens` to `least_output`.
 
     `price` gives the call's cost for a number of output tokens, or None if it is unknown.
+    `bounded` is set once a cap relies on the request being limited to `output_tokens`.
     """
 
+    provider: str
     model: str
     prompt_tokens: int
     output_tokens: int
     least_output: int
     price: Callable[[int], int | None]
-    bounded: bool = False  # whether a cap relies on `output_tokens`
-    holds: list[tuple["Account", Amount]] = field(default_factory=list)
+    bounded: bool = False
 
     def amount(self, output_tokens: int) -> Amount:
         return Amount(self.price(output_tokens) or 0, self.prompt_tokens + output_tokens, 1)
 
+
+class Reservation(Protocol):
+    """Room that is held for one call. Exactly one of its methods is called, once."""
+
+    def settle(self, record: UsageRecord) -> None:
+        """The call has ended, and this record of it is booked."""
+
     def release(self) -> None:
-        """Give back what was held. Book the call's real usage first."""
-        while self.holds:
-            account, amount = self.holds.pop()
-            account.release(amount)
+        """The call was not sent."""
+
+
+class Admission(Protocol):
+    async def admit(self, claim: Claim) -> Reservation:
+        """Wait until the call may be sent, or raise a `BudgetError` if it never may."""
+
+
+@dataclass(slots=True)
+class Hold:
+    """A reservation that is given back in the same way, whether or not its call was sent."""
+
+    give_back: Callable[[], object]
+
+    def settle(self, record: UsageRecord) -> None:
+        self.give_back()
+
+    def release(self) -> None:
+        self.give_back()
+
+
+class _Reservations(list[Reservation]):
+    def settle(self, record: UsageRecord) -> None:
+        for reservation in reversed(self):
+            reservation.settle(record)
+
+    def release(self) -> None:
+        for reservation in reversed(self):
+            reservation.release()
+
+
+async def admit_to_all(admissions: Iterable[Admission], claim: Claim) -> Reservation:
+    """Pass each in turn. If one refuses, or the wait is cancelled, nothing stays held."""
+    reservations = _Reservations()
+    try:
+        for admission in admissions:
+            reservations.append(await admission.admit(claim))
+    except BaseException:
+        reservations.release()
+        raise
+    return reservations
+
+
+@dataclass(slots=True)
+class _Waiter:
+    claim: Claim
+    wake: Callable[[], object]
+    answer: Reservation | BudgetError | None = None
+    cancelled: bool = False
+
+
+class WaitingLine:
+    """Admits calls in the order that they came, from any thread.
+
+    `try_admit` gives a reservation if there is room now, and None if there may be room later.
+    """
+
+    def __init__(self) -> None:
+        self._waiters: deque[_Waiter] = deque()
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    async def join(self, claim: Claim, try_admit: "TryAdmit") -> Reservation:
+        with lock:
+            if not self._waiters and (reservation := try_admit(claim)):
+                return reservation
+            answered = asyncio.Event()
+            wake = partial(asyncio.get_running_loop().call_soon_threadsafe, answered.set)
+            self._waiters.append(waiter := _Waiter(claim, wake))
+        try:
+            await answered.wait()
+        except BaseException:
+            with lock:
+                waiter.cancelled = True
+                if waiter.answer and not isinstance(waiter.answer, BudgetError):
+                    waiter.answer.release()
+            raise
+        assert waiter.answer
+        if isinstance(waiter.answer, BudgetError):
+            raise waiter.answer
+        return waiter.answer
+
+    def advance(self, try_admit: "TryAdmit") -> None:
+        """Answer the calls at the front, now that there is more room. The caller holds the lock."""
+        while self._waiters:
+            waiter = self._waiters[0]
+            if not waiter.cancelled:
+                try:
+                    waiter.answer = try_admit(waiter.claim)
+                except BudgetError as refusal:
+                    waiter.answer = refusal
+                if waiter.answer is None:
+                    return
+                waiter.wake()
+            self._waiters.popleft()
+
+
+TryAdmit = Callable[[Claim], Reservation | None]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
-from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import error_line
 from rejelly_nb.core.events.types import (
@@ -46,11 +45,6 @@ class Span:
     records: list[UsageRecord] = field(default_factory=list)
     size: int = 0
     failures: int = 0
-
-    @staticmethod
-    def root_of(events: Iterable[Event]) -> "Span":
-        with bulk_work:
-            return SpanTree(events).roots[0]
 
     @property
     def name(self) -> str:

@@ -8,9 +8,9 @@ from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeGuard, Typ
 
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.llm.adapter import ToolSpec
 from rejelly_nb.core.llm.content import Content
 from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import ToolSpec
 
 Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
 FailureType = Literal["parse", "schema", "validator"]

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rejelly_nb.core.budget.account import Cap
-from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
-from rejelly_nb.core.llm.metering import is_costs
+from rejelly_nb.core.budget.usage import UsageRecord, UsageStats, is_costs
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context, in_run, open_draft
 from rejelly_nb.core.values.json import copy_json
@@ -69,7 +68,7 @@ def equip_budget(
 
     def listener(record: UsageRecord) -> None:
         state = _state(context)
-        update = BudgetUpdate(state.own, state.aggregate, UsageStats([record]).copy())
+        update = BudgetUpdate(state.own, state.aggregate, UsageStats([record]))
         variables.copy().run(on_update, update)
 
     account.listeners.append(listener)

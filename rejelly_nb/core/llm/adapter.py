@@ -1,48 +1,75 @@
-"""What the runtime asks of a model, and the events that a model streams back."""
+"""What the runtime asks of a model."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypedDict
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Protocol
 
+from rejelly_nb.core.budget.usage import Costs, Usage, is_costs
 from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import OUTPUT_LIMIT_OPTIONS, StreamOptions
+from rejelly_nb.core.llm.tokens import prompt_tokens
+from rejelly_nb.core.values.wording import qualified_name
+from rejelly_nb.errors import ModelConfigError
+
+Stream = Callable[[Any, Sequence[Message], StreamOptions], AsyncIterator[ModelEvent]]
+
+# While model middleware runs, this is the runtime's function that reserves, sends and books.
+metered_stream: ContextVar[Stream | None] = ContextVar("rejelly_metered_stream", default=None)
 
 
-class ToolSpec(TypedDict):
-    name: str
-    description: str
-    parameters: dict[str, Any]
+class ModelAdapter(ABC):
+    """A model. Give it an `id`, a `provider` and a `stream`; the rest has defaults.
 
-
-@dataclass(slots=True)
-class StreamOptions:
-    """What a request holds besides its messages. Adapters must not change the dicts in it.
-
-    `schema` always has an object at its root. `tool_choice` is "auto", "none", "required" or a
-    tool's name. `max_tokens` is a cap's bound, which overrides any higher limit. `answer_now` says
-    that the last reply was meant as the answer but missed the schema: an adapter that can't
-    enforce a schema beside tools should now drop the tools.
+    `settings` is JSON for all else that shapes a reply, such as the endpoint and the temperature.
+    `max_tokens` is the user's limit on a reply, and `output_limit` the most the model can write.
     """
 
-    schema: dict[str, Any] | None = None
-    tools: Sequence[ToolSpec] = ()
-    tool_choice: str | None = None
-    additional_options: Mapping[str, Any] = field(default_factory=dict)
+    id: str
+    provider: str
+    settings: Mapping[str, Any] | None = None
     max_tokens: int | None = None
-    answer_now: bool = False
+    output_limit: int | None = None
+
+    def __init_subclass__(cls, sends_requests: bool = True, **options: Any) -> None:
+        """Middleware may call any model's `stream` itself, and that request is booked too."""
+        super().__init_subclass__(**options)
+        if sends_requests and "stream" in vars(cls):
+            cls.stream = _metered(cls.stream)  # type: ignore[method-assign, assignment]
+
+    @abstractmethod
+    def stream(
+        self, messages: Sequence[Message], options: StreamOptions
+    ) -> AsyncIterator[ModelEvent]:
+        """Make one request. Don't retry: raise a `ModelError` that says how often to."""
+
+    def calculate_cost(self, usage: Usage) -> Costs | None:
+        """Whole numbers per billing unit, or None if the price is unknown."""
+        return None
+
+    def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
+        """The most tokens that this prompt can be billed as."""
+        return prompt_tokens(messages, options, worst=True)
+
+    def fingerprint(self) -> list[Any]:
+        """JSON for all that shapes a reply. A stored reply is reused only if this is unchanged."""
+        return [self.provider, self.id, self.settings]
 
 
-class ModelAdapter(Protocol):
-    """A model. One `stream` is one request: the runtime retries, as a `ModelError` advises.
+def _metered(stream: Stream) -> Stream:
+    @wraps(stream)
+    def metered(
+        self: ModelAdapter, messages: Sequence[Message], options: StreamOptions
+    ) -> AsyncIterator[ModelEvent]:
+        return (metered_stream.get() or stream)(self, messages, options)
 
-    An adapter may also have:
+    return metered
 
-    - `calculate_cost(usage)`: integers per billing unit, or None if unknown;
-    - `settings`: JSON for all else that shapes a reply, such as the endpoint and temperature;
-    - `max_tokens`: the user's own limit on a reply;
-    - `output_limit`: the most that the model can write;
-    - `max_prompt_tokens(messages, options)`: a tighter bound for caps than a token per byte.
-    """
+
+class PlainModel(Protocol):
+    """A class of the user's that doesn't derive from `ModelAdapter`."""
 
     @property
     def id(self) -> str: ...
@@ -55,8 +82,65 @@ class ModelAdapter(Protocol):
     ) -> AsyncIterator[ModelEvent]: ...
 
 
-ModelLike = ModelAdapter | str
+ModelLike = ModelAdapter | PlainModel | str
 
 
-def model_name(model: ModelAdapter) -> str:
-    return model.id if model.id == model.provider else f"{model.provider}:{model.id}"
+class WrappedModel(ModelAdapter):
+    """Stands for another model, with the defaults for whatever that one lacks."""
+
+    def __init__(self, model: PlainModel) -> None:
+        self.model, self.id, self.provider = model, model.id, model.provider
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "model":
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    @property
+    def settings(self) -> Mapping[str, Any] | None:  # type: ignore[override]
+        return getattr(self.model, "settings", None)
+
+    @property
+    def max_tokens(self) -> int | None:  # type: ignore[override]
+        return getattr(self.model, "max_tokens", None)
+
+    @property
+    def output_limit(self) -> int | None:  # type: ignore[override]
+        return getattr(self.model, "output_limit", None)
+
+    def stream(
+        self, messages: Sequence[Message], options: StreamOptions
+    ) -> AsyncIterator[ModelEvent]:
+        return self.model.stream(messages, options)
+
+    def calculate_cost(self, usage: Usage) -> Costs | None:
+        calculate = getattr(self.model, "calculate_cost", None) or super().calculate_cost
+        return calculate(usage)
+
+    def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
+        count = getattr(self.model, "max_prompt_tokens", None) or super().max_prompt_tokens
+        return count(messages, options)
+
+
+def model_name(model: ModelAdapter | PlainModel) -> str:
+    return qualified_name(model.provider, model.id)
+
+
+def cost_of(model: ModelAdapter, usage: Usage) -> Costs | None:
+    costs = model.calculate_cost(usage)
+    if costs is None:
+        return None
+    if not is_costs(costs):  # dollars in another form would pass every cap unseen
+        raise ModelConfigError(
+            f"calculate_cost of {model_name(model)} returned {costs!r:.60}. Return None, or whole "
+            "numbers per unit: $0.005 is {'nano_usd': 5_000_000}."
+        )
+    return dict(costs)
+
+
+def own_limit(model: ModelAdapter, options: StreamOptions) -> int | None:
+    """The limit that the user put on a reply."""
+    for key in OUTPUT_LIMIT_OPTIONS:
+        if limit := options.additional_options.get(key):
+            return int(limit)
+    return model.max_tokens

@@ -25,7 +25,9 @@ def describe_faults(error: ValidationError) -> list[str]:
         f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" if fault["loc"] else fault["msg"]
         for fault in faults[:_MAX_FAULTS]
     ]
-    return lines + [f"and {len(faults) - _MAX_FAULTS} more"] * (len(faults) > _MAX_FAULTS)
+    if len(faults) > _MAX_FAULTS:
+        lines.append(f"and {len(faults) - _MAX_FAULTS} more")
+    return lines
 
 
 @dataclass(slots=True)

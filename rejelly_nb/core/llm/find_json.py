@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -9,6 +12,9 @@ from rejelly_nb.core.values.json import clean_text
 
 _MAX_FALSE_STARTS = 16
 _FENCE = re.compile(r"^[ \t]*+```.*+$", re.MULTILINE)
+_LONGEST_NUMBER = 64
+_BRACKET = re.compile(r"[\[{]")
+_UNFINISHED_NUMBER = re.compile(r"[\[:,]\s*(-?\d[\d.eE+-]*)\Z")
 _OPENER = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"\[\]{]|true|false|null)')
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
@@ -28,6 +34,17 @@ def json_candidates(text: str) -> Iterator[str]:
         yield from (value for value in reversed(embedded) if value[0] == "{")
         arrays = (value for value in reversed(embedded) if value[0] == "[")
         yield from sorted(arrays, key=len, reverse=True)
+
+
+def partial_json(text: str) -> Any:
+    """The first array or object in a text that is still arriving, as far as it goes, or None."""
+    text = clean_text(text)
+    if number := _UNFINISHED_NUMBER.search(text, max(0, len(text) - _LONGEST_NUMBER)):
+        text = text[: number.start(1)]  # "12" may yet become "125"
+    for start in islice(_BRACKET.finditer(text), _MAX_FALSE_STARTS):
+        with suppress(ValueError):
+            return from_json(text[start.start() :], allow_partial="trailing-strings")
+    return None
 
 
 def _embedded(text: str) -> list[str] | None:

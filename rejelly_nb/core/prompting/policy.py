@@ -25,17 +25,18 @@ R = TypeVar("R")
 
 
 @dataclass(slots=True)
-class Prompt:
+class PromptState:
     """What all forks of a runtime share."""
 
     context: Context
     draft: Draft
     max_turn_steps: int
     max_retries: int
-    traced: dict[str | bytes, str]  # digest → the turn that recorded it
+    traced: dict[str | bytes, str]  # as in `Invocation`
     used_turn_steps: int = 0
-    turns: int = 0  # retries too
+    turns: int = 0  # unlike steps, these count retries
     tool_turns: list[ToolTurn] = field(default_factory=list)
+    corrections: frozenset[str] = frozenset()
     validated: bool = False
     ended: bool = False
 
@@ -44,7 +45,7 @@ class Prompt:
 class PromptRuntime:
     """The frozen draft. To go on from it, make a new one with `extend` or `fork`."""
 
-    prompt: Prompt
+    prompt: PromptState
     history: History
     tools_by_name: Mapping[str, Tool]
     model: ModelAdapter
@@ -157,7 +158,7 @@ def create_agent_policy(
 
 def _freeze(policy: str) -> PromptRuntime:
     context, invocation = in_agent(policy)
-    draft, config = context.draft, invocation.agent.config
+    draft, config = context.draft, invocation.config
     assert draft
     if draft.prompted or context.in_tool:
         raise PromptAgentAlreadyCalledError(
@@ -171,6 +172,6 @@ def _freeze(policy: str) -> PromptRuntime:
     if draft.instructions:
         messages.append({"role": "user", "content": join_content(draft.instructions)})
     traced = invocation.traced if context.run is invocation.run else {}  # each run stands alone
-    prompt = Prompt(context, draft, config.max_turn_steps, config.max_retries, traced)
+    prompt = PromptState(context, draft, config.max_turn_steps, config.max_retries, traced)
     model = context.run.resolve(context.model)
     return PromptRuntime(prompt, History().extend(messages), draft.tools, model)

@@ -6,14 +6,17 @@ from typing import Any
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.answer import WRAPPER_KEY, AnswerType
 from rejelly_nb.core.llm.events import Extra, ModelEvent, Reasoning, Text, ToolCallChunk
+from rejelly_nb.core.llm.find_json import partial_json
 from rejelly_nb.core.llm.messages import ToolCall
-from rejelly_nb.core.llm.partial import PartialJson
 from rejelly_nb.core.runtime.streams import StreamEvent, Streams
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import clean_text
 
+# Each partial object is parsed from the start. Doing so whenever the text has grown by one part
+# in this many keeps the total linear. While the text is short, it is also done by the clock.
+_PARTIAL_GROWTH = 8
 _PARTIAL_SECONDS = 0.05
-_PARTIAL_GROWTH = 16  # or sooner, when the text has grown by one part in this many
+_SHORT_CHARS = 100_000
 
 
 class TurnStream:
@@ -22,8 +25,7 @@ class TurnStream:
 
     def start(self) -> None:
         """Begin an attempt. After a broken one, this tells consumers to start over."""
-        self._parser = PartialJson()
-        self._unparsed: list[str] = []
+        self._pieces: list[str] = []
         self._chars = self._parsed_chars = 0
         self._parsed_at = monotonic()
         self._publish(StreamEvent("turn_start", self._index))
@@ -44,18 +46,17 @@ class TurnStream:
                 self._publish(StreamEvent("extra", self._index, extra=data))
 
     def _add_json(self, delta: str) -> None:
-        self._unparsed.append(delta)
+        self._pieces.append(delta)
         self._chars += len(delta)
         grown = (self._chars - self._parsed_chars) * _PARTIAL_GROWTH >= self._chars
-        due = grown or monotonic() - self._parsed_at >= _PARTIAL_SECONDS
-        if due and (data := self._partial()) is not None:
+        late = self._chars <= _SHORT_CHARS and monotonic() - self._parsed_at >= _PARTIAL_SECONDS
+        if (grown or late) and (data := self._partial()) is not None:
             self._structured(data, "partial")
 
     def _partial(self) -> Any:
-        self._parser.feed("".join(self._unparsed))
-        self._unparsed.clear()
+        self._pieces = [text := "".join(self._pieces)]
         self._parsed_chars, self._parsed_at = self._chars, monotonic()
-        data = self._parser.value()
+        data = partial_json(text)
         if self._answer and self._answer.wrapped and isinstance(data, dict):
             return data.get(WRAPPER_KEY, data or None)
         return data

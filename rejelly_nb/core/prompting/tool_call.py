@@ -19,7 +19,6 @@ from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
 from rejelly_nb.core.middleware import is_fatal, run_chain
 from rejelly_nb.core.runtime.context import Context, current
-from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
@@ -81,8 +80,8 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
                 raise ToolArgumentsError(f"There is no tool {call.name!r}. The tools: {known}.")
             await _recorded_or_run(outer, address, definition, call, span.result)
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and host.session:
-                raise asyncio.CancelledError from error  # leaving a task, it would kill the kernel
+            if isinstance(error, KeyboardInterrupt) and outer.run.interactive:
+                raise asyncio.CancelledError from error  # raised out of a task, it kills the kernel
             if is_fatal(error):
                 raise
             span.fail(error)

@@ -5,32 +5,25 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from rejelly_nb.core.agents.missing_await import check_messages
-from rejelly_nb.core.budget.usage import Usage, nano_usd
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, nano_usd
 from rejelly_nb.core.events.spans import OpenSpan
 from rejelly_nb.core.events.types import TURN, TurnEnd, TurnStart
-from rejelly_nb.core.llm.adapter import StreamOptions
+from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.llm.answer import AnswerType, answer_type
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
-from rejelly_nb.core.llm.metering import fill_record
+from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.prompting.model_call import ModelCall
 from rejelly_nb.core.prompting.policy import PromptRuntime
 from rejelly_nb.core.prompting.streaming import TurnStream
-from rejelly_nb.core.runtime.booking import book, new_record, notify
+from rejelly_nb.core.runtime.booking import book, new_model_record
 from rejelly_nb.core.runtime.replay import Entry
+from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import TurnBudgetExceededError
-
-_TOKEN_FIELDS = (
-    "prompt_tokens",
-    "completion_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-)
 
 
 @dataclass(slots=True)
@@ -79,8 +72,9 @@ def make_options(
         if tool_choice not in choices:
             raise ValueError(f"tool_choice must be one of {choices}, not {tool_choice!r}.")
     specs = [definition.interface.spec for definition in tools.values()]
+    schema, corrections = answer.schema if answer else None, runtime.prompt.corrections
     return StreamOptions(
-        answer.schema if answer else None, specs, tool_choice, additional_options or {}
+        schema, specs, tool_choice, additional_options or {}, corrections=corrections
     )
 
 
@@ -103,24 +97,25 @@ async def take_turn(
     setup = _setup_of(runtime, options, answer)
     key = context.address_of(runtime.history.digests[-1].encode() + setup)
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
-    call = ModelCall(context, model, runtime.history.messages, options, number, stream)
+    attempts = Attempts(context, number)
     span = OpenSpan(TURN, TurnStart(turn=number, provider=model.provider, model=model.id))
     _describe_request(span, runtime, options, setup)
     with span:
         replay = context.run.replay
         if entry := replay and replay.get(key):
             entry = copy_json(entry)
-            _serve(call, entry)
+            _serve(attempts, model, entry, stream)
             span.result["reused"] = True
         else:
-            entry = await _ask(call)
+            entry = await _ask(
+                ModelCall(attempts, model, runtime.history.messages, options, stream)
+            )
             if replay:
                 replay.put(key, entry)
         span.result.update(cast(TurnEnd, entry))
         span.result["key"] = key
-        assert call.record
-        notify(context, call.record)
-    message = to_message(entry["message"])  # a copy: the trace has the first
+        attempts.notify()
+    message = to_message(entry["message"])  # a copy, since the trace keeps the entry
     turn = Turn(
         message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key
     )
@@ -134,9 +129,7 @@ def _setup_of(runtime: PromptRuntime, options: StreamOptions, answer: AnswerType
     model, extra = runtime.model, options.additional_options
     return dumps(
         [
-            model.provider,
-            model.id,
-            getattr(model, "settings", None),
+            *model.fingerprint(),
             [definition.interface.spec_digest for definition in runtime.tools_by_name.values()],
             answer and answer.digest,
             options.tool_choice,
@@ -161,7 +154,7 @@ def _describe_request(
     if same_setup != span.trace.span_id:
         data["setup_as"] = same_setup
         return
-    settings = {**(getattr(runtime.model, "settings", None) or {}), **options.additional_options}
+    settings = {**(runtime.model.settings or {}), **options.additional_options}
     data["setup"] = {
         "tools": options.tools,
         "schema": options.schema,
@@ -172,25 +165,27 @@ def _describe_request(
 
 async def _ask(call: ModelCall) -> Entry:
     reply = await call.send()
-    record: Any = call.record
     reason = reply.finish.reason if reply.finish else "stop"
+    records = call.attempts.records  # several, if middleware made several requests
+    costs = [nano_usd(record["costs"]) for record in records if record["costs"] is not None]
     return {
         "message": reply.message(),
         "finish_reason": "tool_calls" if reply.calls else reason,
-        "usage": {field: record[field] for field in _TOKEN_FIELDS},
-        "nano_usd": None if record["costs"] is None else nano_usd(record["costs"]),
+        "usage": {name: sum([record[name] for record in records]) for name in TOKEN_FIELDS},
+        "nano_usd": sum(costs) if len(costs) == len(records) else None,
     }
 
 
-def _serve(call: ModelCall, entry: Entry) -> None:
+def _serve(
+    attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStream | None
+) -> None:
     """Book a recorded reply at no cost, and play it to the stream's consumers."""
-    context = call.context
     usage, message = Usage(**entry["usage"]), entry["message"]
-    record = call.record = new_record(context, "model")
-    fill_record(record, call.model, usage, call.turn)
+    record = new_model_record(attempts.context, model, usage, attempts.turn)
     record["reused"], record["saved_nano_usd"] = True, entry["nano_usd"]
-    book(context, record)
-    if stream := call.stream:
+    book(attempts.context, record)
+    attempts.records.append(record)
+    if stream:
         stream.start()
         if reasoning := message.get("reasoning"):
             stream.add(Reasoning(reasoning))

@@ -14,8 +14,6 @@ from rejelly_nb.core.prompting.turn import make_options, take_turn, to_answer_ty
 from rejelly_nb.core.values.json import clean_text, is_numpy_scalar
 from rejelly_nb.errors import AttemptsExhaustedError, HookError
 
-CORRECTION = "That answer was rejected:"
-
 
 async def execute_validation(
     runtime: PromptRuntime, text: str, *, schema: Any = None
@@ -99,6 +97,12 @@ async def execute_validated_turn(
             )
         faults = "".join(f"\n- {issue}" for issue in verdict.issues)
         ask = "Reply again with corrected JSON only." if answer else "Reply again, corrected."
-        delta.append({"role": "user", "content": f"{CORRECTION}{faults}\n{ask}"})
+        correction = clean_text(f"That answer was rejected:{faults}\n{ask}")
+        delta.append({"role": "user", "content": correction})
+        runtime.prompt.corrections |= {correction}
         runtime = runtime.extend(delta[-2:])
-        options = replace(options, answer_now=verdict.failure_type != "validator")
+        options = replace(
+            options,
+            answer_now=verdict.failure_type != "validator",
+            corrections=runtime.prompt.corrections,
+        )

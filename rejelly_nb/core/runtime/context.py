@@ -7,31 +7,51 @@ from dataclasses import dataclass, field
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
+from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.llm.content import Content
+from rejelly_nb.core.middleware import Middleware
+from rejelly_nb.core.runtime.models import to_adapter
+from rejelly_nb.core.runtime.resources import Resources
+from rejelly_nb.core.runtime.streams import Streams
 from rejelly_nb.core.tasks import Children
+from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.tools.loop_middleware import LoopMiddleware
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.errors import AfterPromptAgentError, OutsideAgentError, RunEndedError
 
 if TYPE_CHECKING:
-    from rejelly_nb.core.agents.agent import Agent
-    from rejelly_nb.core.budget.account import Account
-    from rejelly_nb.core.llm.adapter import ModelLike
-    from rejelly_nb.core.llm.content import Content
-    from rejelly_nb.core.runtime.resources import Resources
     from rejelly_nb.core.runtime.run_with import OpenRun
-    from rejelly_nb.core.runtime.streams import Streams
-    from rejelly_nb.core.tools.definition import Tool
-    from rejelly_nb.core.tools.loop_middleware import LoopMiddleware
+
+
+@dataclass(frozen=True, slots=True)
+class AgentConfig:
+    id: str
+    model: ModelLike | None = None
+    max_retries: int = 3
+    max_turn_steps: int = 10
+    max_reborns: int = 100
+    middleware: tuple[Middleware, ...] = ()
+    is_copy: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
+            value = getattr(self, name)
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        if not isinstance(self.model, str | None):
+            to_adapter(self.model)
 
 
 @dataclass(slots=True)
 class Invocation:
     """One call of an agent: all that lasts across reborn."""
 
-    agent: "Agent[..., Any]"
+    config: AgentConfig
     parent: "Invocation | None"
     run: "OpenRun"
-    account: "Account"
+    account: Account
     path: str
     depth: int
     arguments: dict[str, Any]
@@ -39,10 +59,9 @@ class Invocation:
     memory: dict[str, Any] = field(default_factory=dict)
     memory_before: dict[str, Any] = field(default_factory=dict)  # of keys this generation changed
     memos: dict[str, Any] = field(default_factory=dict)
-    traced: dict[str | bytes, str] = field(
-        default_factory=dict
-    )  # digest → the turn that recorded it
-    resources: "Resources | None" = None
+    # For each history and setup, the id of the turn whose trace has it.
+    traced: dict[str | bytes, str] = field(default_factory=dict)
+    resources: Resources | None = None
     lock: RLock = field(default_factory=RLock)
 
 
@@ -52,12 +71,12 @@ class Draft:
 
     generation: int
     systems: list[str] = field(default_factory=list)
-    instructions: list["Content"] = field(default_factory=list)
-    tools: dict[str, "Tool"] = field(default_factory=dict)
-    loop_middleware: list["LoopMiddleware"] = field(default_factory=list)
+    instructions: list[Content] = field(default_factory=list)
+    tools: dict[str, Tool] = field(default_factory=dict)
+    loop_middleware: list[LoopMiddleware] = field(default_factory=list)
     validators: list[Callable[[Any], Any]] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
-    streams: "Streams | None" = None
+    streams: Streams | None = None
     prompted: bool = False
     called_policy: str | None = None  # set even if the call is never awaited
     called_reborn: bool = False
@@ -75,10 +94,10 @@ class Context:
 
     parent: "Context | None"
     run: "OpenRun"
-    account: "Account"
+    account: Account
     children: Children
     task: "asyncio.Task[Any] | None"
-    model: "ModelLike | None"
+    model: ModelLike | None
     scope: Mapping[str, Any]
     address: str
     invocation: Invocation | None = None

@@ -1,62 +1,58 @@
 """What the core needs from the layers above it. `rejelly_nb._wiring` supplies it."""
 
-from collections.abc import Awaitable, Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Protocol
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
+from rejelly_nb.core.runtime.replay import ReplaySource
 
-    from rejelly_nb.core.budget.account import Account
-    from rejelly_nb.core.events.tree import Span
-    from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
-    from rejelly_nb.core.runtime.replay import ReplaySource
+if TYPE_CHECKING:
     from rejelly_nb.core.runtime.run import Run
 
 
-class Services(Protocol):
-    def resolve_model(self, spec: str) -> "ModelAdapter": ...
+@dataclass(slots=True)
+class RunDefaults:
+    """What an outermost run starts from."""
 
-    def build_trace(self, run: "Run") -> "Span": ...
-
-    def show(self, value: object) -> dict[str, str]: ...
-
-    def save(self, run: "Run", path: str | PathLike[str]) -> None: ...
+    model: ModelLike | None = None
+    scope: Mapping[str, Any] = field(default_factory=dict)
+    providers: Mapping[str, Any] = field(default_factory=dict)
+    account: Account | None = None
+    cell: int | None = None
 
 
 class Session(Protocol):
-    """A notebook: the settings that outermost runs start from, and someone who is watching."""
+    """A notebook or a shell, where someone is watching."""
 
-    model: "ModelLike | None"
-    scope: dict[str, Any]
-    providers: dict[str, Any]
-    account: "Account"
+    def defaults(self) -> RunDefaults: ...
 
-    @property
-    def cell(self) -> int | None: ...
-
-    @property
-    def keeps_text(self) -> bool:
-        """Whether prompts and replies may be written to disk."""
-
-    def replay_source(self) -> "ReplaySource | None": ...
+    def replay_source(self) -> ReplaySource | None: ...
 
     def watch(self, run: "Run") -> AbstractContextManager[object]:
-        """Show, record and make interruptible an outermost run, for as long as it lasts."""
+        """Entered for as long as an outermost run lasts."""
 
-    def approve(self, name: str, arguments: Mapping[str, Any]) -> Awaitable[bool]: ...
+    async def approve(self, name: str, arguments: Mapping[str, Any]) -> bool: ...
 
-    def idle_loop(self) -> "AbstractEventLoop | None":
+    def idle_loop(self) -> asyncio.AbstractEventLoop | None:
         """The loop that `run_sync` should use when none is running."""
 
 
-@dataclass(slots=True)
 class Host:
-    services: Services = None  # type: ignore[assignment]
+    """The program that runs agents. A script has no `session`."""
+
     session: Session | None = None
-    real_models_allowed: bool = True
+    real_models_allowed = True
+    resolve_model: Callable[[str], ModelAdapter]
+    show: Callable[[Any], dict[str, str]]
+    save: Callable[["Run", str | PathLike[str]], None]
+
+    def defaults(self) -> RunDefaults:
+        return self.session.defaults() if self.session else RunDefaults()
 
 
 host = Host()

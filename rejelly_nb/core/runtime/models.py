@@ -1,19 +1,30 @@
 """Choosing a model, and wrapping it in middleware."""
 
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from inspect import iscoroutine
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, StreamOptions
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, WrappedModel, metered_stream
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
 from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.middleware import chain
 from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.values.functions import code_digest
 from rejelly_nb.errors import NoModelError
 
 
+def default_model() -> str | None:
+    """The model of a program that chooses none."""
+    return os.environ.get("REJELLY_MODEL") or None
+
+
 def to_adapter(model: ModelLike | None) -> ModelAdapter:
+    """Every model enters here, so the rest of the package sees only `ModelAdapter`s."""
+    if isinstance(model, ModelAdapter):
+        return model
     if model is None:
         raise NoModelError(
             "No model is chosen. In a notebook, run `%model local` (needs no key) or "
@@ -21,18 +32,18 @@ def to_adapter(model: ModelLike | None) -> ModelAdapter:
             'run_with(model="…") or the REJELLY_MODEL environment variable.'
         )
     if isinstance(model, str):
-        return host.services.resolve_model(model)
+        return host.resolve_model(model)
     if isinstance(model, type) or not hasattr(model, "stream") or not hasattr(model, "provider"):
         raise NoModelError(
             f"{model!r:.60} is not a model. Use a string such as 'openai:gpt-5-mini', "
             "or an adapter with `id`, `provider` and `stream`."
         )
-    return model
+    return WrappedModel(model)
 
 
 @dataclass(slots=True)
 class ModelContext:
-    """What model middleware sees. Replacing `messages` or `options` changes the request."""
+    """What model middleware sees. Replacing any of these changes the request."""
 
     model: ModelAdapter
     messages: Sequence[Message]
@@ -44,17 +55,19 @@ ModelMiddleware = Callable[
 ]
 
 
-class AugmentedModel:
+class AugmentedModel(WrappedModel, sends_requests=False):
     """A model inside middleware. In all else it is the model."""
 
-    def __init__(self, model: ModelAdapter, middleware: Sequence[ModelMiddleware]) -> None:
-        self.model, self.middleware = model, tuple(middleware)
-        self.id, self.provider = model.id, model.provider
+    model: ModelAdapter
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "model":
-            raise AttributeError(name)
-        return getattr(self.model, name)
+    def __init__(self, model: ModelAdapter, middleware: Sequence[ModelMiddleware]) -> None:
+        super().__init__(model)
+        self.middleware = tuple(middleware)
+
+    def fingerprint(self) -> list[Any]:
+        """Middleware that only paces requests says so with `shapes_reply = False`."""
+        shaping = [layer for layer in self.middleware if getattr(layer, "shapes_reply", True)]
+        return [*self.model.fingerprint(), *map(code_digest, shaping)]
 
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions
@@ -63,7 +76,7 @@ class AugmentedModel:
         opened: list[AsyncIterator[ModelEvent]] = []
 
         def tracked(layer: Callable[..., Any]) -> Callable[..., AsyncIterator[ModelEvent]]:
-            def open_stream(*args: Any) -> AsyncIterator[ModelEvent]:
+            def open_and_track(*args: Any) -> AsyncIterator[ModelEvent]:
                 if iscoroutine(events := layer(*args)):
                     events.close()
                     raise TypeError(
@@ -73,15 +86,24 @@ class AugmentedModel:
                 opened.append(events)
                 return opened[-1]
 
-            return open_stream
+            return open_and_track
 
-        send = tracked(lambda: self.model.stream(ctx.messages, ctx.options))
+        send = tracked(lambda: open_stream(to_adapter(ctx.model), ctx.messages, ctx.options))
         try:
             async for event in chain([*map(tracked, self.middleware)], ctx, send)():
                 yield event
         finally:  # closing a generator leaves the one that it iterates over open
             for events in opened:
                 await close_stream(events)
+
+
+def open_stream(
+    model: ModelAdapter, messages: Sequence[Message], options: StreamOptions
+) -> AsyncIterator[ModelEvent]:
+    """Enter the model's middleware if it has any. Otherwise reserve, send and book its request."""
+    if (metered := metered_stream.get()) and not isinstance(model, AugmentedModel):
+        return metered(model, messages, options)
+    return model.stream(messages, options)
 
 
 def augment_model(model: ModelLike, middleware: Sequence[ModelMiddleware]) -> ModelAdapter:

@@ -4,10 +4,9 @@ import asyncio
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
-from typing import Any, TypedDict
+from typing import Any
 
 from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
 from rejelly_nb.core.budget.usage import UsageStats
@@ -17,9 +16,9 @@ from rejelly_nb.core.events.types import RUN, RunStart, ValueEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.host import host
-from rejelly_nb.core.runtime.models import to_adapter
-from rejelly_nb.core.runtime.replay import Replay, ReplaySource, SnapshotSource
-from rejelly_nb.core.runtime.run import AgentCall, Run
+from rejelly_nb.core.runtime.models import default_model, to_adapter
+from rejelly_nb.core.runtime.replay import Replay, SnapshotSource
+from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions, TraceOptions
 from rejelly_nb.core.runtime.scope import with_layer
 from rejelly_nb.core.tasks import Children
 from rejelly_nb.core.values.functions import check_options
@@ -29,38 +28,14 @@ from rejelly_nb.errors import RunNotFoundError
 _last_run: Run | None = None
 
 
-class TraceOptions(TypedDict, total=False):
-    trace_id: str
-    parent_span_id: str
-    name: str
-    attributes: Mapping[str, Any]
-
-
-@dataclass(slots=True)
-class RunOptions:
-    """The arguments of `run_with`, and what jobs need besides.
-
-    `account` replaces the run's own, and must have the enclosing account as its parent. With
-    `keep_inner` off, the events of inner runs stay out of this run's.
-    """
-
-    model: ModelLike | None = None
-    model_registry: Mapping[str, ModelLike] | None = None
-    providers: Mapping[str, Any] | None = None
-    scope: Mapping[str, Any] | None = None
-    cap: Cap = NO_CAP
-    event_bus: EventBus | None = None
-    trace: TraceOptions | None = None
-    source: ReplaySource | None = None
-    account: Account | None = None
-    keep_inner: bool = True
-
-
 def enclosing_account() -> Account | None:
     """The account that a run opened here would book on."""
-    if outer := current.get():
-        return outer.account
-    return host.session.account if host.session else None
+    return (current.get() or host.defaults()).account
+
+
+def enclosing_model() -> ModelLike | None:
+    """The model that an agent without its own would get here."""
+    return (current.get() or host.defaults()).model or default_model()
 
 
 class OpenRun:
@@ -73,11 +48,13 @@ class OpenRun:
     providers: Mapping[str, Any]
     registry: Mapping[str, ModelLike]
     cell: int | None
+    interactive: bool  # whether it runs in a notebook or a shell
+    in_row: bool  # whether it is a job's row, or inside one
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.own = UsageStats()  # booked under the run itself, outside any agent
-        self.adopted: asyncio.Task[Any] | None = None  # its task, if the caller has another
+        self.adopted: asyncio.Task[Any] | None = None  # its task, if that is not its caller's
         self._calls = 0
         self._root: OpenRun | None = None
         self._watch: AbstractContextManager[object] | None = None
@@ -131,7 +108,7 @@ class OpenRun:
         global _last_run
         options, outer = self.options, current.get()
         account = options.account or Account("this run", enclosing_account(), options.cap)
-        self.run = run = Run(os.urandom(8).hex(), account)
+        self.run = run = Run(os.urandom(8).hex(), account, options.kind)
         run.options = options
         self.context = self._inherit(outer, task) if outer else self._begin(task)
         self.context.opens_run = True
@@ -166,15 +143,14 @@ class OpenRun:
             task.cancel()
 
     def _begin(self, task: "asyncio.Task[Any] | None") -> Context:
-        self.depth, self.registry = 0, {}
-        self.providers, self.cell, self.replay = {}, None, None
-        context = Context(None, self, self.run.account, Children(), task, None, {}, "")
-        if session := host.session:
-            context.model, context.scope = session.model, session.scope
-            self.providers, self.cell = session.providers, session.cell
-            if source := session.replay_source():
-                self.replay = Replay(source, 0)
-        return context
+        defaults, session = host.defaults(), host.session
+        source = session.replay_source() if session else None
+        self.depth, self.registry, self.in_row = 0, {}, False
+        self.providers, self.cell = defaults.providers, defaults.cell
+        self.interactive = session is not None
+        self.replay = Replay(source, 0) if source else None
+        account, children = self.run.account, Children()
+        return Context(None, self, account, children, task, defaults.model, defaults.scope, "")
 
     def _inherit(self, outer: Context, task: "asyncio.Task[Any] | None") -> Context:
         outer.check_alive()
@@ -182,6 +158,8 @@ class OpenRun:
         above = outer.run
         self._root, self.registry, self.providers = above.root, above.registry, above.providers
         self.cell, self.replay, self.depth = above.cell, above.replay, above.depth + 1
+        self.interactive = above.interactive
+        self.in_row = above.in_row or self.run.kind == "row"
         context = outer.inside("")
         context.run, context.account = self, self.run.account
         context.children, context.task = Children(), task
@@ -215,7 +193,7 @@ class OpenRun:
         if "attributes" in trace:
             span.set_attributes(trace["attributes"])
         sinks: list[Subscriber] = [self.run.events.append, *span.sinks]
-        if outer and not outer.run.options.keep_inner:
+        if outer and outer.run.run.kind == "job":
             sinks.remove(outer.run.run.events.append)
         if (bus := self.options.event_bus) and bus.emit not in sinks:
             sinks.append(bus.emit)
@@ -225,7 +203,7 @@ class OpenRun:
     def resolve(self, model: ModelLike | None) -> ModelAdapter:
         """Turn a registry key, a model string or no choice at all into an adapter."""
         if model is None:
-            model = os.environ.get("REJELLY_MODEL") or None
+            model = default_model()
         if isinstance(model, str):
             model = self.registry.get(model, model)
         return to_adapter(model)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel
 from typing_extensions import ParamSpec, TypeVar
 
-from rejelly_nb.core.llm.adapter import ToolSpec
+from rejelly_nb.core.llm.options import ToolSpec
 from rejelly_nb.core.middleware import Middleware, checked_middleware
 from rejelly_nb.core.tools.parameters import (
     Parameters,

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from types import CoroutineType
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from rejelly_nb.errors import NotJsonError
 
@@ -49,7 +49,7 @@ def _copy(value: Any, ancestors: set[int]) -> Any:
     if isinstance(value, CoroutineType):
         value.close()
         raise _UnfitError("is a coroutine, so an `await` is missing")
-    how = ' (use its .model_dump(mode="json"))' * hasattr(value, "model_dump")
+    how = ' (use its .model_dump(mode="json"))' if hasattr(value, "model_dump") else ""
     raise _UnfitError(f"is of type {type(value).__name__}{how}")
 
 
@@ -115,3 +115,10 @@ def dumps(value: Any) -> bytes:
 
 def digest(data: bytes) -> str:
     return blake2b(data, digest_size=16).hexdigest()
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:  # perhaps half a surrogate pair, which only the slower parser takes
+        return json.loads(data.decode(errors="replace"))

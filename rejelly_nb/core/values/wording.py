@@ -1,4 +1,4 @@
-"""Amounts as people read them, in errors and in views alike."""
+"""Amounts and names as people read them, in errors and in views alike."""
 
 NANO_PER_USD = 1_000_000_000
 
@@ -14,4 +14,9 @@ def format_usd(nano: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def qualified_name(provider: str | None, name: str) -> str:
+    """A model's name as users write it, such as `openai:gpt-5-mini`. A tool has no provider."""
+    return f"{provider}:{name}" if provider and provider != name else name

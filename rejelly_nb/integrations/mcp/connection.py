@@ -34,7 +34,7 @@ class McpConnection:
     client: Client
     label: str
     timeout: float = DEFAULT_TIMEOUT
-    last_words: Callable[[], str] = str  # the end of a child process's stderr
+    stderr_tail: Callable[[], str] = str  # the end of a child process's stderr
     _listed: _ToolList = field(default_factory=_ToolList)
 
     def __repr__(self) -> str:
@@ -106,7 +106,7 @@ class McpConnection:
         except ConnectionClosedError:
             self._listed.tools = None  # so the next generation finds out before it spends
             raise McpServerError(
-                f"{failure}: the connection was lost.{self.last_words()}"
+                f"{failure}: the connection was lost.{self.stderr_tail()}"
             ) from None
         except MCPError as error:
             raise McpServerError(f"{failure}: {error}") from None

@@ -18,7 +18,7 @@ from rejelly_nb.core.tasks import cancel_and_wait, wait_through_cancellation
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.errors import McpServerError
 from rejelly_nb.integrations.mcp.connection import McpConnection, is_connected
-from rejelly_nb.integrations.mcp.process import child_transport, last_words
+from rejelly_nb.integrations.mcp.process import child_transport, stderr_tail
 
 Target = str | StdioServerParameters | Client | MCPServer | Server[Any]  # a string is a URL
 ServerLike = Target | Sequence[str | os.PathLike[str]]
@@ -84,7 +84,7 @@ async def connect(target: Target, timeout: float) -> AsyncIterator[McpConnection
             # Not our stderr: a kernel's may have no descriptor, and servers log a great deal.
             log = files.enter_context(TemporaryFile())
             client = Client(child_transport(target, log))
-            quote = partial(last_words, log)
+            quote = partial(stderr_tail, log)
         else:
             client = Client(target, keep_open_on_network_error=isinstance(target, str))
         connection = McpConnection(client, label, timeout, quote)
@@ -129,5 +129,6 @@ def _not_connected(connection: McpConnection, error: BaseException | None) -> Mc
         else f"no answer in {connection.timeout:g} s. If it starts slowly, pass timeout=seconds."
     )
     return McpServerError(
-        f"Could not connect to the MCP server {connection.label}: {reason}{connection.last_words()}"
+        f"Could not connect to the MCP server {connection.label}: "
+        f"{reason}{connection.stderr_tail()}"
     )

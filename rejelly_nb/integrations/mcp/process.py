@@ -14,7 +14,7 @@ from mcp import StdioServerParameters, stdio_client
 
 _MARK = "REJELLY_MCP_CHILD"
 _KILL_AFTER_SECONDS = 5  # the SDK's own, gentler steps take a little less
-_LAST_WORDS_BYTES = 800
+_TAIL_BYTES = 800
 
 
 @asynccontextmanager
@@ -56,8 +56,8 @@ def _kill_group(leader: psutil.Process | None) -> None:
             os.killpg(leader.pid, signal.SIGKILL)
 
 
-def last_words(log: IO[bytes]) -> str:
+def stderr_tail(log: IO[bytes]) -> str:
     """The end of a server's stderr, to follow an error's message."""
-    log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
     text = log.read().decode(errors="replace").strip()
     return text and f"\nIts stderr ended with:\n{text}"

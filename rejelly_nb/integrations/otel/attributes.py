@@ -5,7 +5,7 @@ from typing import Any
 
 from opentelemetry.trace import SpanKind
 
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, UsageStats
+from rejelly_nb.core.budget.usage import UsageStats
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import USAGE
@@ -80,11 +80,10 @@ def at_end(span: Span) -> Attributes:
 
 def _costs(usage: UsageStats) -> Attributes:
     """Of this span alone, so that a sum over spans counts nothing twice. Unknown is left out."""
-    units = {unit: amount for unit, amount in usage.costs.items() if unit not in NANO_PER_UNIT}
     return {
         "rejelly.cost_usd": usage.cost_usd,
         "rejelly.saved_usd": usage.saved_usd or None,
-        **{f"rejelly.cost_{unit}": amount for unit, amount in units.items()},
+        **{f"rejelly.cost_{unit}": amount for unit, amount in usage.other_costs.items()},
     }
 
 

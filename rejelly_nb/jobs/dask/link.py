@@ -1,16 +1,16 @@
 """Messages between a job and one Dask worker, in order, through the scheduler.
 
 To the worker: `run`, `cancel`, `admitted`, `ping` and `stop`.
-From it: `ready`, `event`, `admit`, `release`, `replay` and `done`.
+From it: `ready`, `event`, `admit`, `settle`, `release`, `replay` and `done`.
 """
 
 # mypy: disable-error-code="no-untyped-call, import-untyped"
-
 import asyncio
+import math
 import pkgutil
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from io import BytesIO
 from typing import Any, NamedTuple, TypeVar, cast
@@ -19,6 +19,7 @@ import cloudpickle
 from distributed import Client, Queue
 
 from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.admission import Claim
 from rejelly_nb.core.llm.adapter import ModelLike
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ class Plan:
     providers: dict[str, Any]
 
 
-class Message(NamedTuple):
+class Envelope(NamedTuple):
     """The payload is unpickled by the row that it is for, so that a failure is that row's alone."""
 
     kind: str
@@ -44,6 +45,21 @@ class Message(NamedTuple):
 
     def open(self) -> Any:
         return cloudpickle.loads(self.payload)
+
+
+def portable_claim(claim: Claim) -> Claim:
+    """A copy that leaves its model behind, and prices any bound from the least and the most."""
+    least, most = claim.least_output, claim.output_tokens
+    price = partial(_interpolate, least, claim.price(least), most, claim.price(most))
+    return replace(claim, price=price)
+
+
+def _interpolate(
+    least: int, low: int | None, most: int, high: int | None, bound: int
+) -> int | None:
+    if low is None or high is None or bound == most:
+        return high
+    return low + math.ceil((high - low) * (bound - least) / (most - least))
 
 
 class _HomewardPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -77,7 +93,7 @@ class Link:
     def __init__(self, client: Client, inbox: Queue, outbox: Queue, homeward: bool) -> None:
         self._client, self._inbox, self._outbox, self._homeward = client, inbox, outbox, homeward
         self._loop = asyncio.get_running_loop()
-        self._unsent: list[Message] = []
+        self._unsent: list[Envelope] = []
         self._sending: asyncio.Task[None] | None = None
 
     @classmethod
@@ -88,10 +104,10 @@ class Link:
 
     def send(self, kind: str, row: int = -1, value: Any = None) -> None:
         """From any thread."""
-        message = Message(kind, row, pack(value, self._homeward))
+        message = Envelope(kind, row, pack(value, self._homeward))
         self._loop.call_soon_threadsafe(self._queue, message)
 
-    def _queue(self, message: Message) -> None:
+    def _queue(self, message: Envelope) -> None:
         self._unsent.append(message)
         if self._sending is None or self._sending.done():
             self._sending = asyncio.create_task(self._send_all())
@@ -102,10 +118,10 @@ class Link:
             with suppress(OSError):  # the scheduler is gone, which `messages` reports
                 await on_client(self._client, partial(self._outbox.put, batch))
 
-    async def messages(self) -> AsyncIterator[Message]:
+    async def messages(self) -> AsyncIterator[Envelope]:
         while True:
             for fields in await on_client(self._client, self._inbox.get):
-                yield Message(*fields)
+                yield Envelope(*fields)
 
     async def close(self) -> None:
         await asyncio.sleep(0)  # lets the last `send` reach the queue

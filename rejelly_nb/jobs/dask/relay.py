@@ -1,14 +1,12 @@
 """A row that runs on a Dask worker, made to look as if it ran here."""
 
 import asyncio
-import math
-from collections.abc import Callable
 from contextlib import suppress
 from time import time
 from typing import Any
 
-from rejelly_nb.core.budget.admission import Claim
-from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.budget.admission import Claim, Reservation, admit_to_all
+from rejelly_nb.core.budget.usage import Amount, UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import describe_error, status_of
 from rejelly_nb.core.events.types import USAGE
@@ -16,7 +14,7 @@ from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetError
-from rejelly_nb.jobs.dask.link import Link, Message
+from rejelly_nb.jobs.dask.link import Envelope, Link
 from rejelly_nb.store.journal import RowReplies
 
 _SECONDS_TO_WIND_DOWN = 0.8
@@ -26,10 +24,11 @@ class Relay:
     """One try at a row. Its events, usage, claims and replies go through the row's own run."""
 
     def __init__(self, link: Link, number: int, replies: RowReplies) -> None:
-        self.inbox: asyncio.Queue[Message | Exception] = asyncio.Queue()
+        self.inbox: asyncio.Queue[Envelope | Exception] = asyncio.Queue()
         self._link, self._number, self._replies = link, number, replies
         self._context = in_run("map_agent")
-        self._claims: dict[int, tuple[Claim, asyncio.Task[None]]] = {}
+        self._asking: dict[int, asyncio.Task[None]] = {}  # by request id, as is the next
+        self._in_flight: dict[int, tuple[Claim, Reservation]] = {}
         self._open_spans: dict[str, Event] = {}
         self._over = False
 
@@ -60,7 +59,7 @@ class Relay:
             self._handle(message.kind, message.open())
 
     async def _wind_down(self) -> None:
-        """Cancel the row, and hear what it used."""
+        """Cancel the row, and wait a little for the worker to report what it used."""
         if not self._over:
             self._link.send("cancel", self._number)
             with suppress(Exception, asyncio.CancelledError):
@@ -72,22 +71,25 @@ class Relay:
                 self._relay(Event.from_dict(scrub(fields)))
             case "replay", (method, *arguments):
                 getattr(self._replies, method)(*arguments)
-            case "admit", (ticket, model, prompt_tokens, prices):
-                claim = Claim(model, prompt_tokens, max(prices), min(prices), _line(prices))
-                self._claims[ticket] = claim, asyncio.create_task(self._admit(ticket, claim))
-            case "release", ticket:
-                claim, admission = self._claims.pop(ticket)
-                admission.cancel()
-                admission.add_done_callback(lambda _: claim.release())
+            case "admit", (request_id, claim):
+                self._asking[request_id] = asyncio.create_task(self._admit(request_id, claim))
+            case "settle", (request_id, record):
+                self._in_flight.pop(request_id)[1].settle(record)
+            case "release", request_id:
+                if request_id in self._in_flight:
+                    self._in_flight.pop(request_id)[1].release()
+                elif asking := self._asking.pop(request_id, None):
+                    asking.cancel()
 
-    async def _admit(self, ticket: int, claim: Claim) -> None:
+    async def _admit(self, request_id: int, claim: Claim) -> None:
         try:
-            for account in self._context.account.capped():
-                await account.admit(claim)
+            reservation = await admit_to_all(self._context.account.admissions(), claim)
+            self._in_flight[request_id] = claim, reservation
             answer: object = claim.output_tokens, claim.bounded
         except BudgetError as refusal:
             answer = refusal
-        self._link.send("admitted", self._number, (ticket, answer))
+        del self._asking[request_id]
+        self._link.send("admitted", self._number, (request_id, answer))
 
     def _relay(self, event: Event) -> None:
         if event.type.endswith(":start"):
@@ -96,14 +98,14 @@ class Relay:
             self._open_spans.pop(event.trace.span_id, None)
         record = event.data if USAGE.matches(event) else None
         if record:
-            self._rehome(record)
+            self._place_in_job(record)
             self._context.account.book(record)
         for sink in self._context.run.span.sinks:
             sink(event)
         if record:
             notify(self._context, record)
 
-    def _rehome(self, record: UsageRecord) -> None:
+    def _place_in_job(self, record: UsageRecord) -> None:
         here = new_record(self._context, record["type"])
         if record["run_id"] == record["root_id"]:
             record["run_id"] = here["run_id"]
@@ -111,38 +113,25 @@ class Relay:
         record["attributes"] = here["attributes"] | record["attributes"]
 
     def _write_off(self, error: BaseException) -> None:
-        """Settle what a worker that is no longer heard has left open."""
-        for claim, admission in self._claims.values():
-            if admission.done() and claim.holds and not admission.cancelled():
-                self._book_lost_call(claim, error)
-            admission.cancel()
-            admission.add_done_callback(lambda _, claim=claim: claim.release())  # type: ignore[misc]
+        """Close the requests and spans that a lost or silent worker left open."""
+        for asking in self._asking.values():
+            asking.cancel()
+        for claim, reservation in self._in_flight.values():
+            reservation.settle(self._book_lost_call(claim, error))
         ending = {"status": status_of(error), "error": describe_error(error)}
         for start in reversed(list(self._open_spans.values())):
             kind = start.type.removesuffix(":start")
             self._relay(Event(f"{kind}:end", time(), start.agent_id, start.trace, ending))
 
-    def _book_lost_call(self, claim: Claim, error: BaseException) -> None:
+    def _book_lost_call(self, claim: Claim, error: BaseException) -> UsageRecord:
         """The ledger gets an estimate, and every cap counts the call's worst case."""
         record = new_record(self._context, "model")
-        provider, _, model = claim.model.partition(":")
-        record["provider"], record["model"] = provider, model or provider
+        record["provider"], record["model"] = claim.provider, claim.model
         record["prompt_tokens"], record["estimated"] = claim.prompt_tokens, True
         least, worst = claim.price(claim.least_output), claim.price(claim.output_tokens)
         record["costs"] = None if least is None else {"nano_usd": least}
         record["status"] = status_of(error)
         for account in self._context.account.chain:
-            account.spent[0] += (worst or 0) - (least or 0)
+            account.carry_over(Amount((worst or 0) - (least or 0)))
         book(self._context, record)
-
-
-def _line(prices: dict[int, int | None]) -> Callable[[int], int | None]:
-    """The price of any output bound, from those of the least and the most."""
-    (least, low), (most, high) = min(prices.items()), max(prices.items())
-
-    def price(bound: int) -> int | None:
-        if low is None or high is None or bound == most:
-            return high
-        return low + math.ceil((high - low) * (bound - least) / (most - least))
-
-    return price
+        return record

@@ -2,26 +2,27 @@
 
 # mypy: disable-error-code="no-untyped-call, import-untyped"
 import asyncio
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import cloudpickle
 from distributed import get_client, secede
 
-from rejelly_nb.core.budget.account import Account, Cap
-from rejelly_nb.core.budget.admission import Claim
-from rejelly_nb.core.budget.usage import Amount
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.admission import Claim, Reservation
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import OpenSpan, current_span, error_text
 from rejelly_nb.core.events.types import RUN
 from rejelly_nb.core.runtime.replay import Entry
-from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
+from rejelly_nb.core.runtime.run import RunOptions
+from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.tasks import cancel_and_wait
-from rejelly_nb.errors import AgentExitError
-from rejelly_nb.jobs.dask.link import Link, Message, Plan, pack
+from rejelly_nb.errors import AgentExitError, BudgetError
+from rejelly_nb.jobs.dask.link import Envelope, Link, Plan, pack, portable_claim
 from rejelly_nb.jobs.row import call_agent
 
 # The job pings all the time. After this long without, it was killed.
@@ -53,34 +54,31 @@ async def _serve(plan: Plan, name: str) -> None:
         await link.close()
 
 
-class _Row(Account):
-    """Stands in for the job: it is the row's outermost account, and its source of replies."""
+Send = Callable[[str, Any], None]
+"""Sends the job a message about one row."""
 
-    serves_tools = True
 
-    def __init__(self, plan: Plan, link: Link, order: Message, rows: dict[int, "_Row"]) -> None:
-        super().__init__("this row", None, Cap(calls=sys.maxsize))
+class _Row:
+    def __init__(self, plan: Plan, link: Link, order: Envelope, rows: dict[int, "_Row"]) -> None:
         self._link, self._number = link, order.row
-        self._stored: dict[str, Entry] = {}
-        self._tickets = count()
-        self._asked: dict[int, asyncio.Future[Any]] = {}
+        self._admission = _RemoteAdmission(self._send)
         self.task = asyncio.create_task(self._run(plan, order))
         self.task.add_done_callback(lambda _: rows.pop(order.row)._report())
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: Envelope) -> None:
         if message.kind == "cancel":
             self.task.cancel()
-            return
-        ticket, answer = message.open()
-        if (asked := self._asked.get(ticket)) and not asked.done():
-            asked.set_result(answer)
+        else:
+            self._admission.answer(*message.open())
 
-    async def _run(self, plan: Plan, order: Message) -> Any:
-        arguments, self._stored, trace = order.open()
-        settings = plan.model, plan.registry, plan.providers, plan.scope
-        async with (opened := OpenRun(RunOptions(*settings, source=self, account=self))):
+    async def _run(self, plan: Plan, order: Envelope) -> Any:
+        arguments, stored, trace = order.open()
+        options = RunOptions(plan.model, plan.registry, plan.providers, plan.scope, kind="row")
+        options.source = _RemoteReplies(self._send, stored)
+        options.account = Account("this row", gates=[self._admission])
+        async with (opened := OpenRun(options)):
             opened.span.merge(trace.attributes)
-            # The row's real span is the job's to open, and all below it reports there.
+            # The job has opened the row's real span. This one only passes events on to it.
             above = OpenSpan(RUN, opened.span.data)
             above.trace, above.sinks = trace, (self._forward,)
             current_span.set(above)
@@ -104,31 +102,65 @@ class _Row(Account):
     def _forward(self, event: Event) -> None:
         self._send("event", event.to_dict())
 
-    async def admit(self, claim: Claim) -> None:
-        ticket = next(self._tickets)
-        claim.holds.append((self, Amount(calls=ticket)))  # brings the ticket back to `release`
-        self._asked[ticket] = asked = asyncio.get_running_loop().create_future()
-        bounds = claim.least_output, claim.output_tokens
-        prices = {bound: claim.price(bound) for bound in bounds}
-        self._send("admit", (ticket, claim.model, claim.prompt_tokens, prices))
-        if isinstance(answer := await asked, BaseException):
-            raise answer
-        claim.output_tokens, claim.bounded = answer[0], claim.bounded or answer[1]
 
-    def release(self, amount: Amount) -> None:
-        del self._asked[amount.calls]
-        self._send("release", amount.calls)
+class _RemoteAdmission:
+    """Asks the job to admit each request, since the caps and the throttle are there."""
+
+    def __init__(self, send: Send) -> None:
+        self._send, self._request_ids = send, count()
+        self._asked: dict[int, asyncio.Future[Any]] = {}
+
+    async def admit(self, claim: Claim) -> Reservation:
+        request_id = next(self._request_ids)
+        reservation = _RemoteReservation(self._send, request_id)
+        self._asked[request_id] = asked = asyncio.get_running_loop().create_future()
+        self._send("admit", (request_id, portable_claim(claim)))
+        try:
+            if isinstance(answer := await asked, BudgetError):
+                raise answer
+        except BaseException:
+            reservation.release()
+            raise
+        finally:
+            del self._asked[request_id]
+        claim.output_tokens, claim.bounded = answer
+        return reservation
+
+    def answer(self, request_id: int, answer: tuple[int, bool] | BudgetError) -> None:
+        if (asked := self._asked.get(request_id)) and not asked.done():
+            asked.set_result(answer)
+
+
+@dataclass(frozen=True, slots=True)
+class _RemoteReservation:
+    send: Send
+    request_id: int
+
+    def settle(self, record: UsageRecord) -> None:
+        self.send("settle", (self.request_id, record))
+
+    def release(self) -> None:
+        self.send("release", self.request_id)
+
+
+@dataclass(frozen=True, slots=True)
+class _RemoteReplies:
+    """Serves the replies that came with the row, and sends new ones to the job's store."""
+
+    send: Send
+    stored: dict[str, Entry]
+    serves_tools: bool = True
 
     def get(self, key: str) -> Entry | None:
-        if key in self._stored:
-            self._send("replay", ("get", key))
-        return self._stored.get(key)
+        if key in self.stored:
+            self.send("replay", ("get", key))  # so that the job counts the reply's time
+        return self.stored.get(key)
 
     def put(self, key: str, entry: Entry) -> None:
-        self._send("replay", ("put", key, entry))
+        self.send("replay", ("put", key, entry))
 
     def discard(self, keys: Iterable[str]) -> None:
-        self._send("replay", ("discard", list(keys)))
+        self.send("replay", ("discard", list(keys)))
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -1,4 +1,4 @@
-"""HTTP, through the `openai` SDK: ready bytes go out, and raw blocks come back."""
+"""HTTP, on aiohttp: ready bytes go out, and raw blocks come back."""
 
 import asyncio
 import atexit
@@ -6,18 +6,23 @@ import os
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
+from ssl import SSLContext
+from typing import NamedTuple
 
 import aiohttp
-import httpx2
-import openai
+from yarl import URL
 
-from rejelly_nb.core.llm.events import close_stream
+from rejelly_nb.core.values.json import parse_json
+from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
-from rejelly_nb.models.openai.reader import parse_json
+from rejelly_nb.models.http.proxies import proxy_for
 
 _CONNECT_SECONDS = 10
+_IDLE_SECONDS = 5
+_MAX_CONNECTIONS = 1_000
 _MAX_ERROR_BYTES = 2**16
-_TRANSPORT_ERRORS = (httpx2.RequestError, aiohttp.ClientError, OSError)
+_NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _NEVER_CONNECTED = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
@@ -29,61 +34,95 @@ _HEADERS = {
     "accept-encoding": "identity",
     "user-agent": "rejelly_nb",
 }
-_PROXY_VARIABLES = ("https_proxy", "http_proxy", "no_proxy")
-_NETWORK_VARIABLES = (*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES), "SSL_CERT_FILE")
+_PROXY_VARIABLES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
+_NETWORK_VARIABLES = (
+    *_PROXY_VARIABLES,
+    *map(str.upper, _PROXY_VARIABLES),
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+)
 
-# A client serves every model, but only on one event loop, and reads the environment only once.
-_Home = tuple[asyncio.AbstractEventLoop, tuple[str | None, ...]]
-_clients: dict[_Home, tuple[httpx2.AsyncClient, AsyncGenerator[None]]] = {}
-
-
-async def _client() -> httpx2.AsyncClient:
-    home = asyncio.get_running_loop(), tuple(map(os.environ.get, _NETWORK_VARIABLES))
-    if home not in _clients:
-        for abandoned in [other for other in list(_clients) if other[0].is_closed()]:
-            _clients.pop(abandoned, None)
-        # Not AsyncOpenAI, which sends OpenAI's project and custom headers to any URL.
-        client = openai.DefaultAioHttpClient(follow_redirects=False)
-        _clients[home] = client, _lifetime(home, client)
-        await anext(_clients[home][1])
-    return _clients[home][0]
+# One session serves every model on an event loop. With it is the generator that will close it.
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]] = {}
 
 
-async def _lifetime(home: _Home, client: httpx2.AsyncClient) -> AsyncGenerator[None]:
-    """A loop closes its open generators as it shuts down: asyncio's only hook for that."""
+async def _session() -> aiohttp.ClientSession:
+    if (loop := asyncio.get_running_loop()) not in _sessions:
+        for closed in [other for other in list(_sessions) if other.is_closed()]:
+            _sessions.pop(closed, None)
+        connector = aiohttp.TCPConnector(limit=_MAX_CONNECTIONS, keepalive_timeout=_IDLE_SECONDS)
+        # Not `trust_env`, which would also send the passwords in ~/.netrc.
+        session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        _sessions[loop] = session, _close_with_loop(loop, session)
+        await anext(_sessions[loop][1])
+    return _sessions[loop][0]
+
+
+async def _close_with_loop(
+    loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession
+) -> AsyncGenerator[None]:
+    """asyncio has no hook for a loop's shutdown, but it does close the loop's open generators."""
     try:
         yield
     finally:
-        _clients.pop(home, None)
-        await client.aclose()
+        _sessions.pop(loop, None)
+        await session.close()
 
 
 @atexit.register
-def _close_idle_clients() -> None:
+def _close_idle_sessions() -> None:
     """For loops that are left without being shut down, as a kernel's is."""
-    for (loop, _), (_, lifetime) in list(_clients.items()):
+    for loop, (_, closer) in list(_sessions.items()):
         if not loop.is_closed() and not loop.is_running():
-            loop.run_until_complete(lifetime.aclose())
+            loop.run_until_complete(closer.aclose())
 
 
-_parse_url = lru_cache(maxsize=256)(httpx2.URL)
+class _Route(NamedTuple):
+    url: URL
+    proxy: URL | None
+    certificates: SSLContext | bool
+
+
+@lru_cache(maxsize=256)
+def _route(url: str, environment: tuple[str | None, ...]) -> _Route:
+    """`environment` is only part of the cache's key, so that a change to it counts at once."""
+    proxy = proxy_for(url)
+    if proxy and not proxy.lower().startswith(("http://", "https://")):
+        raise ModelConfigError(
+            f"The proxy in the environment is a {proxy.partition(':')[0]} proxy, and only HTTP "
+            "proxies are supported. Set HTTPS_PROXY to one, or add the server's host to NO_PROXY."
+        )
+    encrypted = any(each.lower().startswith("https:") for each in (url, proxy or ""))
+    certificates = _certificates(environment) if encrypted else True
+    return _Route(URL(url), URL(proxy) if proxy else None, certificates)
+
+
+@lru_cache(maxsize=1)
+def _certificates(environment: tuple[str | None, ...]) -> SSLContext:
+    """Those of SSL_CERT_FILE or SSL_CERT_DIR, or else the operating system's."""
+    context: SSLContext = import_module("httpx2").create_ssl_context()
+    return context
 
 
 class Response:
     """An accepted request. Reading it to its end keeps the connection for the next."""
 
-    __slots__ = ("_blocks", "_response", "content_type", "status")
+    __slots__ = ("_response", "content_type", "status")
 
-    def __init__(self, response: httpx2.Response) -> None:
-        self._response, self.status = response, response.status_code
-        self.content_type: str = response.headers.get("content-type", "")
-        self._blocks = response.aiter_bytes()
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response, self.status = response, response.status
+        self.content_type = response.headers.get("content-type", "")
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether all of it has arrived, so that its connection is free again."""
+        return self._response.content.is_eof()
 
     async def read(self) -> bytes:
         """The next block, or nothing at the end."""
         try:
-            return await anext(self._blocks, b"")
-        except _TRANSPORT_ERRORS as error:
+            return await self._response.content.readany()
+        except _NETWORK_ERRORS as error:
             raise _broken(error) from None
 
     async def read_all(self, limit: int) -> bytes:
@@ -92,51 +131,51 @@ class Response:
             body += block
         return bytes(body)
 
-    async def close(self) -> None:
-        await close_stream(self._blocks)
-        await self._response.aclose()
+    def close(self) -> None:
+        self._response.release()
 
 
 async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float) -> Response:
-    client = await _client()
-    waits = {"connect": min(timeout, _CONNECT_SECONDS), "read": timeout}
-    request = httpx2.Request(
-        "POST",
-        _parse_url(url),
-        headers={**_HEADERS, **headers},
-        stream=httpx2.ByteStream(body),  # `content=` would work out headers that aiohttp sets
-        extensions={"timeout": waits},
-    )
-    request.read()
+    route = _route(url, tuple(map(os.environ.get, _NETWORK_VARIABLES)))
+    session, patience = await _session(), min(timeout, _CONNECT_SECONDS)
     try:
-        raw = await client.send(request, stream=True)
-    except _TRANSPORT_ERRORS as error:
+        raw = await session.post(
+            route.url,
+            headers={**_HEADERS, **headers},
+            data=body,
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(sock_connect=patience, sock_read=timeout),
+            proxy=route.proxy,
+            ssl=route.certificates,
+        )
+    except _NETWORK_ERRORS as error:
         raise _broken(error) from None
     response = Response(raw)
-    if raw.is_success:
+    if 200 <= raw.status < 300:
         return response
     complaint = b""
     try:
         with suppress(BrokenConnection, TimeoutError):
-            async with asyncio.timeout(waits["connect"]):
+            async with asyncio.timeout(patience):
                 complaint = await response.read_all(_MAX_ERROR_BYTES)
     finally:
-        await response.close()
-    raise ServerFault(_read_complaint(complaint, raw), raw.status_code, raw.headers)
+        response.close()
+    raise ServerFault(_read_complaint(complaint, raw), raw.status, raw.headers)
 
 
-def _read_complaint(body: bytes, response: httpx2.Response) -> object:
+def _read_complaint(body: bytes, response: aiohttp.ClientResponse) -> object:
     with suppress(ValueError, RecursionError):
         return parse_json(body)
     is_page = "html" in response.headers.get("content-type", "")
-    return response.reason_phrase if is_page or not body else body.decode(errors="replace")
+    return (response.reason or "") if is_page or not body else body.decode(errors="replace")
 
 
 def _broken(error: Exception) -> BrokenConnection:
-    # The transport maps most of aiohttp's errors to a timeout, so its cause says more.
-    cause = error.__cause__ or error
+    reason = str(error) or type(error).__name__
+    if isinstance(error, aiohttp.ClientHttpProxyError):  # its text has the proxy's password
+        reason = f"the proxy answered {error.status}"
     return BrokenConnection(
-        str(cause) or type(cause).__name__,
-        sent=not isinstance(cause, _NEVER_CONNECTED),
-        stalled=isinstance(cause, aiohttp.SocketTimeoutError),
+        reason,
+        sent=not isinstance(error, _NEVER_CONNECTED),
+        stalled=isinstance(error, aiohttp.SocketTimeoutError),
     )

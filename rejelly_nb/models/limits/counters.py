@@ -32,7 +32,7 @@ return redis.call('EXPIRE', KEYS[1], lease)
 """
 
 
-class Store(Protocol):
+class Counters(Protocol):
     """`rates` and `take_slot` may block, so they are used inside `run`."""
 
     rates: MovingWindowRateLimiter
@@ -92,7 +92,7 @@ class _InRedis:
 
 
 @cache
-def open_store(url: str | None) -> Store:
+def open_counters(url: str | None) -> Counters:
     if url is None:
         return _InProcess()
     if not isinstance(url, str) or not url.startswith(("redis://", "rediss://", "redis+unix://")):

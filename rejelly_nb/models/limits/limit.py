@@ -11,12 +11,12 @@ from time import time
 from limits import RateLimitItem, RateLimitItemPerSecond
 
 from rejelly_nb.core.budget.usage import Usage
-from rejelly_nb.core.llm.adapter import model_name
-from rejelly_nb.core.llm.events import ModelEvent, Queued
-from rejelly_nb.core.llm.metering import own_limit, prompt_tokens
+from rejelly_nb.core.llm.adapter import model_name, own_limit
+from rejelly_nb.core.llm.events import ModelEvent
+from rejelly_nb.core.llm.tokens import prompt_tokens
 from rejelly_nb.core.runtime.models import ModelContext, ModelMiddleware
 from rejelly_nb.errors import ModelConfigError, RateLimitError
-from rejelly_nb.models.limits.counters import LEASE_SECONDS, open_store
+from rejelly_nb.models.limits.counters import LEASE_SECONDS, open_counters
 from rejelly_nb.models.settings import check_count
 
 WINDOW_SECONDS = 60
@@ -46,7 +46,7 @@ def with_limit(
     for label, limit in limits.items():
         if limit is not None:
             check_count(label, limit)
-    open_store(store)
+    open_counters(store)
     return _Limit(rpm, tpm, concurrency, wait, name, store)
 
 
@@ -61,17 +61,17 @@ class _Limit:
     name: str | None
     store: str | None = field(repr=False)
 
+    shapes_reply = False
+
     async def __call__(
         self, ctx: ModelContext, next: Callable[[], AsyncIterator[ModelEvent]]
     ) -> AsyncIterator[ModelEvent]:
-        gate, holder = _gate(self, self.name or model_name(ctx.model)), os.urandom(8).hex()
+        limiter, holder = _limiter(self, self.name or model_name(ctx.model)), os.urandom(8).hex()
         usage = renewal = None
-        yield Queued(True)
         try:
-            expected = await gate.enter(holder, ctx)
+            expected = await limiter.enter(holder, ctx)
             if self.store and self.concurrency:
-                renewal = asyncio.create_task(gate.keep_slot(holder))
-            yield Queued(False)
+                renewal = asyncio.create_task(limiter.keep_slot(holder))
             async for event in next():
                 if type(event) is Usage:
                     usage = event
@@ -79,16 +79,16 @@ class _Limit:
         finally:
             if renewal:
                 renewal.cancel()
-            gate.leave(holder)
+            limiter.leave(holder)
             if usage:
-                gate.settle(usage, expected)
+                limiter.settle(usage, expected)
 
 
-class _Gate:
+class _Limiter:
     """One limit on one model. Calls stand in line, and only the first asks the store."""
 
     def __init__(self, limit: _Limit, name: str) -> None:
-        self._limit, self._name, self._store = limit, name, open_store(limit.store)
+        self._limit, self._name, self._counters = limit, name, open_counters(limit.store)
         self._slots = f"slots/{name}/{limit.concurrency}"
         self._unit = -(-(limit.tpm or 1) // _MAX_TOKEN_UNITS)
         self._owed = 0  # tokens used beyond those counted; below 0, the rest of a bundle
@@ -103,7 +103,7 @@ class _Gate:
                 self._check_patience(f"{self._limit.concurrency:,} calls at once")
                 await self._wait_for_slot()
             tokens = self._expect(ctx)
-            while full := await self._store.run(self._take_rates, tokens):
+            while full := await self._counters.run(self._take_rates, tokens):
                 self._check_patience(full[0])
                 await asyncio.sleep(min(full[1], LEASE_SECONDS / 3))
                 await self._take_slot(holder)
@@ -124,7 +124,9 @@ class _Gate:
 
     async def _take_slot(self, holder: str) -> bool:
         size = self._limit.concurrency
-        return not size or await self._store.run(self._store.take_slot, self._slots, holder, size)
+        return not size or await self._counters.run(
+            self._counters.take_slot, self._slots, holder, size
+        )
 
     async def _wait_for_slot(self) -> None:
         freed = asyncio.Event()
@@ -145,7 +147,7 @@ class _Gate:
 
     def leave(self, holder: str) -> None:
         if self._limit.concurrency:
-            self._store.free_slot(self._slots, holder)
+            self._counters.free_slot(self._slots, holder)
             for wake in list(self._wakers):
                 wake()
 
@@ -167,7 +169,7 @@ class _Gate:
 
     def _take_rates(self, tokens: int) -> tuple[str, float] | None:
         """Count the call, or return the limit in its way and the seconds until that eases."""
-        rates, wanted, units = self._store.rates, [], 0
+        rates, wanted, units = self._counters.rates, [], 0
         if rpm := self._limit.rpm:
             wanted.append((_window(rpm, "requests"), 1, f"{rpm:,} requests a minute"))
         if tpm := self._limit.tpm:
@@ -187,4 +189,4 @@ def _window(amount: int, what: str) -> RateLimitItem:
     return RateLimitItemPerSecond(amount, WINDOW_SECONDS, namespace=what)
 
 
-_gate = cache(_Gate)
+_limiter = cache(_Limiter)

@@ -14,7 +14,7 @@ from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.events import Finish, ModelEvent, Text
 from rejelly_nb.errors import ContextOverflowError, ModelConfigError, ModelError
 from rejelly_nb.models.local.download import fetch
-from rejelly_nb.models.local.prompt import Prompt
+from rejelly_nb.models.local.prompt import LocalPrompt
 
 _ZERO_WIDTH_SPACE = "\u200b"
 _MOST_CHARS_PER_TOKEN = 64
@@ -39,7 +39,7 @@ class Engine:
             ) from None
         self._window = self._runner.max_sequence_length() or sys.maxsize
 
-    def generate(self, prompt: Prompt, sampling: dict[str, Any]) -> Iterator[ModelEvent]:
+    def generate(self, prompt: LocalPrompt, sampling: dict[str, Any]) -> Iterator[ModelEvent]:
         """Dropping the iterator stops the generation."""
         # Counting the tokens of a huge text would take a hundred times its size in memory.
         if sum(len(text) for _, text in prompt.turns) > self._window * _MOST_CHARS_PER_TOKEN:

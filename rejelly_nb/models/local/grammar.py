@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import ToolSpec
+from rejelly_nb.core.llm.options import ToolSpec
 
 CALL_MARK = "@"  # a call is `@name {arguments}`, so its first character tells it from an answer
 

@@ -15,12 +15,12 @@ from types import ModuleType
 from typing import Any, Final
 
 from rejelly_nb.core.budget.usage import Costs, Usage
-from rejelly_nb.core.llm.adapter import StreamOptions
+from rejelly_nb.core.llm.adapter import ModelAdapter, own_limit
 from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
-from rejelly_nb.core.llm.metering import OUTPUT_LIMIT_OPTIONS, own_limit
+from rejelly_nb.core.llm.options import OUTPUT_LIMIT_OPTIONS, StreamOptions
 from rejelly_nb.errors import MissingExtraError, ModelConfigError
-from rejelly_nb.models.local.prompt import Prompt, make_prompt, read_reply
+from rejelly_nb.models.local.prompt import LocalPrompt, make_prompt, read_reply
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SAMPLING = (
@@ -37,7 +37,7 @@ _SAMPLING = (
 _worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="rejelly-local")
 
 
-class LocalModel:
+class LocalModel(ModelAdapter):
     """A chat model from Hugging Face, or from a folder, that runs in this process.
 
     It loads on first use. The default is tiny (272 MB): good for trying things, not for real work.
@@ -73,7 +73,7 @@ class LocalModel:
         return f"LocalModel({self.id!r})"
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:  # type: ignore[override]
         return {**self._sampling, "max_tokens": self.max_tokens, "force_tool": self.force_tool}
 
     def calculate_cost(self, usage: Usage) -> Costs:
@@ -97,7 +97,7 @@ class LocalModel:
         return {**self._sampling, **sampling, "max_tokens": limit}
 
     def _generate(
-        self, prompt: Prompt, sampling: dict[str, Any], stop: Event
+        self, prompt: LocalPrompt, sampling: dict[str, Any], stop: Event
     ) -> Iterator[ModelEvent]:
         engine = _engine_module().load(self._source, stop)
         yield Queued(False)

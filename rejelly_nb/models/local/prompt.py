@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import StreamOptions, ToolSpec
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import ModelEvent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
-from rejelly_nb.core.prompting.validation import CORRECTION
+from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models.local.grammar import CALL_MARK, make_grammar
 
@@ -26,7 +25,7 @@ _EXAMPLE_CALLS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class LocalPrompt:
     """`turns` are (role, text). `sampling` yields to the user's, and `notes` go to the trace."""
 
     turns: list[tuple[str, str]]
@@ -36,7 +35,9 @@ class Prompt:
     notes: dict[str, Any]
 
 
-def make_prompt(messages: Sequence[Message], options: StreamOptions, force_tool: bool) -> Prompt:
+def make_prompt(
+    messages: Sequence[Message], options: StreamOptions, force_tool: bool
+) -> LocalPrompt:
     choice = _tool_choice(messages, options, force_tool)
     tools = [tool for tool in options.tools if choice in ("auto", "required", tool["name"])]
     may_answer = choice in ("auto", "none")
@@ -55,7 +56,7 @@ def make_prompt(messages: Sequence[Message], options: StreamOptions, force_tool:
     # Without a penalty, lists and strings loop. With one, a tool's result is copied badly.
     sampling = {"repetition_penalty": 1.1} if options.schema and not options.tools else {}
     grammar = make_grammar(tools, options.schema, may_answer)
-    return Prompt(turns, grammar, bool(tools), sampling, notes)
+    return LocalPrompt(turns, grammar, bool(tools), sampling, notes)
 
 
 def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool: bool) -> str:
@@ -63,15 +64,15 @@ def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool
         return "none"
     if options.tool_choice and options.tool_choice != "auto":
         return options.tool_choice
-    if options.answer_now or (force_tool and _has_called(messages)):
+    if options.answer_now or (force_tool and _has_called(messages, options)):
         return "none"
     return "required" if force_tool else "auto"
 
 
-def _has_called(messages: Sequence[Message]) -> bool:
+def _has_called(messages: Sequence[Message], options: StreamOptions) -> bool:
     """Whether this question has had its call. A rejected answer must not repeat a side effect."""
     last = messages[-1]
-    return last["role"] == "tool" or _text(last).startswith(CORRECTION)
+    return last["role"] == "tool" or _text(last) in options.corrections
 
 
 def _offer(tools: Sequence[ToolSpec], may_answer: bool) -> str:
@@ -93,7 +94,8 @@ def _turns(messages: Sequence[Message], show_arguments: bool) -> list[tuple[str,
         if made := message.get("tool_calls"):
             show_arguments |= len(calls) + len(made) > 1
             for call in made:
-                calls[call["id"]] = call["name"] + f" {call['arguments']}" * show_arguments
+                name = call["name"]
+                calls[call["id"]] = f"{name} {call['arguments']}" if show_arguments else name
         elif role == "tool":
             if not turns or turns[-1][0] != "user":
                 turns.append(("user", []))
@@ -114,7 +116,7 @@ def _text(message: Message) -> str:
     return text_of(content)
 
 
-def read_reply(events: Iterator[ModelEvent], prompt: Prompt) -> Iterator[ModelEvent]:
+def read_reply(events: Iterator[ModelEvent], prompt: LocalPrompt) -> Iterator[ModelEvent]:
     """Pass the events on, except that the text of a call becomes a call."""
     first = next(events)
     if not (prompt.may_call and isinstance(first, Text) and first.delta.startswith(CALL_MARK)):

@@ -6,10 +6,10 @@ from typing import Any
 from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import CallDict, Message
-from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.core.values.json import digest, dumps, parse_json
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import Request, with_text_only_tools
-from rejelly_nb.models.openai.reader import Reader, parse_json
+from rejelly_nb.models.openai.negotiation import WireRequest, with_text_only_tools
+from rejelly_nb.models.openai.reader import Reader
 
 PATH = "/chat/completions"
 _FINISH = {
@@ -20,7 +20,7 @@ _FINISH = {
 _GROWING_DETAILS = ("text", "summary")
 
 
-def make_body(request: Request) -> dict[str, Any]:
+def make_body(request: WireRequest) -> dict[str, Any]:
     messages = [_message(message, request) for message in with_text_only_tools(request.messages)]
     streams = "stream" not in request.without
     body = {"model": request.model, "messages": messages, "stream": streams}
@@ -44,7 +44,7 @@ def make_body(request: Request) -> dict[str, Any]:
     return body
 
 
-def _message(message: Message, request: Request) -> dict[str, Any]:
+def _message(message: Message, request: WireRequest) -> dict[str, Any]:
     role, content = message["role"], message["content"]
     if role == "assistant":
         return _assistant(message, request)
@@ -61,7 +61,7 @@ def _part(part: Part) -> Any:
     return part if part["type"] == "text" else {"type": "image_url", "image_url": part["image"]}
 
 
-def _assistant(message: Message, request: Request) -> dict[str, Any]:
+def _assistant(message: Message, request: WireRequest) -> dict[str, Any]:
     wire: dict[str, Any] = {"role": "assistant", "content": text_of(message["content"])}
     if calls := message.get("tool_calls"):
         wire["tool_calls"] = [_call(call, request) for call in calls]
@@ -73,7 +73,7 @@ def _assistant(message: Message, request: Request) -> dict[str, Any]:
     return wire
 
 
-def _call(call: CallDict, request: Request) -> dict[str, Any]:
+def _call(call: CallDict, request: WireRequest) -> dict[str, Any]:
     arguments = call["arguments"]
     if not _is_object(arguments):  # servers that parse the history refuse the whole request
         arguments = dumps({"invalid_json": arguments}).decode()
@@ -82,7 +82,7 @@ def _call(call: CallDict, request: Request) -> dict[str, Any]:
     return wire | call["extra"].get(request.endpoint.origin, {}) if "extra" in call else wire
 
 
-def _call_id(call_id: str, request: Request) -> str:
+def _call_id(call_id: str, request: WireRequest) -> str:
     if request.endpoint.dialect.short_call_ids and not (len(call_id) == 9 and call_id.isalnum()):
         return digest(dumps(call_id))[:9]
     return call_id
@@ -109,7 +109,7 @@ class _Call:
 
 
 class ChatReader(Reader):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: WireRequest) -> None:
         super().__init__(request)
         self._count = 0
         self._latest: _Call | None = None
@@ -219,7 +219,7 @@ class ChatReader(Reader):
             self.finish = finish
         self.usage = choice.get("usage") or (chunk.get("x_groq") or {}).get("usage") or self.usage
 
-    def keepsakes(self) -> dict[str, Any]:
+    def to_send_back(self) -> dict[str, Any]:
         if self._details:
             self._kept["reasoning_details"] = [
                 detail | {key: "".join(detail[key]) for key in _GROWING_DETAILS if key in detail}

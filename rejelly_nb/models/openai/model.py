@@ -7,16 +7,17 @@ from importlib import import_module
 from typing import Any, Literal, get_args
 
 from rejelly_nb.core.budget.usage import Costs, Usage, usd_to_nano
-from rejelly_nb.core.llm.adapter import StreamOptions, model_name
+from rejelly_nb.core.llm.adapter import ModelAdapter, model_name
 from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import is_secret_name, register_secret
 from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
 from rejelly_nb.models.http.endpoint import find_endpoint
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.openai import chat, responses
-from rejelly_nb.models.openai.negotiation import Request, Terms
+from rejelly_nb.models.openai.negotiation import Negotiation, WireRequest
 from rejelly_nb.models.openai.stream import read_reply
 from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
 from rejelly_nb.models.price import Price
@@ -30,11 +31,11 @@ _FREE = Price(0, 0)
 _MAX_ADJUSTMENTS = 12
 _RETRIES_IF_NEVER_REACHED = 1
 
-# The SDK and the price list take longer to import than all the rest, so they wait for a call.
+# aiohttp and the price list take longer to import than all the rest, so they wait for a call.
 _load = cache(import_module)
 
 
-class OpenAIModel:
+class OpenAIModel(ModelAdapter):
     """A model on OpenAI, on a preset provider, or on any compatible server.
 
     OpenAIModel("gpt-5-mini", reasoning_effort="low")
@@ -76,17 +77,17 @@ class OpenAIModel:
         self._api, self._api_key, self._headers = api, api_key, checked_headers(headers or {})
         self._schema_mode = None if schema_mode == "auto" else schema_mode
         self._settings, self.max_tokens = split_settings(copy_json(settings, "settings"))
-        self._terms: dict[str, Terms] = {}
+        self._negotiations: dict[str, Negotiation] = {}
         self._hide_secrets()
         if self._base_url is not None:
             find_endpoint(self.provider, self._base_url)
 
     def __repr__(self) -> str:
-        where = f", base_url={self._current_terms().endpoint.url!r}" if self._base_url else ""
+        where = f", base_url={self._negotiation().endpoint.url!r}" if self._base_url else ""
         return f"OpenAIModel({self.id if self.provider == CUSTOM else model_name(self)!r}{where})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_terms": {}}
+        return self.__dict__ | {"_negotiations": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -98,23 +99,23 @@ class OpenAIModel:
             if is_secret_name(name):
                 register_secret(value.rpartition(" ")[2])
 
-    def _current_terms(self) -> Terms:
+    def _negotiation(self) -> Negotiation:
         endpoint = find_endpoint(self.provider, self._base_url)
-        if (terms := self._terms.get(endpoint.url)) is None:
-            terms = Terms(endpoint, self._schema_mode, endpoint.dialect.limit_field)
-            self._terms[endpoint.url] = terms
-        return terms
+        if (negotiation := self._negotiations.get(endpoint.url)) is None:
+            negotiation = Negotiation(endpoint, self._schema_mode, endpoint.dialect.limit_field)
+            self._negotiations[endpoint.url] = negotiation
+        return negotiation
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:  # type: ignore[override]
         """All that shapes a reply besides the prompt: a stored reply is reused only under these."""
         url = find_endpoint(self.provider, self._base_url).url
         chosen = {"api": self._api, "schema_mode": self._schema_mode, "max_tokens": self.max_tokens}
         return {"endpoint": url, **{k: v for k, v in chosen.items() if v}, **self._settings}
 
     @property
-    def output_limit(self) -> int | None:
-        return self._current_terms().output_limit
+    def output_limit(self) -> int | None:  # type: ignore[override]
+        return self._negotiation().output_limit
 
     def price_for(self, prompt_tokens: int = 0) -> Price | None:
         """The rates for a prompt of this size, or None if they are unknown."""
@@ -140,8 +141,8 @@ class OpenAIModel:
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
-        terms = self._current_terms()
-        endpoint, request = terms.endpoint, self._request(terms, messages, options)
+        negotiation = self._negotiation()
+        endpoint, request = negotiation.endpoint, self._request(negotiation, messages, options)
         path, make_body, make_reader = _APIS[self._api or endpoint.dialect.api]
         key, reader = endpoint.key(self._api_key), make_reader(request)
         headers = endpoint.headers(key) | self._headers
@@ -153,7 +154,7 @@ class OpenAIModel:
             response = await post(
                 endpoint.url_of(path), headers, dumps(make_body(request)), self.timeout
             )
-            terms.reached, batches = True, read_reply(response, reader, self.timeout)
+            negotiation.reached, batches = True, read_reply(response, reader, self.timeout)
             try:
                 yield Note({"http_status": response.status})
                 async for batch in batches:
@@ -161,9 +162,9 @@ class OpenAIModel:
                         yield event
             finally:
                 await batches.aclose()
-                await response.close()
+                response.close()
         except (ServerFault, BrokenConnection) as fault:
-            failure = self._explain(fault, terms, request, key)
+            failure = self._explain(fault, negotiation, request, key)
         for event in reader.drain() if failure else reader.close():
             yield event
         if usage := reader.counted():
@@ -172,28 +173,32 @@ class OpenAIModel:
             raise failure
 
     def _request(
-        self, terms: Terms, messages: Sequence[Message], options: StreamOptions
-    ) -> Request:
+        self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions
+    ) -> WireRequest:
         settings, limit = self._settings, self.max_tokens
         if options.additional_options:
             added, added_limit = split_settings(options.additional_options)
             if "service_tier" in added:
                 raise ModelConfigError("service_tier changes the price, so set it on the model.")
             settings, limit = settings | added, added_limit or limit
-        return terms.request(self.id, messages, options, settings, limit)
+        return negotiation.request(self.id, messages, options, settings, limit)
 
     def _explain(
-        self, fault: ServerFault | BrokenConnection, terms: Terms, request: Request, key: str
+        self,
+        fault: ServerFault | BrokenConnection,
+        negotiation: Negotiation,
+        request: WireRequest,
+        key: str,
     ) -> ModelError:
         name, retries = model_name(self), self.retries
         if isinstance(fault, BrokenConnection):
-            if not fault.sent and not terms.reached:  # more likely a wrong URL than an outage
+            if not fault.sent and not negotiation.reached:  # more likely a wrong URL than an outage
                 retries = min(retries, _RETRIES_IF_NEVER_REACHED)
-            return fault.to_error(name, terms.endpoint, self.timeout, retries)
-        error = fault.to_error(name, terms.endpoint, key, retries)
+            return fault.to_error(name, negotiation.endpoint, self.timeout, retries)
+        error = fault.to_error(name, negotiation.endpoint, key, retries)
         if fault.status not in (400, 422) or isinstance(error, ModelConfigError):
             return error
-        if change := terms.concede(request, fault.message):
+        if change := negotiation.adjust(request, fault.message):
             return RequestAdjustedError(
                 f"{name} refused the request, which is sent again {change}: {fault.message:.300}",
                 status=fault.status,
@@ -201,7 +206,7 @@ class OpenAIModel:
                 retry_after=0,
             )
         if type(error) is ModelError:  # no concession helped, so we may have misread the server
-            self._terms.pop(terms.endpoint.url, None)
+            self._negotiations.pop(negotiation.endpoint.url, None)
         return error
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import StreamOptions, ToolSpec
 from rejelly_nb.core.llm.content import Part, join_content, text_of
 from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.http.endpoint import Endpoint
 from rejelly_nb.models.http.errors import OVERFLOW
@@ -35,7 +35,7 @@ _LEAST_OUTPUT_LIMIT = 256
 
 
 @dataclass(slots=True)
-class Request:
+class WireRequest:
     """`json_schema` is set when the server is to enforce one; `limit` bounds the reply."""
 
     model: str
@@ -54,7 +54,7 @@ class Request:
 
 
 @dataclass(slots=True)
-class Terms:
+class Negotiation:
     """What one server has turned out to accept for one model."""
 
     endpoint: Endpoint
@@ -73,9 +73,9 @@ class Terms:
         options: StreamOptions,
         settings: Mapping[str, Any],
         own_limit: int | None,
-    ) -> Request:
+    ) -> WireRequest:
         tools, choice = options.tools, options.tool_choice
-        request = Request(
+        request = WireRequest(
             model, self.endpoint, messages, tools, choice, settings, self.limit_field, self.without
         )
         if options.schema:
@@ -88,7 +88,7 @@ class Terms:
                 request.limit, request.limit_is_ours = own_limit, False
         return request
 
-    def _ask_for_schema(self, request: Request, options: StreamOptions) -> None:
+    def _ask_for_schema(self, request: WireRequest, options: StreamOptions) -> None:
         dialect, schema = self.endpoint.dialect, dumps(options.schema)
         mode = self.forced_mode or self.schema_modes.get(schema, dialect.schema_mode)
         if request.tools and mode != "prompt" and not dialect.schema_with_tools:
@@ -104,13 +104,13 @@ class Terms:
         if mode != "json_schema" or not dialect.shows_schema or options.answer_now:
             request.messages = _with_schema(request.messages, schema, bool(request.tools))
 
-    def concede(self, request: Request, objection: str) -> str | None:
+    def adjust(self, request: WireRequest, objection: str) -> str | None:
         """Learn from a refusal of the request. Returns what the next one will do differently."""
         for name, pattern in _OPTIONAL_FIELDS.items():
             if name not in request.without and pattern.search(objection):
                 self.without |= {name}
                 return f"without {name}"
-        if request.limit and (change := self._concede_limit(request, request.limit, objection)):
+        if request.limit and (change := self._adjust_limit(request, request.limit, objection)):
             return change
         weaker = request.schema_mode and not self.forced_mode and _WEAKER.get(request.schema_mode)
         if weaker and _FORMAT_REFUSED.search(objection) and not OVERFLOW.search(objection):
@@ -118,7 +118,7 @@ class Terms:
             return f"in schema mode {weaker}"
         return None
 
-    def _concede_limit(self, request: Request, limit: int, objection: str) -> str | None:
+    def _adjust_limit(self, request: WireRequest, limit: int, objection: str) -> str | None:
         other = _OTHER_LIMIT_FIELD[request.limit_field]
         # Some servers take the newer field and ignore it, so it is used only when asked for.
         may_swap = other == "max_tokens" or other in objection
@@ -141,7 +141,7 @@ class Terms:
         return f"for at most {lower:,} tokens"
 
 
-def _fingerprint(request: Request) -> str:
+def _fingerprint(request: WireRequest) -> str:
     return digest(dumps([request.messages, request.tools, request.limit]))
 
 

@@ -1,23 +1,14 @@
 """Reading a streamed reply: what the two APIs have in common."""
 
-import json
 from abc import ABC, abstractmethod
 from typing import Any, TypeGuard
 
-from pydantic_core import from_json
-
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.events import Extra, Finish, ModelEvent, ToolCallChunk
+from rejelly_nb.core.values.json import parse_json
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import Request
-from rejelly_nb.models.openai.think_tags import Prose
-
-
-def parse_json(data: bytes) -> Any:
-    try:
-        return from_json(data)
-    except ValueError:  # perhaps half a surrogate pair, which only the slower parser takes
-        return json.loads(data.decode(errors="replace"))
+from rejelly_nb.models.openai.negotiation import WireRequest
+from rejelly_nb.models.openai.think_tags import ThinkTags
 
 
 class Reader(ABC):
@@ -26,7 +17,7 @@ class Reader(ABC):
     `finish` is set once the server has said why the reply ended; `done` once nothing can follow.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: WireRequest) -> None:
         self.request = request
         self.text: list[str] = []
         self.reasoning: list[str] = []
@@ -36,14 +27,14 @@ class Reader(ABC):
         self.usage: Any = None
         self.finish: str | None = None
         self.done = False
-        self._prose = Prose()
+        self._think_tags = ThinkTags()
         self._has_calls = False
 
     @abstractmethod
     def add(self, chunk: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def keepsakes(self) -> dict[str, Any]:
+    def to_send_back(self) -> dict[str, Any]:
         """What this server will want back with the reply."""
 
     def read(self, events: list[tuple[bytes, bytes]]) -> None:
@@ -64,7 +55,7 @@ class Reader(ABC):
                 raise ServerFault(shown if name == b"error" else f"unreadable: {shown}") from None
 
     def drain(self) -> list[ModelEvent]:
-        events = self._prose.feed("".join(self.reasoning), "".join(self.text))
+        events = self._think_tags.feed("".join(self.reasoning), "".join(self.text))
         self.text.clear()
         self.reasoning.clear()
         if self.new_calls or self.arguments:
@@ -84,8 +75,8 @@ class Reader(ABC):
             finish = Finish("refusal", "".join(self.refusal))
         elif self._has_calls and finish.reason == "stop":
             finish.reason = "tool_calls"
-        events = self._prose.close(is_answer=finish.reason == "stop")
-        if kept := self.keepsakes():
+        events = self._think_tags.close(is_answer=finish.reason == "stop")
+        if kept := self.to_send_back():
             events.append(Extra({self.request.endpoint.origin: kept}))
         return [*events, finish]
 

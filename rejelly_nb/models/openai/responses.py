@@ -7,7 +7,7 @@ from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import Request, with_text_only_tools
+from rejelly_nb.models.openai.negotiation import WireRequest, with_text_only_tools
 from rejelly_nb.models.openai.reader import Reader
 
 PATH = "/responses"
@@ -18,7 +18,7 @@ _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasonin
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
-def make_body(request: Request) -> dict[str, Any]:
+def make_body(request: WireRequest) -> dict[str, Any]:
     messages, origin = with_text_only_tools(request.messages), request.endpoint.origin
     items = [item for message in messages for item in _items(message, origin)]
     streams = "stream" not in request.without
@@ -79,7 +79,7 @@ def _part(part: Part) -> dict[str, Any]:
 class ResponsesReader(Reader):
     """Each item is read from its deltas or, if it had none, when it is done."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: WireRequest) -> None:
         super().__init__(request)
         self._kept: dict[str, Any] = {}
         self._pieces = self.text
@@ -168,7 +168,7 @@ class ResponsesReader(Reader):
         elif (usage := self.counted()) and usage.completion_tokens == self.request.limit:
             self.finish = "length"  # Ollama calls a reply that it cut "completed"
 
-    def keepsakes(self) -> dict[str, Any]:
+    def to_send_back(self) -> dict[str, Any]:
         return self._kept
 
 

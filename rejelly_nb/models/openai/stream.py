@@ -50,7 +50,7 @@ async def read_reply(
     except BrokenConnection:
         if not reader.finish:
             raise
-    if reader.done:
+    if reader.done and not response.has_ended:
         await _drain(response)
 
 

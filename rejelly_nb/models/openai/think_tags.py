@@ -25,7 +25,7 @@ class _Joiner:
         return clean_text(text.removesuffix(self.half))
 
 
-class Prose:
+class ThinkTags:
     """A `<think>` block is reasoning only where it leads the reply. Elsewhere it is text."""
 
     __slots__ = ("_block", "_has_field", "_held", "_reasoning", "_state", "_text")

@@ -2,13 +2,11 @@
 
 import ast
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from rejelly_nb.notebook.compiler.flags import UNREADABLE
-
-if TYPE_CHECKING:
-    from rejelly_nb.notebook.session import NotebookSession
 
 _HEADER = re.compile(r"\s*%%(agent|prompt)(?:[ \t]+|\s*$)")
 _RUNNING_MAGICS = ("agent", "prompt", "replay")
@@ -41,13 +39,12 @@ class AwaitMagics:
     Inside `%%time`, `%run` or a function, nothing could await them, and they are left as they are.
     """
 
-    def __init__(self, session: "NotebookSession") -> None:
-        self._session = session
+    def __init__(self, shell: InteractiveShell, is_outermost: Callable[[], bool]) -> None:
+        self._shell, self._is_outermost = shell, is_outermost
 
     def __call__(self, lines: list[str]) -> list[str]:
-        session, source = self._session, "".join(lines)
-        outermost = session.in_kernel and not session.depth and not session.cells
-        if not (outermost and session.shell.autoawait and "_magic(" in source):
+        source = "".join(lines)
+        if not (self._is_outermost() and self._shell.autoawait and "_magic(" in source):
             return lines
         try:
             calls = list(_magic_calls(ast.parse(source)))

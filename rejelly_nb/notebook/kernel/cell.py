@@ -4,25 +4,34 @@ import asyncio
 import sys
 import threading
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
-from IPython.core.interactiveshell import ExecutionInfo
+from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
+from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook import kernel
 from rejelly_nb.notebook.kernel.interrupts import Interrupts, running_task
+from rejelly_nb.notebook.kernel.settings import Rejelly
 
-if TYPE_CHECKING:
-    from rejelly_nb.notebook.session import NotebookSession
-
-_CLICKS_ARRIVE_FROM = (7, 4)  # ipykernel
+_CLICKS_ARRIVE_FROM = (7, 4)  # the first ipykernel that delivers a click while a cell awaits
 _TEARDOWN_POLL_SECONDS = 0.01
 
 
 class Cell:
-    def __init__(self, session: "NotebookSession", info: ExecutionInfo) -> None:
-        shell = session.shell
-        self.session, self.info = session, info
+    """`outer` is the cell that runs this one, as under `%run`. `account` is the kernel's."""
+
+    def __init__(
+        self,
+        shell: InteractiveShell,
+        info: ExecutionInfo,
+        outer: "Cell | None",
+        settings: Rejelly,
+        account: Account,
+    ) -> None:
+        self.shell, self.info, self.settings, self.account = shell, info, settings, account
+        self._in_kernel = hasattr(shell, "kernel")
         self.id: str | None = info.cell_id
         self.number: int = shell.displayhook.prompt_count
         self.view: kernel.CellView | None = None
@@ -33,7 +42,7 @@ class Cell:
         self.clickable = False
         self.attended = _is_attended(shell)
         self._thread = threading.current_thread()
-        self._outer = session.current
+        self._outer = outer
         self._task: asyncio.Task[Any] | None = self._outer._task if self._outer else _own_task()
         self.stopped = self._closed = False
         self._lock = threading.RLock()  # a cell's threads may start runs too
@@ -42,6 +51,12 @@ class Cell:
     @property
     def owns_thread(self) -> bool:
         return threading.current_thread() is self._thread
+
+    def idle_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The terminal's own loop, which the user's connections and queues belong to."""
+        if self._in_kernel or not self.owns_thread:
+            return None
+        return cast(asyncio.AbstractEventLoop, get_asyncio_loop())
 
     @property
     def _awaiting(self) -> bool:
@@ -63,7 +78,7 @@ class Cell:
         )
 
     def begin(self, run: Run) -> None:
-        if self.stopped:  # queued behind the runs that were stopped
+        if self.stopped:  # it was waiting its turn when the cell was stopped
             raise asyncio.CancelledError
         with self._lock:
             self.runs[run.id] = run
@@ -72,7 +87,7 @@ class Cell:
             version = getattr(sys.modules.get("ipykernel"), "version_info", (0,))
             awaited = self._awaiting or (self._task is not None and self._task is running_task())
             self.clickable = awaited and version[:2] >= _CLICKS_ARRIVE_FROM
-            if self.session.settings.views and not self.quiet:
+            if self.settings.views and not self.quiet:
                 self.view = self.view or kernel.CellView(self)
                 self.view.add(run)
 
@@ -94,12 +109,14 @@ class Cell:
 
     def close(self) -> None:
         try:
-            if self.stopped and self.runs and (loop := self.session.idle_loop()):
-                loop.run_until_complete(self._torn_down())  # in a terminal, nothing else would
+            if self.stopped and self.runs and (loop := self.idle_loop()):
+                loop.run_until_complete(
+                    self._torn_down()
+                )  # a terminal's loop is idle between cells
         finally:
             self._closed = True
             self.finish_view()
-            if self.stopped and self.session.in_kernel and not self._outer:
+            if self.stopped and self._in_kernel and not self._outer:
                 self.interrupts.ignore_the_rest()
             self.interrupts.release()
 

@@ -11,9 +11,8 @@ from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import log
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.kernel.approval import show_arguments
-from rejelly_nb.render.page import board_bundle, live_html
-from rejelly_nb.render.trace.view import Board
-from rejelly_nb.store.breakdown import Breakdown
+from rejelly_nb.render.page import group_bundle, live_html
+from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.widgets.ticker import Ticker
 
 if TYPE_CHECKING:
@@ -32,17 +31,15 @@ class _Question:
 
 class CellView:
     def __init__(self, cell: "Cell") -> None:
-        session = cell.session
         self._cell = cell
-        self._board = Board(kernel=session.account)
-        self._board.breakdown = self._breakdown = Breakdown()
+        self._group = RunGroup(kernel=cell.account)
         self._shown: set[str] = set()
         self._questions: dict[str, _Question] = {}
         self._widget: widgets.HtmlWidget | None = None
-        self._publish: Callable[..., None] = session.shell.display_pub.publish
+        self._publish: Callable[..., None] = cell.shell.display_pub.publish
         # Under %%capture and in a terminal, output can't be updated.
-        updatable = hasattr(session.shell.display_pub, "pub_socket")
-        self.live = session.settings.live and cell.attended and updatable
+        updatable = hasattr(cell.shell.display_pub, "pub_socket")
+        self.live = cell.settings.live and cell.attended and updatable
         if self.live:
             self._place = {"display_id": os.urandom(8).hex()}
             # The widget follows only if the cell lasts long enough for it to be seen.
@@ -51,22 +48,22 @@ class CellView:
 
     def add(self, run: Run) -> None:
         self._shown.add(run.id)
-        self._board.add(run)
+        self._group.add(run)
 
     def note_usage(self, record: UsageRecord) -> None:
         if record["root_id"] in self._shown:
-            self._breakdown.add(record)
+            self._group.note_usage(record)
 
     def retire(self, run: Run) -> None:
         if run.id in self._shown:
             self._shown.remove(run.id)
-            self._board.retire(run)
+            self._group.retire(run)
 
     def finish(self) -> None:
         if self.live:
             self._ticker.stop()
         try:
-            final = board_bundle(self._board)
+            final = group_bundle(self._group)
         except Exception:  # the answer was paid for, and must reach the cell
             log.exception("The run's view could not be drawn. The run is in last_run().")
             final = {"text/plain": ""}
@@ -78,10 +75,10 @@ class CellView:
             self._widget.close()
 
     def _draw(self) -> int:
-        if not self._board.runs:
+        if not self._group.runs:
             return 0
         questions = list(self._questions.values())[:_QUESTIONS_SHOWN]
-        html = live_html(self._board, stoppable=self._cell.clickable, questions=questions)
+        html = live_html(self._group, stoppable=self._cell.clickable, questions=questions)
         if self._widget:
             return self._widget.show(html)
         self._widget = widgets.HtmlWidget(self._act, html=html)

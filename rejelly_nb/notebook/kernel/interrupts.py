@@ -71,7 +71,7 @@ class Interrupts:
 
     def _in_users_code(self, frame: FrameType | None) -> bool:
         """Whether the cell's own code still runs, and not just what reports its end."""
-        namespace = self._cell.session.shell.user_global_ns
+        namespace = self._cell.shell.user_global_ns
         stack = (each.f_globals for each, _ in walk_stack(frame))
         return not _in_machinery(frame) and any(names is namespace for names in stack)
 

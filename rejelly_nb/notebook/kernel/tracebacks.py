@@ -73,8 +73,9 @@ def _render(shell: InteractiveShell, error: BaseException) -> list[str]:
     lines = _formatted(shell, error)
     for other in others[:_MAX_RELATED]:
         lines += ["\nIt came from:", *_formatted(shell, other)]
-    more = len(others) - _MAX_RELATED
-    return lines + [f"\n… and {more:,} more."] * (more > 0)
+    if len(others) > _MAX_RELATED:
+        lines.append(f"\n… and {len(others) - _MAX_RELATED:,} more.")
+    return lines
 
 
 def _formatted(shell: InteractiveShell, error: BaseException) -> list[str]:

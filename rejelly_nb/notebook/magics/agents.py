@@ -28,12 +28,12 @@ CALL_FLAGS = Flags("%agent").add("--budget", type=dollars).switch("--quiet")
 REPLAY_FLAGS = Flags("%replay").add("run", nargs="?").add("--before")
 EXPORT_FLAGS = Flags("%agent_export").add("name").add("file", nargs="?").switch("--force")
 
-Job = Coroutine[Any, Any, Any]
+Work = Coroutine[Any, Any, Any]
 
 
 @magics_class
 class AgentMagics(SessionMagics):
-    """Each running magic first plans a job. A kernel then awaits it; elsewhere the magic blocks."""
+    """A magic that runs an agent makes a coroutine. A kernel awaits it; elsewhere it blocks."""
 
     @no_var_expand
     @needs_local_scope
@@ -105,15 +105,15 @@ class AgentMagics(SessionMagics):
 
     async def awaited(self, magic: str, line: str, cell: str | None = None) -> Any:
         """What a top-level magic becomes in a kernel."""
-        job = self._plan(magic, line, cell)
-        return job and await job
+        work = self._plan(magic, line, cell)
+        return work and await work
 
-    def _block_on(self, job: Job | None) -> Any:
-        return job and run_sync(job)
+    def _block_on(self, work: Work | None) -> Any:
+        return work and run_sync(work)
 
     def _plan(
         self, magic: str, line: str, cell: str | None = None, local_ns: Any = None
-    ) -> Job | None:
+    ) -> Work | None:
         if magic == "replay":
             flags = REPLAY_FLAGS.read(line)
             run = self.find_run("%replay", flags.run)
@@ -127,7 +127,7 @@ class AgentMagics(SessionMagics):
             self.shell.user_ns[header.name] = agent
         return self._run_cell(agent(), header) if header.runs else None
 
-    def _plan_call(self, line: str, local_ns: dict[str, Any] | None) -> Job | None:
+    def _plan_call(self, line: str, local_ns: dict[str, Any] | None) -> Work | None:
         if cell := self.session.current:
             check_line_magic(cell.info.raw_cell or "")
         if (split := split_code(line, is_expression)) is None:
@@ -141,19 +141,19 @@ class AgentMagics(SessionMagics):
             namespace = namespace | local_ns
         return self._shown(_evaluate(code, namespace, flags.budget), flags.quiet)
 
-    async def _run_cell(self, call: Job, header: Header) -> Any:
+    async def _run_cell(self, call: Work, header: Header) -> Any:
         value = await self._shown(call, header.flags.quiet)
         if header.flags.out:
             self.shell.user_ns[header.flags.out] = value
             return None
         return value
 
-    async def _shown(self, job: Job, quiet: bool = False) -> Any:
+    async def _shown(self, work: Work, quiet: bool = False) -> Any:
         if (cell := self.session.current) is None:
-            return await job
+            return await work
         cell.quiet = quiet
         try:
-            return await job
+            return await work
         finally:
             cell.quiet = False
             if _is_one_magic(cell.info.raw_cell or ""):  # so the view precedes the result

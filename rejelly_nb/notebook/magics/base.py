@@ -61,8 +61,8 @@ class SessionMagics(Magics):
         binds = re.compile(rf"\b{variable} *= *(%|await\b|.*run_sync)|--out[ =]{variable}\b")
         sources = self.session.sources
         if bound := [run for run in runs if binds.search(sources.get(run, ""))]:
-            last = bound[-1].events[0].data["cell"]
-            runs = [run for run in bound if run.events[0].data["cell"] == last]
+            last = bound[-1].cell
+            runs = [run for run in bound if run.cell == last]
         if len(runs) > 1:
             ids = ", ".join(run.id[:8] for run in runs[-5:])
             raise UsageError(f"{magic}: several runs gave the value of {name}. Choose one: {ids}.")

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.runtime.replay import SnapshotSource
-from rejelly_nb.core.runtime.run import AgentCall, Run
-from rejelly_nb.core.runtime.run_with import OpenRun, RunOptions
+from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions
+from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.tracing.snapshot import restore_snapshot
@@ -42,7 +42,7 @@ def _span_id(run: Run, wanted: str) -> str:
 
 
 def _call_today(run: Run, namespace: dict[str, Any]) -> AgentCall:
-    if run.call:
+    if run.call and isinstance(run.call.agent, Agent):
         return run.call._replace(agent=_today(run.call.agent, namespace))
     calls = run.trace.own("agent")
     if len(calls) != 1:

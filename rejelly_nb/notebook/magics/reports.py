@@ -6,8 +6,7 @@ from typing import Any
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import Usage, nano_usd
-from rejelly_nb.core.llm.adapter import ModelLike, model_name
-from rejelly_nb.core.llm.metering import cost_of
+from rejelly_nb.core.llm.adapter import ModelLike, cost_of, model_name
 from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
@@ -15,7 +14,7 @@ from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.budget import account_gauges, budget_table
 from rejelly_nb.render.format import literal, printable
 from rejelly_nb.render.page import budget_bundle
-from rejelly_nb.store.breakdown import everything
+from rejelly_nb.store.ledger import ledger
 
 _SAMPLE_TOKENS = 1_000  # below any long-context tier
 
@@ -51,4 +50,4 @@ def list_agents(namespace: Mapping[str, Any]) -> str:
 
 
 def kernel_budget(account: Account) -> dict[str, str]:
-    return budget_bundle(budget_table(everything, account_gauges(account)))
+    return budget_bundle(budget_table(ledger.totals(), account_gauges(account)))

@@ -1,6 +1,5 @@
 """The magics that set what every later run starts from."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from IPython.display import display
 import rejelly_nb
 from rejelly_nb import store, widgets
 from rejelly_nb.core.budget.account import NO_CAP, Cap
+from rejelly_nb.core.runtime.models import default_model
 from rejelly_nb.core.runtime.scope import with_layer
 from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.errors import NotJsonError
@@ -56,7 +56,7 @@ class SetupMagics(SessionMagics):
         MODEL_FLAGS.read(rest)
         if text:
             self.session.model, _ = compiler.checked_model(text, self.shell.user_ns)
-        if model := self.session.model or os.environ.get("REJELLY_MODEL"):
+        if model := self.session.model or default_model():
             print(magics.describe_model(model))
         else:
             print("No model is chosen. Try `%model local`, or `%model openai:gpt-5-mini`.")
@@ -134,7 +134,7 @@ class SetupMagics(SessionMagics):
             self.shell.display_pub.publish(magics.kernel_budget(account))
         else:
             cap = "No cap" if flags.cap is NO_CAP else f"Cap: {format_usd(flags.cap.nano_usd)}"
-            print(f"{cap}. This kernel has spent {format_usd(account.spent[0])}.")
+            print(f"{cap}. This kernel has spent {format_usd(account.spent.nano_usd)}.")
 
     @no_var_expand
     @line_magic
@@ -152,6 +152,9 @@ class SetupMagics(SessionMagics):
             return
         if word:
             self.session.caching = word == "on"
-        state = "on" if self.session.caching else "off"
-        unkept = ", but Rejelly.keep_text is off, so no new reply is stored"
-        print(f"The cache is {state}{unkept * (state == 'on' and not self.session.keeps_text)}.")
+        if not self.session.caching:
+            print("The cache is off.")
+        elif self.session.settings.keep_text:
+            print("The cache is on.")
+        else:
+            print("The cache is on, but Rejelly.keep_text is off, so no new reply is stored.")

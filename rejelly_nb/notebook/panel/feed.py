@@ -17,6 +17,7 @@ import comm
 from comm.base_comm import BaseComm
 
 from rejelly_nb.core.events.bus import Event, get_event_bus
+from rejelly_nb.core.events.types import RUN, RunStart
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
@@ -24,8 +25,15 @@ from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.notebook.panel.runs import RunList
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.budget import Line, account_gauges, budget_table
-from rejelly_nb.render.format import literal, one_line, printable
-from rejelly_nb.store.breakdown import everything
+from rejelly_nb.render.format import (
+    cost_text,
+    literal,
+    one_line,
+    printable,
+    tokens_text,
+    usage_notes,
+)
+from rejelly_nb.store.ledger import ledger
 from rejelly_nb.widgets.ticker import Ticker
 
 COMM_ID = "rejelly_nb.panel.1"  # the number changes when the messages do
@@ -42,8 +50,8 @@ def attach(session: NotebookSession) -> Callable[[], None]:
     if session.in_kernel:
         feed = _Feed(session, _run_lists.setdefault(session, RunList()))
         undo.callback(feed.close)
-        undo.callback(get_event_bus().subscribe("runWith:start", feed.note_start))
-        undo.callback(get_event_bus().subscribe("runWith:end", feed.runs.note_end))
+        undo.callback(get_event_bus().subscribe(RUN.start.name, feed.note_start))
+        undo.callback(get_event_bus().subscribe(RUN.end.name, feed.runs.note_end))
         for name in ("pre_run_cell", "post_run_cell"):
             session.shell.events.register(name, feed.note_cell)
             undo.callback(session.shell.events.unregister, name, feed.note_cell)
@@ -83,7 +91,7 @@ class _Feed:
         self._attended |= any(cell.attended for cell in self.session.cells)
         self._wake()
 
-    def note_start(self, event: Event) -> None:
+    def note_start(self, event: Event[RunStart]) -> None:
         self.runs.note_start(self.session, event)
         self._wake()
 
@@ -121,13 +129,13 @@ class _Feed:
 def _describe(session: NotebookSession, runs: RunList) -> dict[str, Any]:
     """All that the panel shows, worded as the cell views word it."""
     gauges = account_gauges(session.account)
-    table = budget_table(everything, gauges)
+    table = budget_table(ledger.totals(), gauges)
     cap = format_usd(int(session.account.cap.nano_usd)) if gauges else None
     return {
         "spend": {
-            "cost": table.total.cost or format_usd(0),
-            "tokens": table.total.tokens,
-            "notes": [printable(one_line(note)) for note in table.total.notes[-5:]],
+            "cost": cost_text(table.total) or format_usd(0),
+            "tokens": tokens_text(table.total),
+            "notes": [printable(one_line(note)) for note in usage_notes(table.total)[-5:]],
             "cap": cap and {"limit": cap, "percent": gauges[0].percent},
         },
         "agents": _shares(table.agents, table.total.nano_usd),
@@ -144,8 +152,8 @@ def _shares(lines: list[Line], total_nano_usd: int) -> list[dict[str, Any]]:
         {
             "name": printable(line.name),
             "depth": line.depth,
-            "tokens": line.total.tokens,
-            "cost": line.total.cost,
+            "tokens": tokens_text(line.total),
+            "cost": cost_text(line.total),
             "share": line.total.nano_usd / total_nano_usd if total_nano_usd else 0,
         }
         for line in lines

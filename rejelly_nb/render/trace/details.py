@@ -13,10 +13,9 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.secrets import scrub
-from rejelly_nb.core.values.wording import counted
+from rejelly_nb.core.values.wording import counted, qualified_name
 from rejelly_nb.render.format import duration, keywords, literal, pretty
-from rejelly_nb.render.limits import Detail
-from rejelly_nb.store.breakdown import source_name
+from rejelly_nb.render.limits import Limits
 
 _MAX_IMAGES = 12
 _CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks, too
@@ -30,24 +29,24 @@ class Block:
     images: tuple[str, ...] = ()
 
 
-def blocks_of(span: Span, detail: Detail) -> list[Block]:
+def blocks_of(span: Span, limits: Limits) -> list[Block]:
     own = {"generation": _generation, "turn": _turn}.get(span.kind, _call)
-    return [*own(span, detail), *_common(span, detail)]
+    return [*own(span, limits), *_common(span, limits)]
 
 
-def _bounded(blocks: Iterator[Block], detail: Detail) -> list[Block]:
-    most = max(6, detail.chars // _CHARS_PER_BLOCK)
+def _bounded(blocks: Iterator[Block], limits: Limits) -> list[Block]:
+    most = max(6, limits.chars // _CHARS_PER_BLOCK)
     shown = list(islice(blocks, most + 1))
     if len(shown) > most:
-        shown[-1], detail.left_out = Block("…", "The rest is left out.", "quiet"), True
+        shown[-1], limits.left_out = Block("…", "The rest is left out.", "quiet"), True
     return shown
 
 
-def _value(label: str, value: Any, detail: Detail, tone: str = "") -> Block:
-    return Block(label, detail.clip(pretty(value)), tone)
+def _value(label: str, value: Any, limits: Limits, tone: str = "") -> Block:
+    return Block(label, limits.clip(pretty(value)), tone)
 
 
-def _content(label: str, content: Any, detail: Detail, tone: str = "") -> Block:
+def _content(label: str, content: Any, limits: Limits, tone: str = "") -> Block:
     text, images = text_of(content), list[str]()
     for part in content if isinstance(content, list) else ():
         if part["type"] != "image":
@@ -55,54 +54,54 @@ def _content(label: str, content: Any, detail: Detail, tone: str = "") -> Block:
         url = part["image"]["url"]
         if not url.startswith("data:"):
             text += f"\n[image at {url}]"
-        elif len(images) < _MAX_IMAGES and (shown := _thumbnail(url, detail)):
+        elif len(images) < _MAX_IMAGES and (shown := _thumbnail(url, limits)):
             images.append(shown)
         else:
-            text, detail.left_out = f"{text}\n[image]", True
-    return Block(label, detail.clip(text.strip("\n")), tone, tuple(images))
+            text, limits.left_out = f"{text}\n[image]", True
+    return Block(label, limits.clip(text.strip("\n")), tone, tuple(images))
 
 
-def _thumbnail(url: str, detail: Detail) -> str | None:
-    key = url, detail.image_size
-    if detail.image_size and key not in detail.thumbnails:
-        detail.thumbnails[key] = render.thumbnail(*key)
-    return detail.thumbnails.get(key)
+def _thumbnail(url: str, limits: Limits) -> str | None:
+    key = url, limits.image_size
+    if limits.image_size and key not in limits.thumbnails:
+        limits.thumbnails[key] = render.thumbnail(*key)
+    return limits.thumbnails.get(key)
 
 
-def _message(label: str, message: Mapping[str, Any], detail: Detail) -> Iterator[Block]:
+def _message(label: str, message: Mapping[str, Any], limits: Limits) -> Iterator[Block]:
     if reasoning := message.get("reasoning"):
-        yield _value("reasoning", reasoning, detail, "quiet")
+        yield _value("reasoning", reasoning, limits, "quiet")
     if message.get("content"):
-        yield _content(label, message["content"], detail)
+        yield _content(label, message["content"], limits)
     if calls := message.get("tool_calls"):
         lines = (f"{call['name']}({call.get('arguments', '')})" for call in calls)
-        yield _value("calls", "\n".join(lines), detail)
+        yield _value("calls", "\n".join(lines), limits)
 
 
-def _generation(span: Span, detail: Detail) -> Iterator[Block]:
+def _generation(span: Span, limits: Limits) -> Iterator[Block]:
     agent, data = span.parent, span.data
     if agent and data["generation"] == 1 and agent.data.get("arguments"):
-        yield _value("arguments", agent.data["arguments"], detail)
+        yield _value("arguments", agent.data["arguments"], limits)
     for turn in span.own("turn")[:1]:
         for message in turn.messages[:2]:
             if message["role"] in ("system", "user"):
                 label = "system" if message["role"] == "system" else "instruction"
-                yield _content(label, message["content"], detail)
+                yield _content(label, message["content"], limits)
         if tools := turn.setup.get("tools"):
-            yield _value("tools", "\n".join(map(_tool_line, tools)), detail)
+            yield _value("tools", "\n".join(map(_tool_line, tools)), limits)
     prompts = span.own("promptAgent")
     if scope := data.get("scope") or (prompts and prompts[0].data.get("scope")):
-        yield _value("scope", scope, detail)
+        yield _value("scope", scope, limits)
     if prompts and (middleware := prompts[0].data.get("loop_middleware")):
-        yield _value("middleware", middleware, detail)
+        yield _value("middleware", middleware, limits)
     if memory := data.get("memory"):
-        room = max(detail.chars // len(memory), 80)
+        room = max(limits.chars // len(memory), 80)
         lines = (f"{key}: {memory_change(change, room)}" for key, change in memory.items())
-        yield _value("memory", "\n".join(lines), detail)
+        yield _value("memory", "\n".join(lines), limits)
     if data.get("outcome") == "reborn":
-        yield _value("ended", f"reborn({keywords(data.get('changes'))})", detail)
+        yield _value("ended", f"reborn({keywords(data.get('changes'))})", limits)
     elif agent and data.get("outcome") == "return" and "value" in agent.data:
-        yield _value("returned", agent.data["value"], detail)
+        yield _value("returned", agent.data["value"], limits)
 
 
 def _tool_line(spec: Mapping[str, Any]) -> str:
@@ -118,33 +117,33 @@ def memory_change(change: Mapping[str, Any], length: int) -> str:
     return " → ".join(sides)
 
 
-def _turn(span: Span, detail: Detail) -> Iterator[Block]:
-    yield from _bounded(_sent(span, detail), detail)
+def _turn(span: Span, limits: Limits) -> Iterator[Block]:
+    yield from _bounded(_sent(span, limits), limits)
     calls = span.own("model:call")
     for call in calls:
         if call.failed:
-            yield _value(f"attempt {call.data['attempt']}", call.error, detail, "error")
+            yield _value(f"attempt {call.data['attempt']}", call.error, limits, "error")
     last = calls[-1] if calls else None
     live = last.live if last else None
     reply = span.data.get("message") or (last and last.data.get("partial"))
-    yield from _message("reply", reply or (streamed(live) if live else {}), detail)
+    yield from _message("reply", reply or (streamed(live) if live else {}), limits)
     if issues := span.data.get("issues"):
-        yield _value("rejected", "\n".join(issues), detail, "warning")
-    yield _value("model", _call_facts(span, last), detail, "quiet")
+        yield _value("rejected", "\n".join(issues), limits, "warning")
+    yield _value("model", _call_facts(span, last), limits, "quiet")
 
 
-def _sent(turn: Span, detail: Detail) -> Iterator[Block]:
+def _sent(turn: Span, limits: Limits) -> Iterator[Block]:
     if earlier := turn.tree.spans.get(turn.data.get("continues", "")):
         generation = next(above for above in earlier.lineage() if above.kind == "generation")
         where = "" if generation in turn.lineage() else f" of {generation.name}"
         more = ", and then:" if turn.data.get("messages") else "."
         yield Block("sent", f"All that {earlier.name}{where} sent{more}", "quiet")
     for message in turn.data.get("messages", ()):
-        yield from _message(f"sent {message['role']}", message, detail)
+        yield from _message(f"sent {message['role']}", message, limits)
     setup = turn.setup if turn.data["turn"] == 1 else turn.data.get("setup", {})
     if tools := setup.get("tools"):
         lines = (dumps(tool).decode() for tool in tools)
-        yield _value("sent tools", "\n".join(lines), detail, "quiet")
+        yield _value("sent tools", "\n".join(lines), limits, "quiet")
     others = {
         "schema": setup.get("schema"),
         "choice": setup.get("tool_choice"),
@@ -152,7 +151,7 @@ def _sent(turn: Span, detail: Detail) -> Iterator[Block]:
     }
     for name, value in others.items():
         if value:
-            yield _value(f"sent {name}", dumps(value).decode(), detail, "quiet")
+            yield _value(f"sent {name}", dumps(value).decode(), limits, "quiet")
 
 
 def streamed(reply: Reply) -> dict[str, Any]:
@@ -161,7 +160,7 @@ def streamed(reply: Reply) -> dict[str, Any]:
 
 
 def _call_facts(turn: Span, call: Span | None) -> str:
-    facts = [source_name(turn.data["provider"], turn.data["model"])]
+    facts = [qualified_name(turn.data["provider"], turn.data["model"])]
     if usage := turn.data.get("usage"):
         names = {
             "prompt": "in",
@@ -178,26 +177,26 @@ def _call_facts(turn: Span, call: Span | None) -> str:
     return " · ".join(filter(None, facts))
 
 
-def _call(span: Span, detail: Detail) -> Iterator[Block]:
+def _call(span: Span, limits: Limits) -> Iterator[Block]:
     data = span.data
     if data.get("arguments"):
-        yield _value("arguments", data["arguments"], detail)
+        yield _value("arguments", data["arguments"], limits)
     if "content" in data and not span.error:
-        yield _content("result", data["content"], detail)
+        yield _content("result", data["content"], limits)
     elif data.get("value") is not None:
-        yield _value("result", data["value"], detail)
+        yield _value("result", data["value"], limits)
     if cut := data.get("cut_chars"):
         note = f"The model was not sent the last {counted(cut, 'character')}."
         yield Block("cut", note, "warning")
 
 
-def _common(span: Span, detail: Detail) -> Iterator[Block]:
+def _common(span: Span, limits: Limits) -> Iterator[Block]:
     if span.error and span.kind != "turn":
-        yield _value("error", span.error, detail, "error")
+        yield _value("error", span.error, limits, "error")
     for warning in warnings_of(span)[:5]:
-        yield _value("warning", warning, detail, "warning")
+        yield _value("warning", warning, limits, "warning")
     if attributes := users_attributes(span):
-        yield _value("attributes", attributes, detail)
+        yield _value("attributes", attributes, limits)
     yield Block("span", span.id, "quiet")
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from rejelly_nb.core.events.tree import Span
-from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.limits import Limits
 
 _PLUMBING = ("promptAgent", "model:call", "tools:execute")
 _FOLDING = ("agent", "runWith")
@@ -34,11 +34,11 @@ def folds(span: Span) -> bool:
     return span.kind in _FOLDING
 
 
-def outline(roots: list[Span], detail: Detail) -> list[Node]:
-    """At most `detail.rows` rows. What failed or still runs is the last to be left out."""
+def outline(roots: list[Span], limits: Limits) -> list[Node]:
+    """At most `limits.rows` rows. What failed or still runs is the last to be left out."""
     # A run that is one agent's call needs no row of its own.
     tops = [root.children[0] if len(root.children) == 1 else root for root in roots]
-    return _share([Node(top) for top in tops], detail.rows, detail)
+    return _share([Node(top) for top in tops], limits.rows, limits)
 
 
 def _below(spans: list[Span]) -> list[Node]:
@@ -54,13 +54,13 @@ def _below(spans: list[Span]) -> list[Node]:
     return nodes
 
 
-def _share(nodes: list[Node], room: int, detail: Detail, depth: int = 0) -> list[Node]:
+def _share(nodes: list[Node], room: int, limits: Limits, depth: int = 0) -> list[Node]:
     """Choose which of these siblings to show, and divide the rest of the room among them."""
     if depth == _MAX_DEPTH:
         room = 0
-    if detail.only is not None:
-        nodes = [node for node in nodes if any(span.id in detail.only for span in node.spans)]
-    needs = [_need(node, detail) for node in nodes]
+    if limits.only is not None:
+        nodes = [node for node in nodes if any(span.id in limits.only for span in node.spans)]
+    needs = [_need(node, limits) for node in nodes]
     ranked = sorted(range(len(nodes)), key=lambda index: _rank(nodes, index))
     chosen = ranked if sum(needs) <= room else _choose(nodes, needs, ranked, room)
     spare = room - len(chosen)
@@ -69,9 +69,9 @@ def _share(nodes: list[Node], room: int, detail: Detail, depth: int = 0) -> list
         node, fair = nodes[index], spare // (len(chosen) - done)
         if needs[index] > 1:
             given = min(spare, max(fair, _least(node, needs[index]) - 1))
-            node.children = _share(_below(node.spans), given, detail, depth + 1)
+            node.children = _share(_below(node.spans), given, limits, depth + 1)
         spare -= _rows_in(node.children)
-    return _with_gaps(nodes, set(chosen), detail)
+    return _with_gaps(nodes, set(chosen), limits)
 
 
 def _choose(nodes: list[Node], needs: list[int], ranked: list[int], room: int) -> list[int]:
@@ -89,21 +89,21 @@ def _least(node: Node, need: int) -> int:
     return min(need, _ROWS_TO_A_FAILURE if _urgent(node) else _ROWS_OF_A_CALL)
 
 
-def _need(node: Node, detail: Detail) -> int:
+def _need(node: Node, limits: Limits) -> int:
     assert node.span
-    if folds(node.span) and detail.opened is not None and not is_open(node.span, detail):
+    if folds(node.span) and limits.opened is not None and not is_open(node.span, limits):
         return 1
     below = sum(span.size for span in node.spans) - 1
     return 1 + (below if below < 20 else int(below / _SPANS_PER_ROW))
 
 
-def is_open(span: Span, detail: Detail) -> bool:
+def is_open(span: Span, limits: Limits) -> bool:
     """Whether a folding row starts unfolded."""
-    if detail.only is not None or span.id in (detail.opened or ()):
+    if limits.only is not None or span.id in (limits.opened or ()):
         return True
     above = [other for other in span.lineage() if other.kind == "agent"]
     small = span.tree.roots[0].size <= 60
-    return bool(span.failures) or (detail.one_run and (len(above) <= 1 or small))
+    return bool(span.failures) or (limits.one_run and (len(above) <= 1 or small))
 
 
 def _urgent(node: Node) -> bool:
@@ -120,12 +120,12 @@ def _rows_in(nodes: list[Node]) -> int:
     return sum(1 + _rows_in(node.children) for node in nodes if node.span)
 
 
-def _with_gaps(nodes: list[Node], chosen: set[int], detail: Detail) -> list[Node]:
+def _with_gaps(nodes: list[Node], chosen: set[int], limits: Limits) -> list[Node]:
     shown: list[Node] = []
     for kept, indexes in groupby(range(len(nodes)), key=chosen.__contains__):
         if kept:
             shown += [nodes[index] for index in indexes]
         else:
             shown.append(Node(None, skipped=len(list(indexes))))
-            detail.left_out = True
+            limits.left_out = True
     return shown

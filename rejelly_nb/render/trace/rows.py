@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from rejelly_nb.core.budget.usage import UsageStats
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.values.wording import counted
-from rejelly_nb.render.format import Spend, duration, keywords, literal, one_line
-from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.format import duration, keywords, literal, one_line
+from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.trace.details import (
     Block,
     blocks_of,
@@ -31,7 +32,7 @@ class Row:
     flags: list[str] = field(default_factory=list)
     bar: tuple[float, float] = (0, 0)  # start and width, in percent
     time: str = ""
-    spend: Spend | None = None
+    usage: UsageStats | None = None
     blocks: list[Block] = field(default_factory=list)
     children: list["Row"] = field(default_factory=list)
     folds: bool = False
@@ -55,23 +56,23 @@ class Clock:
         return round(min((span.start - self.start) / whole * 100, 100 - width), 1), round(width, 1)
 
 
-def rows_of(nodes: list[Node], clock: Clock, detail: Detail, depth: int = 0) -> list[Row]:
-    return [_row(node, clock, detail, depth) for node in nodes]
+def rows_of(nodes: list[Node], clock: Clock, limits: Limits, depth: int = 0) -> list[Row]:
+    return [_row(node, clock, limits, depth) for node in nodes]
 
 
-def _row(node: Node, clock: Clock, detail: Detail, depth: int) -> Row:
+def _row(node: Node, clock: Clock, limits: Limits, depth: int) -> Row:
     if (span := node.span) is None:
         return Row("", "gap", f"{node.skipped:,} more", depth)
     kind = _KINDS.get(span.kind, "tool" if span.kind == "tool:call" else "span")
     row = Row(span.id, kind, one_line(span.name, 60), depth, _hint(span), span.status, _flags(span))
     row.bar, row.time = clock.bar(span), duration((span.end or clock.end) - span.start)
-    row.spend = Spend.of(span.usage.items)
-    row.children = rows_of(node.children, clock, detail, depth + 1)
+    row.usage = span.usage
+    row.children = rows_of(node.children, clock, limits, depth + 1)
     row.folds = folds(span)
     if row.folds:
-        row.open = is_open(span, detail)
-    elif detail.blocks and (detail.opened is None or span.id in detail.opened):
-        row.blocks = blocks_of(span, detail)
+        row.open = is_open(span, limits)
+    elif limits.blocks and (limits.opened is None or span.id in limits.opened):
+        row.blocks = blocks_of(span, limits)
     return row
 
 
@@ -127,9 +128,14 @@ def _turn_hint(span: Span) -> str:
 def _flags(span: Span) -> list[str]:
     flags = []
     if span.kind == "turn":
-        flags += ["rejected"] * ("issues" in span.data)
+        if "issues" in span.data:
+            flags.append("rejected")
         if (attempts := len(span.own("model:call"))) > 1:
             flags.append(counted(attempts, "attempt"))
     elif span.data.get("reused"):
         flags.append("reused")
-    return flags + ["cut"] * ("cut_chars" in span.data) + ["warning"] * bool(warnings_of(span))
+    if "cut_chars" in span.data:
+        flags.append("cut")
+    if warnings_of(span):
+        flags.append("warning")
+    return flags

@@ -1,24 +1,25 @@
 """What one view shows: a run, or all the runs of a cell."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from threading import RLock
 from time import time
 
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import nano_usd
+from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats
 from rejelly_nb.core.events.tree import Span, SpanTree
+from rejelly_nb.core.events.types import JobProgress
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
 from rejelly_nb.render.format import duration, one_line, pretty
-from rejelly_nb.render.jobs import failed_tools, latest_report, progress_of
-from rejelly_nb.render.limits import Detail
+from rejelly_nb.render.jobs import progress_of
+from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.trace.details import Block, streamed
 from rejelly_nb.render.trace.outline import outline
 from rejelly_nb.render.trace.rows import Clock, Row, rows_of
-from rejelly_nb.store.breakdown import Breakdown
+from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.redact import without_text
 
 _KEPT_OF_EACH_STATUS = 10
@@ -53,12 +54,12 @@ class View:
     run_id: str = ""
 
 
-class Board:
+class RunGroup:
     """Keeps the runs that are going on and a few that ended; the totals cover them all."""
 
     def __init__(self, runs: Iterable[Run] = (), kernel: Account | None = None) -> None:
         self.kernel = kernel
-        self.breakdown: Breakdown | None = None  # set by an owner who feeds it
+        self._usage: defaultdict[str, UsageStats] = defaultdict(UsageStats)
         self._runs: dict[str, Run] = {}
         self._trees: dict[tuple[str, bool], SpanTree] = {}
         self._dropped: Counter[str] = Counter()
@@ -77,6 +78,11 @@ class Board:
         with self._lock:
             self._runs[run.id] = run
 
+    def note_usage(self, record: UsageRecord) -> None:
+        """Keep totals that outlast retired runs. A group that is told nothing reads its runs."""
+        with self._lock:
+            self._usage[record["path"]].add(record)
+
     def retire(self, run: Run) -> None:
         """Note that a run ended. Of each status, the latest few are kept."""
         with self._lock:
@@ -87,9 +93,8 @@ class Board:
                 self._dropped[old.status] += 1
                 del self._runs[old.id]
 
-    def roots(self, text: bool = True) -> list[Span]:
+    def roots(self, runs: list[Run], text: bool = True) -> list[Span]:
         """The root spans of the runs that are shown, brought up to date."""
-        runs = self.runs
         waiting = {run.id for run in [r for r in runs if r.status == "running"][_SHOWN_RUNNING:]}
         shown = [run for run in runs if run.id not in waiting]
         keys = [(run.id, text) for run in shown]
@@ -100,28 +105,31 @@ class Board:
                 tree.feed(event)
         return [tree.roots[0] for tree in self._trees.values()]
 
-    def view(self, detail: Detail, text: bool = True) -> View:
+    def view(self, limits: Limits, text: bool = True) -> View:
         with self._lock:
             runs = self.runs
             statuses = self._dropped + Counter(run.status for run in runs)
-        roots, count = self.roots(text), statuses.total()
-        detail.one_run, detail.thumbnails = count == 1, self._thumbnails
+            usage = {path: totals.copy() for path, totals in self._usage.items()}
+        roots, count = self.roots(runs, text), statuses.total()
+        limits.one_run, limits.thumbnails = count == 1, self._thumbnails
         status = next(status for status in _WORST_FIRST if statuses[status])
         clock = Clock(roots[0].start, max(map(_end_of, runs)))
+        shown = {run.events[0].trace.span_id: run for run in runs}
+        reports = [report for root in roots if (report := shown[root.id].progress)]
         view = View(
             status,
             _WORDS[status],
             one_line(roots[0].name, 60) if count == 1 else counted(count, "run"),
             duration(clock.end - clock.start),
-            budget_table(self.breakdown or Breakdown.of(runs), self._gauges(runs, roots)),
-            rows_of(outline([root for root in roots if root.children], detail), clock, detail),
-            _alerts(roots, statuses),
+            budget_table(usage or ledger.totals(runs), self._gauges(runs, roots)),
+            rows_of(outline([root for root in roots if root.children], limits), clock, limits),
+            _alerts(roots, reports, statuses),
         )
         if count > len(roots):
             view.rows.insert(0, Row("", "gap", counted(count - len(roots), "other run"), 0))
-            detail.left_out = True
-        view.progress = progress_of(roots)
-        view.answer = _answer(roots[0], detail) if count == 1 else _streams(roots)
+            limits.left_out = True
+        view.progress = progress_of(reports)
+        view.answer = _answer(roots[0], runs[0].progress, limits) if count == 1 else _streams(roots)
         view.run_id = runs[0].id if count == 1 else ""
         return view
 
@@ -143,40 +151,38 @@ def _end_of(run: Run) -> float:
 
 def _span_gauges(holder: Span, label: str, spender: Span) -> list[Gauge]:
     usage = spender.usage
-    spent = {
-        "nano_usd": nano_usd(usage.costs),
-        "tokens": usage.total_tokens,
-        "calls": usage.call_count,
-    }
+    spent = Amount(usage.nano_usd, usage.total_tokens, usage.call_count)
     return cap_gauges(label, holder.data.get("cap") or {}, spent)
 
 
-def _alerts(roots: list[Span], statuses: Counter[str]) -> list[str]:
+def _alerts(roots: list[Span], reports: list[JobProgress], statuses: Counter[str]) -> list[str]:
     alerts = []
     if statuses.total() > 1:
         troubled = ("error", "over_budget", "cancelled")
         alerts += [f"{statuses[s]:,} {_WORDS[s].lower()}" for s in troubled if statuses[s]]
-    if failed := sum(len(root.tree.failed_tools) + failed_tools(root) for root in roots):
+    in_rows = sum(report["failed_tools"] for report in reports)
+    if failed := in_rows + sum(len(root.tree.failed_tools) for root in roots):
         alerts.append(f"{counted(failed, 'tool call')} failed")
     return alerts
 
 
-def _answer(root: Span, detail: Detail) -> list[Block]:
-    chars = min(_ANSWER_CHARS, max(detail.chars, 400))
+def _answer(root: Span, job: JobProgress | None, limits: Limits) -> list[Block]:
+    chars = min(_ANSWER_CHARS, max(limits.chars, 400))
     if root.end is None:
         return _streams([root])
-    error = [Block("", detail.clip(root.error or "", chars), "error")] * root.failed
-    if job := latest_report(root):
-        summary = Block("", detail.clip(job.get("summary", ""), _ANSWER_CHARS))
-        return [summary] if root.status == "over_budget" else [summary, *error]  # it names the cap
+    error = [Block("", limits.clip(root.error or "", chars), "error")] if root.failed else []
+    if job:
+        summary = Block("", limits.clip(job.get("summary", ""), _ANSWER_CHARS))
+        # A summary names the cap that stopped the job, so that error isn't shown again.
+        return [summary] if root.status == "over_budget" else [summary, *error]
     if error:
         return error
     if (value := root.data.get("value")) is None:
         return []
     if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:
         room = max(chars // len(value), 200)
-        return [Block(one_line(k, 40), detail.clip(pretty(v), room)) for k, v in value.items()]
-    return [Block("", detail.clip(pretty(value), chars))]
+        return [Block(one_line(k, 40), limits.clip(pretty(v), room)) for k, v in value.items()]
+    return [Block("", limits.clip(pretty(value), chars))]
 
 
 def _streams(roots: list[Span]) -> list[Block]:

@@ -33,7 +33,7 @@ def measure(port):
         with start_kernel(Path(folder)) as kernel:
             kernel.run("import time")
             figures["load_ext"] = cpu_of(kernel, "%load_ext rejelly_nb")
-            stream(kernel, Work(words=600, pace_ms=1), port)  # loads the SDK and the widget
+            stream(kernel, Work(words=600, pace_ms=1), port)  # loads aiohttp and the widget
             figures["magic paced"] = stream(kernel, Work(words=4000, pace_ms=1), port)
             figures["magic burst"] = stream(kernel, Work(words=20_000), port)
     return figures

@@ -17,7 +17,7 @@ def home_of(filename):
     parts = Path(filename).with_suffix("").parts
     if "rejelly_nb" in parts:
         return ".".join(parts[len(parts) - parts[::-1].index("rejelly_nb") - 1 :])
-    return next((name for name in ("aiohttp", "httpx2", "openai", "asyncio") if name in parts), "")
+    return next((name for name in ("aiohttp", "asyncio") if name in parts), "")
 
 
 async def main(name, port):

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import given
@@ -16,7 +17,7 @@ from rejelly_nb import (
     reborn,
     run_with,
 )
-from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.host import RunDefaults, host
 from rejelly_nb.models import Text
 from rejelly_nb.testing import MockModel, calls_tool
 from tests.core.support import (
@@ -194,9 +195,10 @@ async def test_in_a_notebook_an_interrupt_in_a_subtask_cancels_the_run(monkeypat
 
     @create_agent(model=model.sequence(calls_tool("interrupted")))
     async def parent():
-        monkeypatch.setattr(host, "session", object())
         await (ask(tools=[interrupted]) if where == "tool" else asyncio.gather(child()))
 
+    session = MagicMock(defaults=RunDefaults, replay_source=lambda: None)
+    monkeypatch.setattr(host, "session", session)
     child = create_agent(interrupted)
     with pytest.raises(asyncio.CancelledError):
         await parent()

@@ -195,13 +195,26 @@ async def test_nested_caps_all_hold_and_never_deadlock(outer, groups, max_tokens
     assert sum(spent) == run.usage.cost_usd <= outer
 
 
+def claim_of_80_tokens():
+    return Claim("mock", "m", 0, 80, 80, lambda tokens: None)
+
+
 async def test_room_freed_on_one_thread_wakes_a_call_on_another():
     account = Account("the kernel", cap=Cap.of(tokens=100))
-    first, second = (Claim("m", 0, 80, 80, lambda tokens: None) for _ in range(2))
-    await account.admit(first)
-    waiting = asyncio.create_task(account.admit(second))
+    first = await account.admit(claim_of_80_tokens())
+    second = asyncio.create_task(account.admit(claim_of_80_tokens()))
     await asyncio.sleep(0)
-    assert not second.holds
+    assert account.waiting
     threading.Timer(0.01, first.release).start()
-    await asyncio.wait_for(waiting, 10)
-    assert second.holds
+    await asyncio.wait_for(second, 10)
+    assert not account.waiting
+
+
+async def test_a_call_that_is_cancelled_just_as_it_is_admitted_holds_nothing():
+    account = Account("the kernel", cap=Cap.of(tokens=100))
+    first = await account.admit(claim_of_80_tokens())
+    second = asyncio.create_task(account.admit(claim_of_80_tokens()))
+    await asyncio.sleep(0)
+    first.release()
+    second.cancel()
+    assert await asyncio.wait_for(account.admit(claim_of_80_tokens()), 10)

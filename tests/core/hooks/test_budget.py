@@ -30,7 +30,7 @@ async def test_own_and_aggregate_are_copies_that_last_across_reborn():
         await ask()
         if again:
             await asker()
-            get_usage_stats().aggregate.items[0].tokens.prompt = 999
+            get_usage_stats().aggregate.items[0].tokens.prompt_tokens = 999
             return reborn(again=False)
         return get_usage_stats()
 
@@ -39,7 +39,12 @@ async def test_own_and_aggregate_are_copies_that_last_across_reborn():
     assert (own.call_count, own.costs) == (2, {"nano_usd": 40_000})
     assert (total.prompt_tokens, total.completion_tokens, total.total_tokens) == (30, 15, 45)
     (item,) = total.items
-    assert (item.type, item.provider, item.name, item.tokens.total) == ("model", "mock", "mock", 45)
+    assert (item.type, item.provider, item.name, item.tokens.total_tokens) == (
+        "model",
+        "mock",
+        "mock",
+        45,
+    )
 
 
 async def test_tool_items_merge_by_name_unit_and_details_and_micro_usd_is_dollars():

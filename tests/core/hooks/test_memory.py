@@ -67,14 +67,14 @@ async def test_a_write_is_immediate_and_a_read_is_a_copy():
 
 async def test_functional_updates_from_concurrent_tools_are_all_kept(agent, model):
     async def add(n: int):
-        _, set_board = equip_memory("board", [])
+        _, set_board = equip_memory("group", [])
         await steps(5 - n)
-        set_board(lambda board: [*board, n])
+        set_board(lambda group: [*group, n])
 
     @agent
     async def parent():
         await ask(tools=[add])
-        return equip_memory("board")[0]
+        return equip_memory("group")[0]
 
     model.sequence([calls_tool("add", n=n) for n in range(3)])
     assert await parent() == [2, 1, 0]

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from rejelly_nb import errors
 from rejelly_nb.core.llm.answer import answer_type
-from rejelly_nb.core.llm.partial import PartialJson
+from rejelly_nb.core.llm.find_json import partial_json
 from rejelly_nb.testing import MockModel
 from tests.core.support import (
     asker,
@@ -86,22 +86,26 @@ def test_any_object_is_found_again(value, frame):
     assert answer_type(dict).read(frame.format(json.dumps(value))).data == value
 
 
-@given(OBJECTS, st.integers(1, 9), st.booleans())
-def test_partial_objects_end_as_the_whole_however_the_text_is_split(value, size, ascii):
-    text, parser, seen = json.dumps(value, ensure_ascii=ascii), PartialJson(), []
-    for start in range(0, len(text), size):
-        parser.feed(text[start : start + size])
-        seen.append((parser.value(), json.dumps(parser.value())))
-    assert parser.value() == value
-    assert all(json.dumps(partial) == as_it_was for partial, as_it_was in seen)
+@given(OBJECTS, st.booleans(), st.sampled_from(["", "See {this}:\n```json\n"]))
+def test_each_start_of_an_object_gives_its_first_keys_and_the_end_gives_it_all(value, ascii, lead):
+    text = json.dumps(value, ensure_ascii=ascii)
+    for end in range(1, len(text)):
+        keys = list(partial_json(lead + text[:end]))
+        assert keys == list(value)[: len(keys)]
+    assert partial_json(f"{lead}{text}\n``` Done.") == value
 
 
-@given(st.lists(NOISE, max_size=5))
-def test_noise_gives_a_container_or_nothing(pieces):
-    parser = PartialJson()
-    for piece in pieces:
-        parser.feed(piece)
-        assert isinstance(parser.value(), dict | list | None)
+@pytest.mark.parametrize(
+    ("text", "so_far"),
+    [('{"a": 12', {}), ('{"a": 12,', {"a": 12}), ('[1, "Hel', [1, "Hel"]), ("No JSON", None)],
+)
+def test_a_partial_object_has_growing_text_but_no_unfinished_number(text, so_far):
+    assert partial_json(text) == so_far
+
+
+@given(NOISE)
+def test_noise_gives_a_container_or_nothing(noise):
+    assert isinstance(partial_json(noise), dict | list | None)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +113,5 @@ def test_noise_gives_a_container_or_nothing(pieces):
 )
 def test_a_long_repetitive_reply_is_refused(unit):
     """Quadratic work would take minutes here."""
-    parser = PartialJson()
-    for _ in range(500):
-        parser.feed(unit * 100)
+    assert isinstance(partial_json(unit * 50_000), dict | list | None)
     assert not answer_type(Point).read(unit * 50_000).success

@@ -13,7 +13,7 @@ import pytest
 
 from rejelly_nb import errors, run_with
 from rejelly_nb.core.llm import reply
-from rejelly_nb.core.prompting import model_call
+from rejelly_nb.core.runtime import request
 from rejelly_nb.models import OpenAIModel, Price
 from rejelly_nb.models.http import sse
 from rejelly_nb.models.openai import stream
@@ -25,10 +25,8 @@ from tests.support.programs import free_port, require_program
 @pytest.fixture
 def waits(monkeypatch):
     """The pauses between attempts, noted and skipped."""
-    noted, wait_after = [], model_call._wait_after
-    monkeypatch.setattr(
-        model_call, "_wait_after", lambda *args: noted.append(wait_after(*args)) or 0
-    )
+    noted, wait_after = [], request._wait_after
+    monkeypatch.setattr(request, "_wait_after", lambda *args: noted.append(wait_after(*args)) or 0)
     return noted
 
 

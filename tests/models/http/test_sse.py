@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rejelly_nb.core.llm.adapter import StreamOptions
+from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models import OpenAIModel
@@ -27,7 +27,8 @@ async def receive(api, blocks):
         return next(remaining, b"")
 
     async def post(*_):
-        return SimpleNamespace(status=200, content_type="", read=read, read_all=read, close=read)
+        reads = {"read": read, "read_all": read, "close": lambda: None}
+        return SimpleNamespace(status=200, content_type="", has_ended=True, **reads)
 
     reply = Reply()
     with pytest.MonkeyPatch.context() as patch:

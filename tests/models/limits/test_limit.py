@@ -99,7 +99,7 @@ async def test_a_cancelled_call_frees_its_slot_and_costs_nothing_if_it_only_wait
         sent = asyncio.create_task(chat())
         await until(lambda: server.active)
         waiting, last = [asyncio.create_task(chat()) for _ in range(2)]
-        await until(lambda: sum(event.type == "model:call:start" for event in run.events) == 3)
+        await until(lambda: sum(event.type == "turn:start" for event in run.events) == 3)
         waiting.cancel()
         await asyncio.wait([waiting])
         sent.cancel()
@@ -147,7 +147,7 @@ async def test_a_slot_is_kept_while_its_call_lasts_and_lost_when_its_holder_dies
 ):
     for module in (limit, counters):
         monkeypatch.setattr(module, "LEASE_SECONDS", 3)
-    assert counters.open_store(redis_url).take_slot("slots/lease/1", "dead", 1)
+    assert counters.open_counters(redis_url).take_slot("slots/lease/1", "dead", 1)
     server.script(Say("OK", delay=3.2))
     paced = with_limit(concurrency=1, store=redis_url, name="lease")
     assert await passed(augment_model(server.model(), [paced]), 2) == 2

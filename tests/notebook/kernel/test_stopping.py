@@ -197,14 +197,14 @@ def test_interrupts_while_a_run_is_stored_and_drawn_lose_neither(kernel, call):
         "    real = getattr(owner, name)\n"
         "    return patch.object(owner, name, lambda *args: mash() or real(*args))\n"
         "from rejelly_nb.notebook.kernel import cell_view as view\n"
-        "from rejelly_nb.store.store import Store\n"
-        "patches = [interrupted(Store, 'save_run'), interrupted(view, 'board_bundle')]\n"
+        "from rejelly_nb.store.store import Store, open_store\n"
+        "patches = [interrupted(Store, 'save_run'), interrupted(view, 'group_bundle')]\n"
         "for each in patches: each.start()"
     )
     result = kernel.attempt(call)
     kernel.run("for each in patches: each.stop()")
     assert result.view["text/plain"].startswith("Done: ask")
-    assert kernel.eval("rj.tracing.open_store().load_run(rj.last_run().id).value") == "'paid for'"
+    assert kernel.eval("open_store().load_run(rj.last_run().id).value") == "'paid for'"
 
 
 def test_another_interrupt_does_not_cut_a_teardown_short(kernel):

@@ -124,7 +124,8 @@ def test_one_setting_keeps_text_out_of_views_and_the_store(kernel):
     result = kernel.run("_ = await ask('top' + 'private')")
     stored = b"".join(path.read_bytes() for path in (kernel.folder / ".rejelly").iterdir())
     shown = str(result.view) + str(kernel.run("%trace").view)
-    loaded = kernel.eval("str(rj.tracing.store.open_store().load_run(rj.last_run().id).events)")
+    kernel.run("from rejelly_nb.store import open_store")
+    loaded = kernel.eval("str(open_store().load_run(rj.last_run().id).events)")
     assert "110 tokens" in shown and "topprivate" not in shown + loaded
     assert b"topprivate" not in stored
 

@@ -1,0 +1,34 @@
+"""What a request holds besides its messages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+
+class ToolSpec(TypedDict):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(slots=True)
+class StreamOptions:
+    """What a request holds besides its messages. Adapters must not change the dicts in it.
+
+    `schema` always has an object at its root. `tool_choice` is "auto", "none", "required" or a
+    tool's name. `max_tokens` is a cap's bound, which overrides any higher limit. `answer_now` says
+    that the last reply was meant as the answer but missed the schema: an adapter that can't
+    enforce a schema beside tools should now drop the tools. `corrections` are the texts of the
+    user messages that the runtime wrote itself, to say why an answer was rejected.
+    """
+
+    schema: dict[str, Any] | None = None
+    tools: Sequence[ToolSpec] = ()
+    tool_choice: str | None = None
+    additional_options: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = None
+    answer_now: bool = False
+    corrections: frozenset[str] = frozenset()
+
+
+OUTPUT_LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens")

@@ -1,0 +1,43 @@
+"""Guessing token counts, before a server has given its own or when it gives none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.values.json import dumps
+
+_CHARS_PER_TOKEN = 4
+# Allowances for what a server adds to a prompt, and for images: (typical, worst case).
+_TEMPLATE_TOKENS = (3, 64)
+_MESSAGE_TOKENS = (4, 8)
+_TOOL_PREAMBLE_TOKENS = (0, 600)
+_IMAGE_TOKENS = (1_000, 50_000)
+
+
+def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bool) -> int:
+    """Guess a prompt's size. The worst case is a token for every byte."""
+    tokens = _TEMPLATE_TOKENS[worst] + _MESSAGE_TOKENS[worst] * len(messages)
+    pieces: list[Any] = [options.schema or "", options.tools or ""]
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, str):
+            pieces.append(content)
+        else:
+            pieces += [part["text"] for part in content if part["type"] == "text"]
+            tokens += _IMAGE_TOKENS[worst] * sum(part["type"] == "image" for part in content)
+        if len(message) > 2:
+            pieces += [item for key, item in message.items() if key not in ("role", "content")]
+    if options.tools:
+        tokens += _TOOL_PREAMBLE_TOKENS[worst]
+    return tokens + len(dumps(pieces)) // (1 if worst else _CHARS_PER_TOKEN)
+
+
+def estimate_output(options: StreamOptions, chars: int) -> int:
+    written = -(-chars // _CHARS_PER_TOKEN)
+    return min(written, options.max_tokens or written)
+
+
+def estimate_usage(messages: Sequence[Message], options: StreamOptions, chars: int) -> Usage:
+    return Usage(prompt_tokens(messages, options, worst=False), estimate_output(options, chars))

@@ -1,0 +1,135 @@
+"""Reserve, send, book: the one step through which a model is paid, whatever it is asked for."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rejelly_nb.core.budget.admission import Claim, Reservation, admit_to_all
+from rejelly_nb.core.budget.usage import Usage, UsageRecord
+from rejelly_nb.core.events.spans import OpenSpan, current_span, status_of
+from rejelly_nb.core.events.types import MODEL_CALL, ModelCallStart
+from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name
+from rejelly_nb.core.runtime.booking import book, new_model_record, notify
+from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.runtime.host import host
+from rejelly_nb.errors import ModelError, RealModelForbiddenError
+
+T = TypeVar("T")
+
+_FIRST_BACKOFF_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 60.0
+_jitter = random.SystemRandom()  # leaves a user's seeded generator alone
+
+
+class Attempts:
+    """The requests that it takes to get one result. `records` are those of the latest attempt."""
+
+    def __init__(self, context: Context, turn: int | None = None) -> None:
+        self.context, self.turn = context, turn
+        self.number = 0
+        self.records: list[UsageRecord] = []
+
+    async def until_success(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Try as often as each `ModelError` advises.
+
+        The caller calls `notify` once it has stored the result, since a listener may raise.
+        """
+        failures: dict[type, int] = {}  # by kind, so that one can't use up another's retries
+        while True:
+            self.number, self.records = self.number + 1, []
+            self.context.check_alive()
+            try:
+                return await attempt()
+            except Exception as error:
+                self.notify()
+                failed = failures.get(type(error), 0)
+                if not isinstance(error, ModelError) or failed >= error.retries:
+                    raise
+                failures[type(error)], wait = failed + 1, _wait_after(error, failed)
+            except BaseException:
+                with suppress(Exception):  # a listener's error must not replace a cancellation
+                    self.notify()
+                raise
+            await asyncio.sleep(wait)
+
+    def notify(self) -> None:
+        for record in self.records:
+            notify(self.context, record)
+
+
+def _wait_after(error: ModelError, failures: int) -> float:
+    if error.retry_after is not None:
+        return min(error.retry_after, _LONGEST_WAIT_SECONDS)
+    longest = min(_FIRST_BACKOFF_SECONDS * 2.0**failures, _LONGEST_WAIT_SECONDS)
+    return _jitter.uniform(longest / 2, longest)
+
+
+@dataclass(slots=True)
+class Used:
+    """What a request used. `usage` is None if nothing can have been billed."""
+
+    usage: Usage | None = None
+    estimated: bool = False
+    duration_s: float | None = None
+    ttft_s: float | None = None
+
+
+class Request:
+    """One request to one model: `await reserve(...)`, send it, and then always `finish(...)`.
+
+    If `max_tokens` is set after reserving, a cap relies on the reply being no longer.
+    """
+
+    __slots__ = ("_attempts", "_outer_span", "_reservation", "max_tokens", "model", "span")
+
+    def __init__(self, attempts: Attempts, model: ModelAdapter) -> None:
+        self._attempts, self.model = attempts, model
+        self.max_tokens: int | None = None
+        self._reservation: Reservation | None = None
+
+    async def reserve(self, worst_case: Callable[[], Claim] | None) -> None:
+        """Wait for room under every cap, and open the request's span."""
+        context, model = self._attempts.context, self.model
+        if not host.real_models_allowed and model.provider != "mock":
+            raise RealModelForbiddenError(
+                f"{model_name(model)} was called while real models are forbidden. Use a MockModel."
+            )
+        start = ModelCallStart(
+            provider=model.provider, model=model.id, attempt=self._attempts.number
+        )
+        if worst_case and (admissions := context.account.admissions()):
+            claim = worst_case()
+            self._reservation = await admit_to_all(admissions, claim)
+            start["reserved_nano_usd"] = claim.price(claim.output_tokens)
+            if claim.bounded:
+                self.max_tokens = start["max_tokens"] = claim.output_tokens
+        # Not `with`: middleware may read a stream to its end in another task than it began in.
+        self._outer_span, self.span = current_span.get(), OpenSpan(MODEL_CALL, start)
+        current_span.set(self.span)
+        self.span.begin()
+
+    def finish(self, used: Used, error: BaseException | None) -> None:
+        """Book the request as the model that served it, and give back the room that it held."""
+        context = self._attempts.context
+        record = new_model_record(context, self.model, used.usage or Usage(), self._attempts.turn)
+        record["status"], record["estimated"] = status_of(error), used.estimated
+        record["duration_s"], record["ttft_s"] = used.duration_s, used.ttft_s
+        if isinstance(error, ModelError) and error.status:
+            self.span.result["http_status"] = error.status
+        current_span.set(self.span)
+        try:
+            if used.usage:
+                record["costs"] = cost_of(self.model, used.usage)
+        except BaseException as failure:  # a user's `calculate_cost`; the tokens were still used
+            record["costs"], error = None, failure
+            raise
+        finally:
+            book(context, record)
+            self._attempts.records.append(record)
+            self.span.end(error)
+            current_span.set(self._outer_span)
+            if self._reservation:
+                self._reservation.settle(record)
