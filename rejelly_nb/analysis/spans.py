@@ -8,7 +8,6 @@ import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.sources import Source, runs_of
-from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.runtime.run_with import last_run
@@ -22,8 +21,7 @@ def span_frame(source: Source | None = None) -> pd.DataFrame:
         span_frame().query("kind == 'tool:call'").groupby("name").duration_s.median()
     """
     runs = [each for run in runs_of(last_run() if source is None else source) for each in _own(run)]
-    with bulk_work:
-        return _frame([(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)])
+    return _frame([(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)])
 
 
 def _frame(found: list[tuple[str, Span, int]]) -> pd.DataFrame:

@@ -9,7 +9,6 @@ import pandas as pd
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.sources import Source, batches_of
 from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, nano_usd
-from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.store.ledger import row_ids
 from rejelly_nb.store.spool import FIELDS, Batch
@@ -23,8 +22,7 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
 
         usage_frame().groupby("agent").cost_usd.sum()
     """
-    with bulk_work:
-        records = _joined(batches_of(source, history))
+    records = _joined(batches_of(source, history))
     prompt, completion = _counts(records["prompt_tokens"]), _counts(records["completion_tokens"])
     cost = _dollars([None if costs is None else nano_usd(costs) for costs in records["costs"]])
     columns = {

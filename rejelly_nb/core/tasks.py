@@ -1,4 +1,4 @@
-"""Task plumbing that keeps the promise: nothing is left running."""
+"""Waiting for and cancelling tasks, so that none is left running."""
 
 import asyncio
 from collections.abc import Collection, Coroutine, Iterable
@@ -25,10 +25,10 @@ async def wait_through_cancellation(tasks: Collection["asyncio.Future[Any]"]) ->
 
 
 async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
-    """Cancel the tasks, and see them out.
+    """Cancel the tasks, and wait until they have ended.
 
-    One that is cancelled already gets some time, as a second cancel would cut its clean-up short.
-    It does get one: a task that has swallowed a cancel looks just the same.
+    A task that is already being cancelled is given time for its clean-up. After that it is
+    cancelled again, because it may have swallowed the first cancellation.
     """
     later = asyncio.get_running_loop().call_later
     timers = [later(GRACE_SECONDS, task.cancel) for task in tasks if task.cancelling()]
@@ -49,7 +49,7 @@ async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
     """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
     tasks = list(map(asyncio.get_running_loop().create_task, coroutines))
     if len(tasks) == 1:  # the usual case, at half the cost
-        return [await _lone(tasks[0])]
+        return [await _await_one(tasks[0])]
     try:
         return await asyncio.gather(*tasks)
     except BaseException:
@@ -57,12 +57,13 @@ async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
         raise
 
 
-async def _lone(task: "asyncio.Task[T]") -> T:
+async def _await_one(task: "asyncio.Task[T]") -> T:
+    """Like `await task`, but a cancellation that the task swallows still reaches the caller."""
     waiter = asyncio.current_task()
     assert waiter
     cancels = waiter.cancelling()
     result = await task
-    if waiter.cancelling() > cancels:  # passed on to the task, which swallowed it
+    if waiter.cancelling() > cancels:
         raise asyncio.CancelledError
     return result
 
@@ -77,7 +78,7 @@ def is_time_to_yield() -> bool:
 
 
 class Children:
-    """The tasks that an agent or a run must see out before it ends."""
+    """The tasks that an agent or a run must cancel and wait for before it ends."""
 
     __slots__ = ("closing", "tasks", "unstarted")
 
@@ -92,6 +93,6 @@ class Children:
             if self.tasks:
                 await cancel_and_wait(list(self.tasks))
             if self.unstarted:
-                await asyncio.sleep(0)  # in which a task that was only just created ends itself
+                await asyncio.sleep(0)  # so that a task that hasn't started yet can cancel itself
         finally:
             self.closing = False

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.bus import EventBus
 from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, MODEL_CALL, USAGE, JobProgress
 from rejelly_nb.core.runtime.context import current
@@ -18,9 +17,10 @@ from rejelly_nb.core.runtime.run import ROW, RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.jobs.budget import JobBudget
+from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
 from rejelly_nb.jobs.options import JobOptions
-from rejelly_nb.jobs.progress import Bar, Tally, models_of
+from rejelly_nb.jobs.progress import Bar, RowCounts, models_of
 from rejelly_nb.jobs.results import result_frame
 from rejelly_nb.jobs.row import Outcome, RowCall, as_columns, call_agent
 from rejelly_nb.jobs.scheduler import Scheduler, run_pool
@@ -50,7 +50,7 @@ class Job:
         self.outcomes: dict[int, Outcome] = {}
         self.complete = False
         self._journal, self._arm = journal, arm
-        self._tally = Tally(len(positions))
+        self._counts = RowCounts(len(positions))
         self._scheduler = Scheduler(p for p in positions if p not in rows.faults)
         self._throttle = Throttle()
         self._bar: Bar | None = None
@@ -71,7 +71,7 @@ class Job:
                 if not (opened.interactive or opened.in_row):  # or the progress is shown already
                     self._bar = Bar(name, len(self.positions))
                 try:
-                    with recorder.through(self._journal), bulk_work:
+                    with recorder.through(self._journal), rare_collections():
                         await self._work()
                 finally:
                     run.value = frame = self._conclude()
@@ -128,7 +128,7 @@ class Job:
 
     def _record(self, position: int, outcome: Outcome) -> None:
         self.outcomes[position] = outcome
-        self._tally.add(outcome)
+        self._counts.add(outcome)
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -136,15 +136,15 @@ class Job:
             await asyncio.sleep(_TICK_SECONDS)
 
     def _report(self, summary: str | None = None) -> None:
-        budget, tally = self.budget, self._tally
+        budget, counts = self.budget, self._counts
         budget.flush()
         progress = JobProgress(
-            total=tally.total,
-            done=tally.statuses["ok"] + tally.statuses["error"],
-            failed=tally.statuses["error"],
-            failed_tools=tally.tool_errors,
-            reused=tally.reused,
-            seconds_left=tally.seconds_left(),
+            total=counts.total,
+            done=counts.statuses["ok"] + counts.statuses["error"],
+            failed=counts.statuses["error"],
+            failed_tools=counts.tool_errors,
+            reused=counts.reused,
+            seconds_left=counts.seconds_left(),
             held_back=budget.is_holding_back(),
             spent_nano_usd=budget.spent_nano_usd,
             saved_nano_usd=budget.account.usage().saved_nano_usd,
@@ -163,11 +163,11 @@ class Job:
         for position in self.positions:
             if position not in self.outcomes:
                 self._record(position, never_run)
-        self.complete = not (budget.refusal or self._tally.statuses["cancelled"])
+        self.complete = not (budget.refusal or self._counts.statuses["cancelled"])
         if cause := budget.refusal or self._scheduler.stopped_by:
             self._opened.span.fail(cause)
-        tally = self._tally.describe(usage)
-        summary = " ".join([tally, *budget.remarks(), *self._why_unfinished()])
+        outline = self._counts.describe(usage)
+        summary = " ".join([outline, *budget.remarks(), *self._why_unfinished()])
         outcomes = [self.outcomes[position] for position in self.positions]
         self._opened.span.send(JOB_ROWS, as_columns(self.positions, outcomes))
         self._report(summary)

@@ -15,7 +15,7 @@ from rejelly_nb.render.format import dollars_text, printable, saving_text
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-class Tally:
+class RowCounts:
     def __init__(self, total: int) -> None:
         self.total = total
         self.statuses: Counter[str] = Counter()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 
 from rejelly_nb import store
-from rejelly_nb.core.budget.admission import lock
+from rejelly_nb.core.budget.account import Tally
 from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.run import ROW, Run
@@ -22,21 +22,19 @@ class Ledger:
     def __init__(self) -> None:
         self.count = 0
         self._spool = Spool()
-        self._totals: defaultdict[str, UsageStats] = defaultdict(UsageStats)
+        self._totals: defaultdict[str, Tally] = defaultdict(Tally)
         if hasattr(os, "register_at_fork"):  # a child would write into its parent's file
             os.register_at_fork(after_in_child=self._spool.reset)
 
     def add(self, record: UsageRecord) -> None:
         self._spool.add(record)
-        with lock:
-            self._totals[record["path"]].add(record)
-            self.count += 1
+        self._totals[record["path"]].add(record)
+        self.count += 1
 
     def totals(self, runs: Iterable[Run] | None = None) -> UsageByPath:
         """The totals of these runs, or of all that this process has used."""
         if runs is None:
-            with lock:
-                return {path: usage.copy() for path, usage in self._totals.items()}
+            return {path: tally.read() for path, tally in list(self._totals.items())}
         totals: defaultdict[str, UsageStats] = defaultdict(UsageStats)
         for run in runs:
             if run.kind == "job" and (usage := run.usage).count:

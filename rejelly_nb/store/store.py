@@ -12,7 +12,6 @@ from typing import Any, cast
 from pydantic_core import from_json
 
 from rejelly_nb.core.budget.usage import UsageRecord
-from rejelly_nb.core.collector import bulk_work
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.replay import Entry, ReplaySource
 from rejelly_nb.core.runtime.run import Run
@@ -81,8 +80,7 @@ class Store:
 
     def _unpack(self, packed: bytes) -> Run | None:
         try:
-            with bulk_work:
-                run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
+            run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
         except zlib.error:
             return None
         if run.kind == "job":

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rejelly_nb.core.agents.missing_await import check_result
 from rejelly_nb.core.agents.rewind import rewinding
 from rejelly_nb.core.budget.account import NO_CAP, Account
-from rejelly_nb.core.collector import one_agent
 from rejelly_nb.core.events.spans import AnySpan, OpenSpan
 from rejelly_nb.core.events.types import (
     AGENT,
@@ -84,7 +83,7 @@ async def invoke(
         base.model = agent.config.model
     span = OpenSpan(AGENT, AgentStart(name=agent.id, path=invocation.path, arguments=arguments))
     span.agent_id = agent.id
-    with span, one_agent:
+    with span:
         try:
             value = await _generations(agent, base, bound, span)
         finally:

@@ -13,8 +13,10 @@ _PRINTED = re.compile(r"<coroutine object (\S+) at 0x")
 
 
 def check_messages(context: Context, messages: Iterable[Message]) -> None:
-    """Such text may be data, so it counts only while a call really is waiting to be awaited."""
-    for message in messages if context.children.unstarted else ():
+    """A printed coroutine may be data, so it is refused only while a call is yet to be awaited."""
+    if not context.children.unstarted:
+        return
+    for message in messages:
         if printed := _PRINTED.search(text_of(message["content"])):
             raise MissingAwaitError(
                 f"An `await` is missing before {printed[1]}(...): the prompt holds its coroutine."

@@ -40,6 +40,30 @@ class Cap(NamedTuple):
 
 NO_CAP = Cap()
 _NOTHING = Amount()
+_MAX_WAITING = 64
+
+
+class Tally:
+    """Running totals, for any thread. Most are never read, so records wait until they are."""
+
+    __slots__ = ("_totals", "_waiting")
+
+    def __init__(self) -> None:
+        self._waiting: list[UsageRecord] = []
+        self._totals: UsageStats | None = None
+
+    def add(self, record: UsageRecord) -> None:
+        self._waiting.append(record)
+        if len(self._waiting) > _MAX_WAITING:
+            self.read()
+
+    def read(self) -> UsageStats:
+        with lock:
+            self._totals = self._totals or UsageStats()
+            for record in (added := self._waiting[:]):
+                self._totals.add(record)
+            del self._waiting[: len(added)]
+            return self._totals.copy()
 
 
 class Account:
@@ -70,14 +94,15 @@ class Account:
         self.label, self.cap, self.gates = label, cap, gates
         self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else (self,)
         self.listeners: list[Callable[[UsageRecord], None]] = []
-        self._usage = UsageStats()
-        self._spent = self._held = _NOTHING
+        self._usage = Tally()
+        self._spent = [0, 0, 0]  # as in `Amount`, but cheaper to add to
+        self._held = _NOTHING
         self._line: WaitingLine | None = None
 
     @property
     def spent(self) -> Amount:
         """All that counts against the cap, besides the calls in flight."""
-        return self._spent
+        return Amount(*self._spent)
 
     @property
     def waiting(self) -> bool:
@@ -85,28 +110,36 @@ class Account:
         return bool(self._line)
 
     def usage(self) -> UsageStats:
-        with lock:
-            return self._usage.copy()
+        return self._usage.read()
 
-    def book(self, record: UsageRecord, own: UsageStats | None = None) -> None:
-        """Add a record to this account and all above it, and to the spender's `own` totals."""
+    def book(self, record: UsageRecord) -> None:
+        """Add a record to this account and all above it."""
         amount = Amount.of(record)
         with lock:
-            if own is not None:
-                own.add(record)
             for account in self.chain:
                 account._usage.add(record)
-                account._spent = account._spent.plus(amount)
+                account._count(amount)
 
     def carry_over(self, amount: Amount) -> None:
         """Count against this cap what was spent where this account didn't see it."""
         with lock:
-            self._spent = self._spent.plus(amount)
+            self._count(amount)
+
+    def _count(self, amount: Amount) -> None:
+        spent = self._spent
+        spent[0] += amount.nano_usd
+        spent[1] += amount.tokens
+        spent[2] += amount.calls
 
     def admissions(self) -> list[Admission]:
         """All that a call must pass. Every call takes them in this order, so none can deadlock."""
-        caps: list[Admission] = [account for account in self.chain if account.cap is not NO_CAP]
-        return caps + [gate for account in self.chain for gate in account.gates]
+        caps: list[Admission] = []
+        gates: list[Admission] = []
+        for account in self.chain:
+            if account.cap is not NO_CAP:
+                caps.append(account)
+            gates += account.gates
+        return caps + gates
 
     async def admit(self, claim: Claim) -> Reservation:
         """Hold the claim's worst case, waiting in line while other calls hold the room."""

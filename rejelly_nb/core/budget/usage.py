@@ -107,7 +107,7 @@ class Amount(NamedTuple):
         if record["reused"]:
             return cls()
         tokens = record["prompt_tokens"] + record["completion_tokens"]
-        return cls(nano_usd(record["costs"] or {}), tokens, int(record["type"] == "model"))
+        return cls(nano_usd(record["costs"] or {}), tokens, 1 if record["type"] == "model" else 0)
 
     def plus(self, other: "Amount") -> "Amount":
         return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2])

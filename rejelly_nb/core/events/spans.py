@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from itertools import count
 from time import time
 from types import TracebackType
-from typing import Any, Generic, Self, cast
+from typing import Any, Generic, Self
 
 from rejelly_nb.core.events.bus import Event, Subscriber, TraceContext, get_event_bus, log
 from rejelly_nb.core.events.types import (
@@ -65,8 +65,8 @@ class OpenSpan(Generic[Start, End]):
 
     def __init__(self, type: SpanType[Start, End], data: Start) -> None:
         self.type, self.data = type, data
-        self.result = cast(End, {})
-        span_id = hex(next(_span_ids))[2:]
+        self.result: End = {}  # type: ignore[assignment]
+        span_id = f"{next(_span_ids):x}"
         if parent := current_span.get():
             self.sinks, self.agent_id = parent.sinks, parent.agent_id
             above = parent.trace
@@ -77,7 +77,7 @@ class OpenSpan(Generic[Start, End]):
 
     def __enter__(self) -> Self:
         self._token = current_span.set(self)
-        self.begin()
+        self.start = self.send(self.type.start, scrub(self.data))
         return self
 
     def __exit__(
@@ -88,7 +88,8 @@ class OpenSpan(Generic[Start, End]):
             current_span.reset(self._token)
 
     def begin(self) -> None:
-        self.start = self.emit(self.type.start, self.data)
+        """Start a span that is not used in a `with` block. `end` must follow."""
+        self.start = self.send(self.type.start, scrub(self.data))
 
     def end(self, error: BaseException | None) -> None:
         if error is not None:

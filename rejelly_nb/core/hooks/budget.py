@@ -30,8 +30,8 @@ class BudgetUpdate(BudgetState):
 
 def _state(context: Context) -> BudgetState:
     if invocation := context.invocation:
-        return BudgetState(invocation.own.copy(), invocation.account.usage())
-    return BudgetState(context.run.own.copy(), context.account.usage())
+        return BudgetState(invocation.own.read(), invocation.account.usage())
+    return BudgetState(context.run.own.read(), context.account.usage())
 
 
 def get_usage_stats() -> BudgetState:
@@ -97,7 +97,7 @@ def record_tool_usage(
         )
     if not isinstance(quantity, int | float) or not 0 <= quantity < math.inf:
         raise HookError(f"quantity must be a number, 0 or more, not {quantity!r}.")
-    record = new_record(context, "tool")
+    record = new_record(context)
     record["tool"], record["costs"] = name, amounts
     record["quantity"], record["unit"] = quantity, unit
     record["details"] = preview(copy_json(dict(details), "details")) if details else None

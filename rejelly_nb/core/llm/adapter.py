@@ -1,6 +1,5 @@
 """What the runtime asks of a model."""
 
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import wraps
@@ -20,7 +19,7 @@ Stream = Callable[[Any, Sequence[Message], StreamOptions], AsyncIterator[ModelEv
 metered_stream: ContextVar[Stream | None] = ContextVar("rejelly_metered_stream", default=None)
 
 
-class ModelAdapter(ABC):
+class ModelAdapter:
     """A model. Give it an `id`, a `provider` and a `stream`; the rest has defaults.
 
     `settings` is JSON for all else that shapes a reply, such as the endpoint and the temperature.
@@ -39,11 +38,11 @@ class ModelAdapter(ABC):
         if sends_requests and "stream" in vars(cls):
             cls.stream = _metered(cls.stream)  # type: ignore[method-assign, assignment]
 
-    @abstractmethod
     def stream(
         self, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
         """Make one request. Don't retry: raise a `ModelError` that says how often to."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `stream` method.")
 
     def calculate_cost(self, usage: Usage) -> Costs | None:
         """Whole numbers per billing unit, or None if the price is unknown."""

@@ -54,7 +54,8 @@ class ToolOutput:
 
 
 def calls_of(message: Message) -> tuple[ToolCall, ...]:
-    calls = message.get("tool_calls", ())
+    if not (calls := message.get("tool_calls")):
+        return ()
     return tuple([ToolCall(call["id"], call["name"], call["arguments"]) for call in calls])
 
 

@@ -1,37 +1,17 @@
-"""Getting one whole chat reply from a model, through its middleware."""
+"""Getting one whole chat reply from a model, through its middleware if it has any."""
 
-import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing
-from dataclasses import replace
-from functools import lru_cache, partial
-from time import perf_counter
-from typing import cast
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from typing import Any
 
-from rejelly_nb.core.budget.admission import Claim
-from rejelly_nb.core.budget.usage import Usage, nano_usd
-from rejelly_nb.core.events.types import ModelCallEnd
-from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, metered_stream, model_name, own_limit
+from rejelly_nb.core.llm.adapter import ModelAdapter, metered_stream
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
-from rejelly_nb.core.llm.tokens import estimate_output, estimate_usage
+from rejelly_nb.core.prompting.chat_request import ChatRequest, CutByCapError
 from rejelly_nb.core.prompting.streaming import TurnStream
-from rejelly_nb.core.runtime.models import open_stream
-from rejelly_nb.core.runtime.request import Attempts, Request, Used
-from rejelly_nb.errors import ModelError, OutputTruncatedError, RefusalError, ToolChoiceError
-
-DEFAULT_BOUND = 16_384
-LEAST_BOUND = 16  # the Responses API refuses less
-
-
-class _CutByCapError(OutputTruncatedError):
-    """Our own bound cut the reply, so it is asked for again with a higher one."""
-
-    def __init__(self, bound: int) -> None:
-        message = f"The reply needs more than the {bound:,} tokens reserved for it."
-        super().__init__(message, retries=sys.maxsize, retry_after=0)
+from rejelly_nb.core.runtime.models import AugmentedModel
+from rejelly_nb.core.runtime.request import Attempts, Used
 
 
 class ModelCall:
@@ -45,35 +25,72 @@ class ModelCall:
         options: StreamOptions,
         stream: TurnStream | None,
     ) -> None:
-        self.attempts, self.model, self.stream = attempts, model, stream
+        self.attempts, self._model, self._stream = attempts, model, stream
         self._messages, self._options = messages, options
         self._cut_at: int | None = None  # a bound that has proved too low
 
-    async def send(self) -> Reply:
-        return await self.attempts.until_success(self._attempt)
+    def send(self) -> Awaitable[Reply]:
+        return self.attempts.until_success(self._attempt)
 
     async def _attempt(self) -> Reply:
-        self._reply = reply = Reply()
-        self._served: tuple[ModelAdapter, StreamOptions] | None = None
+        # Only middleware's own requests are metered this way, not those of an agent that it calls.
+        if outer := metered_stream.get():
+            metered_stream.set(None)
         try:
-            await self._receive(reply)
-            if fault := self._fault_in(reply, *(self._served or (self.model, self._options))):
+            if isinstance(self._model, AugmentedModel):
+                return await self._through_middleware()
+            return await self._directly()
+        except Exception as error:
+            if isinstance(error, CutByCapError):
+                self._cut_at = error.bound
+            if self._stream and self.attempts.records:
+                self._stream.fail(error)
+            raise
+        finally:
+            if metered_stream.get() is not outer:
+                metered_stream.set(outer)
+
+    async def _directly(self) -> Reply:
+        request = ChatRequest(self.attempts, self._model, self._messages, self._options)
+        await request.open(self._cut_at)
+        try:
+            await self._receive(request.options, request.reply)
+            if fault := request.fault_in(request.reply):
                 raise fault
         except BaseException as error:
-            await self._book_if_nothing_was_sent(error)
-            if self.stream and self.attempts.records and isinstance(error, Exception):
-                self.stream.fail(error)
+            request.close(error)
             raise
-        await self._book_if_nothing_was_sent(None)
-        return reply
+        request.close(None)
+        return request.reply
 
-    async def _receive(self, reply: Reply) -> None:
-        """Read the events as they leave the model's middleware."""
-        if stream := self.stream:
+    async def _through_middleware(self) -> Reply:
+        """Middleware may make any number of requests, to any models, and change their events."""
+        reply, requests = Reply(), list[ChatRequest]()
+
+        def meter(*arguments: Any) -> AsyncIterator[ModelEvent]:
+            requests.append(ChatRequest(self.attempts, *arguments))
+            return _metered(requests[-1], self._cut_at, reply)
+
+        metered_stream.set(meter)
+        unsent = ChatRequest(self.attempts, self._model, self._messages, self._options)
+        failure: BaseException | None = None
+        try:
+            await self._receive(self._options, reply)
+            if fault := (requests or [unsent])[-1].fault_in(reply):
+                raise fault
+            return reply
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            if not requests:  # it failed first, or answered by itself with the usage it reports
+                await unsent.reserve(None)
+                unsent.finish(Used(reply.usage), failure)
+
+    async def _receive(self, options: StreamOptions, reply: Reply) -> None:
+        if stream := self._stream:
             stream.start()
-        outer = metered_stream.get()
-        metered_stream.set(self._request)
-        events = open_stream(self.model, self._messages, self._options)
+        events = self._model.stream(self._messages, options)
         try:
             async for event in events:
                 reply.add(event)
@@ -82,159 +99,30 @@ class ModelCall:
         except BaseException:
             await close_stream(events)
             raise
-        finally:
-            metered_stream.set(outer)
-
-    async def _request(
-        self, model: ModelAdapter, messages: Sequence[Message], options: StreamOptions
-    ) -> AsyncIterator[ModelEvent]:
-        """One request, inside all middleware, to whichever model the middleware chose."""
-        self._served = model, options
-        if self._cut_at and not _can_write_more(model, options, self._cut_at):
-            raise _too_long(model, options)
-        request = Request(self.attempts, model)
-        await request.reserve(partial(_worst_case, model, messages, options, self._cut_at))
-        if request.max_tokens:
-            options = replace(options, max_tokens=request.max_tokens)
-            self._served = model, options
-        request.span.start.live = self._reply
-        received = Reply()
-        error: BaseException | None = None
-        try:
-            async with aclosing(_unmetered(model, messages, options)) as events:
-                async for event in events:
-                    received.add(event)
-                    yield event
-            error = self._fault_in(received, model, options)
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            self._finish(request, received, _used(received, messages, options, error), error)
-
-    async def _book_if_nothing_was_sent(self, error: BaseException | None) -> None:
-        """Middleware may fail, or answer by itself. It is then booked for the usage it reports."""
-        if self._served is None:
-            request = Request(self.attempts, self.model)
-            await request.reserve(None)
-            self._finish(request, self._reply, Used(self._reply.usage), error)
-
-    def _finish(
-        self, request: Request, received: Reply, used: Used, error: BaseException | None
-    ) -> None:
-        request.span.start.live = None
-        request.span.result.update(cast(ModelCallEnd, received.notes))
-        if error:
-            request.span.result["partial"] = self._reply.message()
-        request.finish(used, error)
-
-    def _fault_in(
-        self, reply: Reply, model: ModelAdapter, options: StreamOptions
-    ) -> ModelError | None:
-        """Why a reply that arrived whole is no answer, if it is none."""
-        finish = reply.finish
-        if finish and finish.reason == "length":
-            return self._truncated(reply, model, options)
-        if finish and finish.reason in ("refusal", "content_filter"):
-            reason = finish.detail or "a content filter stopped the reply"
-            return RefusalError(f"{model_name(model)} gave no answer: {reason}")
-        if (choice := options.tool_choice) is None or choice == "auto":
-            return None
-        called = {call.name for call in reply.calls.values()}
-        if {"none": not called, "required": called}.get(choice, called == {choice}):
-            return None
-        return ToolChoiceError(
-            f"{model_name(model)} ignored tool_choice={choice!r}: it called "
-            f"{', '.join(sorted(called)) or 'no tool'}. Ask for it in the prompt too, "
-            "or use a server that enforces it."
-        )
-
-    def _truncated(self, reply: Reply, model: ModelAdapter, options: StreamOptions) -> ModelError:
-        bound = options.max_tokens
-        # A reply that stopped far short of our bound ran into something else: the context window.
-        # With neither a count nor any text, hidden reasoning took the whole bound.
-        written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
-        if bound and written and written * 2 > bound and _can_write_more(model, options, bound):
-            self._cut_at = bound
-            return _CutByCapError(bound)
-        return _too_long(model, options)
 
 
-async def _unmetered(
-    model: ModelAdapter, messages: Sequence[Message], options: StreamOptions
-) -> AsyncGenerator[ModelEvent]:
-    """The adapter's own events. If it streams from other adapters, that is part of its request."""
-    metered = metered_stream.get()
-    metered_stream.set(None)
+async def _metered(
+    request: ChatRequest, cut_at: int | None, shown: Reply
+) -> AsyncIterator[ModelEvent]:
+    """The events of a request that middleware made."""
+    await request.open(cut_at, shown)
+    meter, events = metered_stream.get(), None
+    failure: BaseException | None = None
     try:
-        events = model.stream(messages, options)
-        try:
-            async for event in events:
-                metered_stream.set(metered)
-                yield event
-                metered_stream.set(None)
-        except BaseException:
+        # While the adapter's own code runs, any adapter that it calls is part of this request.
+        metered_stream.set(None)
+        events = request.model.stream(request.messages, request.options)
+        async for event in events:
+            request.reply.add(event)
+            metered_stream.set(meter)
+            yield event
+            metered_stream.set(None)
+        failure = request.fault_in(request.reply)
+    except BaseException as error:
+        failure = error
+        if events:
             await close_stream(events)
-            raise
+        raise
     finally:
-        metered_stream.set(metered)
-
-
-def _worst_case(
-    model: ModelAdapter, messages: Sequence[Message], options: StreamOptions, cut_at: int | None
-) -> Claim:
-    prompt = model.max_prompt_tokens(messages, options)
-    bound = own_limit(model, options) or (cut_at * 4 if cut_at else DEFAULT_BOUND)
-    bound = min(bound, _highest_bound(model, options) or bound)
-
-    @lru_cache(maxsize=4)
-    def price(output: int) -> int | None:
-        plain = cost_of(model, Usage(prompt, output))
-        if plain is None:
-            return None
-        caching = cost_of(model, Usage(prompt, output, cache_write_tokens=prompt))
-        return max(nano_usd(plain), nano_usd(caching or {}))
-
-    least = min(bound, cut_at + 1 if cut_at else LEAST_BOUND)
-    return Claim(model.provider, model.id, prompt, bound, least, price)
-
-
-def _highest_bound(model: ModelAdapter, options: StreamOptions) -> int | None:
-    return own_limit(model, options) or model.output_limit
-
-
-def _can_write_more(model: ModelAdapter, options: StreamOptions, bound: int) -> bool:
-    highest = _highest_bound(model, options)
-    return highest is None or bound < highest
-
-
-def _too_long(model: ModelAdapter, options: StreamOptions) -> OutputTruncatedError:
-    limit = own_limit(model, options)
-    cause = f"max_tokens={limit:,}" if limit else "the model's own token limit"
-    return OutputTruncatedError(
-        f"The reply of {model_name(model)} was cut off by {cause}. "
-        "Raise max_tokens, shorten the prompt or ask for less."
-    )
-
-
-def _used(
-    reply: Reply, messages: Sequence[Message], options: StreamOptions, error: BaseException | None
-) -> Used:
-    used = Used(reply.usage)
-    if reply.usage is None and _may_be_billed(reply, error):
-        used = Used(estimate_usage(messages, options, reply.chars), estimated=True)
-    elif reply.usage and error and not reply.finish:  # a running total, from before the break
-        written = max(reply.usage.completion_tokens, estimate_output(options, reply.chars))
-        used = Used(replace(reply.usage, completion_tokens=written), estimated=True)
-    if (sent_at := reply.sent_at) is not None:
-        used.duration_s = perf_counter() - sent_at
-        used.ttft_s = reply.first_token_at and reply.first_token_at - sent_at
-    return used
-
-
-def _may_be_billed(reply: Reply, error: BaseException | None) -> bool:
-    if error is None or reply.chars or reply.finish:
-        return True
-    if isinstance(error, ModelError):
-        return error.billable
-    return reply.sent_at is not None and not isinstance(error, Exception)
+        metered_stream.set(meter)
+        request.close(failure)

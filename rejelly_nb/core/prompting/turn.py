@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from rejelly_nb.core.agents.missing_await import check_messages
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, nano_usd
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
 from rejelly_nb.core.events.spans import OpenSpan
 from rejelly_nb.core.events.types import TURN, TurnEnd, TurnStart
 from rejelly_nb.core.llm.adapter import ModelAdapter
@@ -14,10 +14,11 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.prompting.model_call import ModelCall
 from rejelly_nb.core.prompting.policy import PromptRuntime
 from rejelly_nb.core.prompting.streaming import TurnStream
-from rejelly_nb.core.runtime.booking import book, new_model_record
+from rejelly_nb.core.runtime.booking import book, new_record
 from rejelly_nb.core.runtime.replay import Entry
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
@@ -98,7 +99,8 @@ async def take_turn(
     key = context.address_of(runtime.history.digests[-1].encode() + setup)
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
     attempts = Attempts(context, number)
-    span = OpenSpan(TURN, TurnStart(turn=number, provider=model.provider, model=model.id))
+    start: TurnStart = {"turn": number, "provider": model.provider, "model": model.id}
+    span = OpenSpan(TURN, start)
     _describe_request(span, runtime, options, setup)
     with span:
         replay = context.run.replay
@@ -107,9 +109,8 @@ async def take_turn(
             _serve(attempts, model, entry, stream)
             span.result["reused"] = True
         else:
-            entry = await _ask(
-                ModelCall(attempts, model, runtime.history.messages, options, stream)
-            )
+            call = ModelCall(attempts, model, runtime.history.messages, options, stream)
+            entry = _entry_of(await call.send(), attempts.records)
             if replay:
                 replay.put(key, entry)
         span.result.update(cast(TurnEnd, entry))
@@ -163,16 +164,21 @@ def _describe_request(
     }
 
 
-async def _ask(call: ModelCall) -> Entry:
-    reply = await call.send()
+def _entry_of(reply: Reply, records: list[UsageRecord]) -> Entry:
+    """There are several records if middleware made several requests."""
+    tokens = dict.fromkeys(TOKEN_FIELDS, 0)
+    cost: int | None = 0
+    for record in records:
+        for name in TOKEN_FIELDS:
+            tokens[name] += record[name]
+        costs = record["costs"]
+        cost = None if cost is None or costs is None else cost + nano_usd(costs)
     reason = reply.finish.reason if reply.finish else "stop"
-    records = call.attempts.records  # several, if middleware made several requests
-    costs = [nano_usd(record["costs"]) for record in records if record["costs"] is not None]
     return {
         "message": reply.message(),
         "finish_reason": "tool_calls" if reply.calls else reason,
-        "usage": {name: sum([record[name] for record in records]) for name in TOKEN_FIELDS},
-        "nano_usd": sum(costs) if len(costs) == len(records) else None,
+        "usage": tokens,
+        "nano_usd": cost,
     }
 
 
@@ -181,7 +187,7 @@ def _serve(
 ) -> None:
     """Book a recorded reply at no cost, and play it to the stream's consumers."""
     usage, message = Usage(**entry["usage"]), entry["message"]
-    record = new_model_record(attempts.context, model, usage, attempts.turn)
+    record = new_record(attempts.context, model, usage, attempts.turn)
     record["reused"], record["saved_nano_usd"] = True, entry["nano_usd"]
     book(attempts.context, record)
     attempts.records.append(record)

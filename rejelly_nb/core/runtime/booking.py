@@ -1,7 +1,6 @@
 """Booking usage: on the accounts, in the trace, and then with whoever listens."""
 
 from time import time
-from typing import Literal
 
 from rejelly_nb.core.budget.usage import Usage, UsageRecord
 from rejelly_nb.core.events.spans import current_span
@@ -10,9 +9,16 @@ from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.middleware import mark_fatal
 from rejelly_nb.core.runtime.context import Context
 
+_NO_TOKENS = Usage()
 
-def new_record(context: Context, type: Literal["model", "tool"]) -> UsageRecord:
-    """A record of nothing used so far, with the run, agent and time filled in."""
+
+def new_record(
+    context: Context,
+    model: ModelAdapter | None = None,
+    usage: Usage = _NO_TOKENS,
+    turn: int | None = None,
+) -> UsageRecord:
+    """A record that has no cost yet: of a model's tokens or, with no model, of a tool."""
     run, invocation = context.run, context.invocation
     return {
         "time": time(),
@@ -22,16 +28,16 @@ def new_record(context: Context, type: Literal["model", "tool"]) -> UsageRecord:
         "agent": invocation.config.id if invocation else None,
         "path": invocation.path if invocation else "",
         "generation": context.draft.generation if context.draft else None,
-        "turn": None,
-        "type": type,
-        "provider": None,
-        "model": None,
+        "turn": turn,
+        "type": "model" if model else "tool",
+        "provider": model.provider if model else None,
+        "model": model.id if model else None,
         "tool": None,
-        "prompt_tokens": 0,
-        "completion_tokens": 0,
-        "cache_read_tokens": 0,
-        "cache_write_tokens": 0,
-        "reasoning_tokens": 0,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cache_read_tokens": usage.cache_read_tokens,
+        "cache_write_tokens": usage.cache_write_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
         "quantity": None,
         "unit": None,
         "details": None,
@@ -46,21 +52,9 @@ def new_record(context: Context, type: Literal["model", "tool"]) -> UsageRecord:
     }
 
 
-def new_model_record(
-    context: Context, model: ModelAdapter, usage: Usage, turn: int | None
-) -> UsageRecord:
-    record = new_record(context, "model")
-    record["provider"], record["model"], record["turn"] = model.provider, model.id, turn
-    record["prompt_tokens"] = usage.prompt_tokens
-    record["completion_tokens"] = usage.completion_tokens
-    record["cache_read_tokens"] = usage.cache_read_tokens
-    record["cache_write_tokens"] = usage.cache_write_tokens
-    record["reasoning_tokens"] = usage.reasoning_tokens
-    return record
-
-
 def book(context: Context, record: UsageRecord) -> None:
-    context.account.book(record, (context.invocation or context.run).own)
+    context.account.book(record)
+    (context.invocation or context.run).own.add(record)
     (current_span.get() or context.run.span).send(USAGE, record)
 
 

@@ -7,22 +7,21 @@ from dataclasses import dataclass, field
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
-from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.account import Account, Tally
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.llm.content import Content
 from rejelly_nb.core.middleware import Middleware
 from rejelly_nb.core.runtime.models import to_adapter
-from rejelly_nb.core.runtime.resources import Resources
-from rejelly_nb.core.runtime.streams import Streams
 from rejelly_nb.core.tasks import Children
-from rejelly_nb.core.tools.definition import Tool
-from rejelly_nb.core.tools.loop_middleware import LoopMiddleware
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.errors import AfterPromptAgentError, OutsideAgentError, RunEndedError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # an agent that uses none of these needn't wait for their import
+    from rejelly_nb.core.runtime.resources import Resources
     from rejelly_nb.core.runtime.run_with import OpenRun
+    from rejelly_nb.core.runtime.streams import Streams
+    from rejelly_nb.core.tools.definition import Tool
+    from rejelly_nb.core.tools.loop_middleware import LoopMiddleware
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +54,13 @@ class Invocation:
     path: str
     depth: int
     arguments: dict[str, Any]
-    own: UsageStats = field(default_factory=UsageStats)
+    own: Tally = field(default_factory=Tally)
     memory: dict[str, Any] = field(default_factory=dict)
     memory_before: dict[str, Any] = field(default_factory=dict)  # of keys this generation changed
     memos: dict[str, Any] = field(default_factory=dict)
     # For each history and setup, the id of the turn whose trace has it.
     traced: dict[str | bytes, str] = field(default_factory=dict)
-    resources: Resources | None = None
+    resources: "Resources | None" = None
     lock: RLock = field(default_factory=RLock)
 
 
@@ -72,11 +71,11 @@ class Draft:
     generation: int
     systems: list[str] = field(default_factory=list)
     instructions: list[Content] = field(default_factory=list)
-    tools: dict[str, Tool] = field(default_factory=dict)
-    loop_middleware: list[LoopMiddleware] = field(default_factory=list)
+    tools: dict[str, "Tool"] = field(default_factory=dict)
+    loop_middleware: list["LoopMiddleware"] = field(default_factory=list)
     validators: list[Callable[[Any], Any]] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
-    streams: Streams | None = None
+    streams: "Streams | None" = None
     prompted: bool = False
     called_policy: str | None = None  # set even if the call is never awaited
     called_reborn: bool = False

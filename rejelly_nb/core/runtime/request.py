@@ -12,7 +12,7 @@ from rejelly_nb.core.budget.usage import Usage, UsageRecord
 from rejelly_nb.core.events.spans import OpenSpan, current_span, status_of
 from rejelly_nb.core.events.types import MODEL_CALL, ModelCallStart
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name
-from rejelly_nb.core.runtime.booking import book, new_model_record, notify
+from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.errors import ModelError, RealModelForbiddenError
@@ -97,9 +97,11 @@ class Request:
             raise RealModelForbiddenError(
                 f"{model_name(model)} was called while real models are forbidden. Use a MockModel."
             )
-        start = ModelCallStart(
-            provider=model.provider, model=model.id, attempt=self._attempts.number
-        )
+        start: ModelCallStart = {
+            "provider": model.provider,
+            "model": model.id,
+            "attempt": self._attempts.number,
+        }
         if worst_case and (admissions := context.account.admissions()):
             claim = worst_case()
             self._reservation = await admit_to_all(admissions, claim)
@@ -114,7 +116,7 @@ class Request:
     def finish(self, used: Used, error: BaseException | None) -> None:
         """Book the request as the model that served it, and give back the room that it held."""
         context = self._attempts.context
-        record = new_model_record(context, self.model, used.usage or Usage(), self._attempts.turn)
+        record = new_record(context, self.model, used.usage or Usage(), self._attempts.turn)
         record["status"], record["estimated"] = status_of(error), used.estimated
         record["duration_s"], record["ttft_s"] = used.duration_s, used.ttft_s
         if isinstance(error, ModelError) and error.status:

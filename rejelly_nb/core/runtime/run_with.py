@@ -8,8 +8,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.account import NO_CAP, Account, Cap, Tally
 from rejelly_nb.core.events.bus import EventBus, Subscriber
 from rejelly_nb.core.events.spans import OpenSpan, status_of
 from rejelly_nb.core.events.types import RUN, RunStart, ValueEnd
@@ -53,7 +52,7 @@ class OpenRun:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
-        self.own = UsageStats()  # booked under the run itself, outside any agent
+        self.own = Tally()  # booked under the run itself, outside any agent
         self.adopted: asyncio.Task[Any] | None = None  # its task, if that is not its caller's
         self._calls = 0
         self._root: OpenRun | None = None

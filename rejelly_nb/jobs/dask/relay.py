@@ -106,7 +106,7 @@ class Relay:
             notify(self._context, record)
 
     def _place_in_job(self, record: UsageRecord) -> None:
-        here = new_record(self._context, record["type"])
+        here = new_record(self._context)
         if record["run_id"] == record["root_id"]:
             record["run_id"] = here["run_id"]
         record["root_id"], record["cell"] = here["root_id"], here["cell"]
@@ -125,7 +125,8 @@ class Relay:
 
     def _book_lost_call(self, claim: Claim, error: BaseException) -> UsageRecord:
         """The ledger gets an estimate, and every cap counts the call's worst case."""
-        record = new_record(self._context, "model")
+        record = new_record(self._context)
+        record["type"] = "model"
         record["provider"], record["model"] = claim.provider, claim.model
         record["prompt_tokens"], record["estimated"] = claim.prompt_tokens, True
         least, worst = claim.price(claim.least_output), claim.price(claim.output_tokens)

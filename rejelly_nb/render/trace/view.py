@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from threading import RLock
 from time import time
 
-from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats
+from rejelly_nb.core.budget.account import Account, Tally
+from rejelly_nb.core.budget.usage import Amount, UsageRecord
 from rejelly_nb.core.events.tree import Span, SpanTree
 from rejelly_nb.core.events.types import JobProgress
 from rejelly_nb.core.runtime.run import Run
@@ -59,7 +59,7 @@ class RunGroup:
 
     def __init__(self, runs: Iterable[Run] = (), kernel: Account | None = None) -> None:
         self.kernel = kernel
-        self._usage: defaultdict[str, UsageStats] = defaultdict(UsageStats)
+        self._usage: defaultdict[str, Tally] = defaultdict(Tally)
         self._runs: dict[str, Run] = {}
         self._trees: dict[tuple[str, bool], SpanTree] = {}
         self._dropped: Counter[str] = Counter()
@@ -109,7 +109,7 @@ class RunGroup:
         with self._lock:
             runs = self.runs
             statuses = self._dropped + Counter(run.status for run in runs)
-            usage = {path: totals.copy() for path, totals in self._usage.items()}
+            usage = {path: tally.read() for path, tally in self._usage.items()}
         roots, count = self.roots(runs, text), statuses.total()
         limits.one_run, limits.thumbnails = count == 1, self._thumbnails
         status = next(status for status in _WORST_FIRST if statuses[status])

@@ -1,0 +1,148 @@
+"""One chat request: the most that it may use, what it did use, and whether its reply is whole."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from time import perf_counter
+from typing import cast
+
+from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.usage import Usage, nano_usd
+from rejelly_nb.core.events.types import ModelCallEnd
+from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name, own_limit
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.llm.reply import Reply
+from rejelly_nb.core.llm.tokens import estimate_output, estimate_usage
+from rejelly_nb.core.runtime.request import Attempts, Request, Used
+from rejelly_nb.errors import ModelError, OutputTruncatedError, RefusalError, ToolChoiceError
+
+DEFAULT_BOUND = 16_384
+LEAST_BOUND = 16  # the Responses API refuses less
+
+
+class CutByCapError(OutputTruncatedError):
+    """Our own bound cut the reply, so it is asked for again with a higher one."""
+
+    def __init__(self, bound: int) -> None:
+        message = f"The reply needs more than the {bound:,} tokens reserved for it."
+        super().__init__(message, retries=sys.maxsize, retry_after=0)
+        self.bound = bound
+
+
+class ChatRequest(Request):
+    """`await open(...)`, stream with `options` into `reply`, and then always `close(...)`.
+
+    `shown` is the reply as it leaves the model's middleware, which is what the trace shows.
+    """
+
+    __slots__ = ("messages", "options", "reply", "shown")
+
+    def __init__(
+        self,
+        attempts: Attempts,
+        model: ModelAdapter,
+        messages: Sequence[Message],
+        options: StreamOptions,
+    ) -> None:
+        super().__init__(attempts, model)
+        self.messages, self.options = messages, options
+
+    async def open(self, cut_at: int | None, shown: Reply | None = None) -> None:
+        """`cut_at` is a bound that has already proved too low for this reply."""
+        if cut_at and not self._can_write_more(cut_at):  # a refused request may just have shown it
+            raise self._too_long()
+        await self.reserve(partial(self._worst_case, cut_at))
+        if self.max_tokens:
+            self.options = replace(self.options, max_tokens=self.max_tokens)
+        self.reply = Reply()
+        self.span.start.live = self.shown = shown or self.reply
+
+    def close(self, error: BaseException | None) -> None:
+        self.span.start.live = None
+        self.span.result = cast(ModelCallEnd, self.reply.notes)
+        if error:
+            self.span.result["partial"] = self.shown.message()
+        self.finish(self._used(error), error)
+
+    def _worst_case(self, cut_at: int | None) -> Claim:
+        model = self.model
+        prompt = model.max_prompt_tokens(self.messages, self.options)
+        bound = own_limit(model, self.options) or (cut_at * 4 if cut_at else DEFAULT_BOUND)
+        bound = min(bound, self._highest_bound() or bound)
+
+        @lru_cache(maxsize=4)
+        def price(output: int) -> int | None:
+            plain = cost_of(model, Usage(prompt, output))
+            if plain is None:
+                return None
+            caching = cost_of(model, Usage(prompt, output, cache_write_tokens=prompt))
+            return max(nano_usd(plain), nano_usd(caching or {}))
+
+        least = min(bound, cut_at + 1 if cut_at else LEAST_BOUND)
+        return Claim(model.provider, model.id, prompt, bound, least, price)
+
+    def _used(self, error: BaseException | None) -> Used:
+        reply, options = self.reply, self.options
+        used = Used(reply.usage)
+        if reply.usage is None and _may_be_billed(reply, error):
+            used = Used(estimate_usage(self.messages, options, reply.chars), estimated=True)
+        elif reply.usage and error and not reply.finish:  # a running total, from before the break
+            written = max(reply.usage.completion_tokens, estimate_output(options, reply.chars))
+            used = Used(replace(reply.usage, completion_tokens=written), estimated=True)
+        if (sent_at := reply.sent_at) is not None:
+            used.duration_s = perf_counter() - sent_at
+            used.ttft_s = reply.first_token_at and reply.first_token_at - sent_at
+        return used
+
+    def fault_in(self, reply: Reply) -> ModelError | None:
+        """Why a reply that arrived to its end is no answer, if it is none."""
+        finish = reply.finish
+        if finish and finish.reason == "length":
+            return self._truncated(reply)
+        if finish and finish.reason in ("refusal", "content_filter"):
+            reason = finish.detail or "a content filter stopped the reply"
+            return RefusalError(f"{model_name(self.model)} gave no answer: {reason}")
+        if (choice := self.options.tool_choice) is None or choice == "auto":
+            return None
+        called = {call.name for call in reply.calls.values()}
+        if {"none": not called, "required": called}.get(choice, called == {choice}):
+            return None
+        return ToolChoiceError(
+            f"{model_name(self.model)} ignored tool_choice={choice!r}: it called "
+            f"{', '.join(sorted(called)) or 'no tool'}. Ask for it in the prompt too, "
+            "or use a server that enforces it."
+        )
+
+    def _truncated(self, reply: Reply) -> ModelError:
+        bound = self.options.max_tokens
+        # A reply that stopped far short of our bound ran into something else: the context window.
+        # With neither a count nor any text, hidden reasoning took the whole bound.
+        written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
+        if bound and written and written * 2 > bound and self._can_write_more(bound):
+            return CutByCapError(bound)
+        return self._too_long()
+
+    def _highest_bound(self) -> int | None:
+        return own_limit(self.model, self.options) or self.model.output_limit
+
+    def _can_write_more(self, bound: int) -> bool:
+        highest = self._highest_bound()
+        return highest is None or bound < highest
+
+    def _too_long(self) -> OutputTruncatedError:
+        limit = own_limit(self.model, self.options)
+        cause = f"max_tokens={limit:,}" if limit else "the model's own token limit"
+        return OutputTruncatedError(
+            f"The reply of {model_name(self.model)} was cut off by {cause}. "
+            "Raise max_tokens, shorten the prompt or ask for less."
+        )
+
+
+def _may_be_billed(reply: Reply, error: BaseException | None) -> bool:
+    if error is None or reply.chars or reply.finish:
+        return True
+    if isinstance(error, ModelError):
+        return error.billable
+    return reply.sent_at is not None and not isinstance(error, Exception)

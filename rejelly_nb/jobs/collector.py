@@ -1,0 +1,26 @@
+"""Making the garbage collector wait longer while a job runs.
+
+Many rows in flight look like a growing heap, and scanning it over and over costs a job a quarter
+of its speed.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NEW_OBJECTS_PER_COLLECTION = 100_000
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Of jobs that overlap, the first raises the threshold and restores it."""
+    youngest, *older = usual = gc.get_threshold()
+    raises = 0 < youngest < _NEW_OBJECTS_PER_COLLECTION
+    if raises:
+        gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION, *older)
+    try:
+        yield
+    finally:
+        # Another value means that the user has set one meanwhile.
+        if raises and gc.get_threshold()[0] == _NEW_OBJECTS_PER_COLLECTION:
+            gc.set_threshold(*usual)

@@ -1,0 +1,18 @@
+import asyncio
+import gc
+
+from rejelly_nb import create_agent, map_agent
+
+
+@create_agent
+async def threshold(row=None):
+    await asyncio.sleep(0.01)
+    return gc.get_threshold()[0]
+
+
+async def test_the_collector_waits_longer_only_while_a_job_runs():
+    usual = gc.get_threshold()
+    assert set(await asyncio.gather(*(threshold() for _ in range(100)))) == {usual[0]}
+    jobs = await asyncio.gather(map_agent(threshold, [1]), map_agent(threshold, [2, 3]))
+    assert jobs[0].value[0] > usual[0]
+    assert gc.get_threshold() == usual
