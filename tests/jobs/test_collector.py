@@ -1,7 +1,18 @@
 import asyncio
 import gc
 
+import pytest
+
 from rejelly_nb import create_agent, map_agent
+
+
+@pytest.fixture
+def usual():
+    """Python's default, which a library that another test loaded may have changed."""
+    before = gc.get_threshold()
+    gc.set_threshold(700)
+    yield gc.get_threshold()
+    gc.set_threshold(*before)
 
 
 @create_agent
@@ -10,8 +21,7 @@ async def threshold(row=None):
     return gc.get_threshold()[0]
 
 
-async def test_the_collector_waits_longer_only_while_a_job_runs():
-    usual = gc.get_threshold()
+async def test_the_collector_waits_longer_only_while_a_job_runs(usual):
     assert set(await asyncio.gather(*(threshold() for _ in range(100)))) == {usual[0]}
     jobs = await asyncio.gather(map_agent(threshold, [1]), map_agent(threshold, [2, 3]))
     assert jobs[0].value[0] > usual[0]

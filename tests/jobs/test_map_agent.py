@@ -10,6 +10,7 @@ from rejelly_nb import (
     last_run,
     map_agent,
     run_with,
+    span_frame,
     usage_frame,
 )
 from rejelly_nb.errors import ApiKeyError, ModelError, NoModelError, UnpricedModelError
@@ -250,3 +251,20 @@ async def test_without_reuse_nothing_is_read_or_written_and_traces_still_load():
     assert len(model.calls) == 2
     assert load_run(outs[0].run_id[0]).value == "A"
     assert not os.path.exists(os.environ["REJELLY_HOME"])
+
+
+async def test_a_job_that_is_loaded_later_leads_to_its_rows():
+    out = await map_agent(echo, ["a", None], model=cent_model())
+    job_id = last_run().id
+    await echo.fork(model=cent_model())("so that the job is no longer in memory")
+    job = load_run(job_id)
+    assert (job.kind, load_run(out.run_id[0]).kind, last_run().kind) == ("job", "row", "call")
+    assert job.rows == {
+        "position": [0, 1],
+        "run_id": [out.run_id[0], None],
+        "status": ["ok", "error"],
+        "error_type": [None, "JobInputError"],
+        "cost_usd": [CENT, 0],
+    }
+    assert set(span_frame(job).run_id) == {out.run_id[0]}
+    assert job.usage.cost_usd == CENT

@@ -208,11 +208,12 @@ async def agent():
 resolve_model("openai:gpt-5-mini").settings
 print(sorted({{"openai", "aiohttp", "genai_prices", "mistralrs"}} & set(sys.modules)))
 print(asyncio.run(agent()), asyncio.run(agent()), agent.run_sync(), agent.run_sync())
+print("openai" in sys.modules)
 """
     done = subprocess.run(
         [sys.executable, "-Wdefault", "-c", script], capture_output=True, text=True
     )
-    assert (done.stdout, done.stderr) == ("[]\nOK OK OK OK\n", "")
+    assert (done.stdout, done.stderr) == ("[]\nOK OK OK OK\nFalse\n", "")
 
 
 async def test_a_proxy_from_the_environment_is_used(server, monkeypatch):
