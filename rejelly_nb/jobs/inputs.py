@@ -140,9 +140,8 @@ def _as_table(
         if columns or len(required) > 1 or _find(table, [*required, *names][0]) is not None:
             return table, columns
     if len(required) <= 1:
-        return items.to_frame(label := items.name or "item"), {
-            next(iter([*columns, *required, *names])): label
-        }
+        label, parameter = items.name or "item", [*columns, *required, *names][0]
+        return items.to_frame(label), {parameter: label}
     if all(isinstance(item, tuple | list) and len(item) <= len(names) for item in items):
         table = pd.DataFrame([list(item) for item in items], index=items.index, dtype=object)
         return table.set_axis(names[: table.shape[1]], axis=1), columns

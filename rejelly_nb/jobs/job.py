@@ -91,9 +91,7 @@ class Job:
             async with self._row_call() as call:
                 run_row, size = partial(self._run_row, call), self.options.concurrency
                 await run_pool(scheduler.take, run_row, size)
-                if (
-                    self.budget.refusal
-                ):  # rows with stored replies can still be answered, at no cost
+                if self.budget.refusal:  # rows with stored replies can still be answered for free
                     salts, stored = self.rows.salts, self._journal.has_replies
                     paid = (p for p in list(scheduler.pending) if stored(salts[p]))
                     await run_pool(lambda: next(paid, None), run_row, size)
@@ -106,9 +104,8 @@ class Job:
             yield lambda arguments, _: call_agent(self.agent, arguments)
         else:
             dask = import_module("rejelly_nb.jobs.dask.cluster")
-            async with dask.Cluster(
-                client, self.agent, self.agent.config.model or enclosing_model()
-            ) as cluster:
+            model = self.agent.config.model or enclosing_model()
+            async with dask.Cluster(client, self.agent, model) as cluster:
                 yield cluster.call
 
     async def _run_row(self, call: RowCall, position: int) -> None:

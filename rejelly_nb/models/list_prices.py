@@ -1,6 +1,5 @@
 """List prices, from the data that ships in `genai-prices`. Nothing is fetched."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from time import time
@@ -16,12 +15,6 @@ _RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 _OTHER_CHARGES = ("requests_kcount", "output_reasoning_mtok")
 
 
-@dataclass(frozen=True, slots=True)
-class _Tier:
-    above: int
-    price: Price
-
-
 def list_price(
     catalog: str, model: str, prompt_tokens: int = 0, service_tier: str | None = None
 ) -> Price | None:
@@ -29,27 +22,28 @@ def list_price(
     if catalog == "openrouter" and model.endswith(":free"):
         return Price(0, 0)
     # Some prices change by the hour, so a look-up is kept for a minute only.
-    for tier in _tiers(catalog, model, service_tier, int(time()) // 60):
-        if prompt_tokens > tier.above:
-            return tier.price
+    for above, price in _tiers(catalog, model, service_tier, int(time()) // 60).items():
+        if prompt_tokens > above:
+            return price
     return None
 
 
 @lru_cache(maxsize=256)
-def _tiers(catalog: str, model: str, service_tier: str | None, minute: int) -> list[_Tier]:
+def _tiers(catalog: str, model: str, service_tier: str | None, minute: int) -> dict[int, Price]:
+    """The price above each prompt size, the largest size first."""
     model = model.removeprefix("models/")  # as Gemini lists its own
     try:
         _, info = data_snapshot.get_snapshot().find_provider_model(model, None, catalog, None)
     except LookupError:
-        return []
+        return {}
     context = {"service_tier": service_tier} if service_tier else None
     prices = info.get_prices(datetime.fromtimestamp(minute * 60, UTC), context)
     rates = [getattr(prices, name) for name in _RATES]
     if None in rates[:2] or any(getattr(prices, name) for name in _OTHER_CHARGES):
-        return []
+        return {}
     tiered = [rate for rate in rates if isinstance(rate, TieredPrices)]
     starts = sorted({-1, *(tier.start for rate in tiered for tier in rate.tiers)}, reverse=True)
-    return [_Tier(start, Price(*(_rate(rate, start) for rate in rates))) for start in starts]
+    return {start: Price(*(_rate(rate, start) for rate in rates)) for start in starts}
 
 
 def _rate(rate: Any, above: int) -> Any:

@@ -37,7 +37,7 @@ class Preset:
 
 
 _OPENAI_LIMIT = "max_completion_tokens"
-_RANGES = frozenset(
+RANGE_KEYWORDS = frozenset(
     {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
     | {"minLength", "maxLength", "minItems", "maxItems"}
 )
@@ -66,7 +66,7 @@ PRESETS = {
         "https://api.anthropic.com/v1",
         "ANTHROPIC_API_KEY",
         "anthropic",
-        Dialect(schema_with_tools=True, refused_keywords=_RANGES),
+        Dialect(schema_with_tools=True, refused_keywords=RANGE_KEYWORDS),
     ),
     "gemini": Preset(
         "https://generativelanguage.googleapis.com/v1beta/openai",

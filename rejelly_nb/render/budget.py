@@ -1,6 +1,5 @@
 """The budget table, and caps as gauges."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,16 +27,15 @@ class Gauge:
 def cap_gauges(label: str, cap: Mapping[str, float], spent: Amount) -> list[Gauge]:
     gauges = []
     for kind, limit in cap.items():
-        if limit < math.inf:
-            used = getattr(spent, kind)
-            in_dollars = f"{format_usd(used)} of {format_usd(int(limit))}"
-            text = in_dollars if kind == "nano_usd" else f"{used:,} of {limit:,} {kind}"
-            gauges.append(Gauge.of(f"Cap on {one_line(label, 40)}", used, limit, text))
+        used = getattr(spent, kind)
+        in_dollars = f"{format_usd(used)} of {format_usd(int(limit))}"
+        text = in_dollars if kind == "nano_usd" else f"{used:,} of {limit:,} {kind}"
+        gauges.append(Gauge.of(f"Cap on {one_line(label, 40)}", used, limit, text))
     return gauges
 
 
 def account_gauges(account: Account) -> list[Gauge]:
-    return cap_gauges(account.label, account.cap._asdict(), account.spent)
+    return cap_gauges(account.label, account.cap.to_json(), account.spent)
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,7 +51,8 @@ class Ledger:
         # By identity, as an inner run shares its events with the runs around it.
         events = {id(event): event for run in runs if run.kind != "job" for event in run.events}
         yield batch_of(USAGE.data_in(events.values()))
-        yield from self._search({run.id for run in runs if run.kind == "job"}, _root_ids)
+        job_ids = {run.id for run in runs if run.kind == "job"}
+        yield from self._search(job_ids, lambda batch: batch["root_id"])
 
     def records_of_rows(self, run_ids: Iterable[str]) -> Iterator[Batch]:
         return self._search(set(run_ids), row_ids)
@@ -68,10 +69,6 @@ class Ledger:
                     found.update(present)
                     yield {name: list(compress(values, wanted)) for name, values in batch.items()}
             ids = ids - found
-
-
-def _root_ids(batch: Batch) -> Sequence[str]:
-    return batch["root_id"]
 
 
 def row_ids(batch: Batch) -> list[str]:

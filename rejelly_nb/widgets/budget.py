@@ -6,7 +6,7 @@ import traitlets
 
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.render.budget import BudgetTable, account_gauges, budget_table
+from rejelly_nb.render.budget import account_gauges, budget_table
 from rejelly_nb.render.page import budget_html
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.widgets.base import HtmlWidget
@@ -42,7 +42,7 @@ class BudgetWidget(HtmlWidget):
         if state != self._drawn:
             self._drawn = state
             gauges = account_gauges(account) if account else []
-            table: BudgetTable = budget_table(ledger.totals([run] if run else None), gauges)
+            table = budget_table(ledger.totals([run] if run else None), gauges)
             sent = self.show(budget_html(table, inline=False))
         return sent if going_on else None
 

@@ -5,14 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from rejelly_nb.analysis.plots.canvas import (
-    COLORS,
-    dollar_tick,
-    footnote,
-    label,
-    new_figure,
-    tidy,
-)
+from rejelly_nb.analysis.plots.canvas import COLORS, dollar_tick, footnote, label, new_figure, tidy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -132,14 +132,13 @@ async def _generations(
         invocation.account.cap, invocation.account.listeners = NO_CAP, []
         try:
             result = await _generation(agent, context, invocation, draft, bound)
-            if isinstance(result, Reborn):
-                _prepare_next(agent, number, bound, result.changes)
+            if not isinstance(result, Reborn):
+                span.merge(draft.attributes)
+                return result
+            _prepare_next(agent, number, bound, result.changes)
         except BaseException:
             span.merge(draft.attributes)
             raise
-        if not isinstance(result, Reborn):
-            span.merge(draft.attributes)
-            return result
         number += 1
         span.emit(REBORN, RebornData(generation=number, changes=preview(result.changes)))
 

@@ -39,7 +39,6 @@ class Cap(NamedTuple):
 
 
 NO_CAP = Cap()
-_NOTHING = Amount()
 _MAX_WAITING = 64
 
 
@@ -72,18 +71,6 @@ class Account:
     `gates` are what else a call must pass to be booked here, such as a job's throttle.
     """
 
-    __slots__ = (
-        "_held",
-        "_line",
-        "_spent",
-        "_usage",
-        "cap",
-        "chain",
-        "gates",
-        "label",
-        "listeners",
-    )
-
     def __init__(
         self,
         label: str,
@@ -95,14 +82,13 @@ class Account:
         self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else (self,)
         self.listeners: list[Callable[[UsageRecord], None]] = []
         self._usage = Tally()
-        self._spent = [0, 0, 0]  # as in `Amount`, but cheaper to add to
-        self._held = _NOTHING
+        self._spent = self._held = Amount()
         self._line: WaitingLine | None = None
 
     @property
     def spent(self) -> Amount:
         """All that counts against the cap, besides the calls in flight."""
-        return Amount(*self._spent)
+        return self._spent
 
     @property
     def waiting(self) -> bool:
@@ -118,18 +104,12 @@ class Account:
         with lock:
             for account in self.chain:
                 account._usage.add(record)
-                account._count(amount)
+                account._spent = account._spent.plus(amount)
 
     def carry_over(self, amount: Amount) -> None:
         """Count against this cap what was spent where this account didn't see it."""
         with lock:
-            self._count(amount)
-
-    def _count(self, amount: Amount) -> None:
-        spent = self._spent
-        spent[0] += amount.nano_usd
-        spent[1] += amount.tokens
-        spent[2] += amount.calls
+            self._spent = self._spent.plus(amount)
 
     def admissions(self) -> list[Admission]:
         """All that a call must pass. Every call takes them in this order, so none can deadlock."""

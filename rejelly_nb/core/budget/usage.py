@@ -272,9 +272,7 @@ class UsageStats:
 
 def is_costs(costs: object) -> bool:
     """Whether these are whole amounts, 0 or more, in units that can't be taken for dollars."""
-    if not isinstance(costs, dict | Mapping):
-        return False
-    for unit, amount in costs.items():
-        if type(amount) is not int or amount < 0 or str(unit).lower() == "usd":
-            return False
-    return True
+    return isinstance(costs, Mapping) and all(
+        type(amount) is int and amount >= 0 and str(unit).lower() != "usd"
+        for unit, amount in costs.items()
+    )

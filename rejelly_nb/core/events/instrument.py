@@ -65,9 +65,7 @@ def _traced(
         span.begin()
         with _inside(span):
             result = method(*args, **kwargs)
-            if inspect.iscoroutine(
-                result
-            ):  # a method that isn't async may still return a coroutine
+            if inspect.iscoroutine(result):  # even a sync method may return one
                 return finish_later(span, result, args, kwargs)
             return finish(span, Operation(op, args, kwargs, result))
 

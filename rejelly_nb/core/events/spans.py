@@ -77,7 +77,7 @@ class OpenSpan(Generic[Start, End]):
 
     def __enter__(self) -> Self:
         self._token = current_span.set(self)
-        self.start = self.send(self.type.start, scrub(self.data))
+        self.begin()
         return self
 
     def __exit__(

@@ -3,7 +3,7 @@ from typing import Any, TypeVar, overload
 
 from pydantic import ValidationError
 
-from rejelly_nb.core.llm.answer import adapter_for, describe_faults
+from rejelly_nb.core.llm.answer import answer_type, describe_faults
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.scope import with_layer
 from rejelly_nb.core.values.json import copy_json, dumps
@@ -69,7 +69,7 @@ def expect_scope(schema: Any = None) -> Any:
             f"expect_scope takes a type. For one key: expect_scope()[{schema!r}]."
         )
     try:
-        return adapter_for(schema).validate_json(dumps(scope), extra="ignore")
+        return answer_type(schema).adapter.validate_json(dumps(scope), extra="ignore")
     except ValidationError as error:
         faults = "; ".join(describe_faults(error))
         name = getattr(schema, "__name__", schema)

@@ -15,10 +15,6 @@ WRAPPER_KEY = "value"
 _MAX_FAULTS = 20
 
 
-def adapter_for(annotation: Any) -> TypeAdapter[Any]:
-    return answer_type(annotation).adapter
-
-
 def describe_faults(error: ValidationError) -> list[str]:
     faults = error.errors(include_url=False, include_input=False, include_context=False)
     lines = [

@@ -37,19 +37,6 @@ class _GrowingCall:
 class Reply:
     """The reply so far."""
 
-    __slots__ = (
-        "calls",
-        "chars",
-        "extra",
-        "finish",
-        "first_token_at",
-        "notes",
-        "reasoning",
-        "sent_at",
-        "text",
-        "usage",
-    )
-
     def __init__(self) -> None:
         self.text: list[str] = []
         self.reasoning: list[str] = []

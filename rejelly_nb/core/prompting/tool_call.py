@@ -141,7 +141,7 @@ def _run(definition: Tool, arguments: dict[str, Any]) -> Awaitable[Any]:
 async def _handle(definition: Tool, ctx: ToolContext) -> Any:
     interface, kwargs = definition.interface, dict(ctx.input)
     positional = interface.parameters.positional
-    args = [kwargs.pop(name) for name in positional if name in kwargs] if positional else []
+    args = [kwargs.pop(name) for name in positional if name in kwargs]
     if interface.is_async or not definition.thread:
         value = definition.handler(*args, **kwargs)
     else:

@@ -31,15 +31,11 @@ async def execute_validation(
         if issues := tuple(filter(None, map(_issue_of, results))):
             verdict = Validation(verdict.data, issues, "validator")
     span = current_span.get() or context.run.span
-    if verdict.failure_type is None:
-        span.emit(ACCEPTED, AcceptedData(turn=prompt.turns))
+    if failure := verdict.failure_type:
+        rejected = RejectedData(turn=prompt.turns, failure_type=failure, issues=[*verdict.issues])
+        span.emit(REJECTED, rejected)
     else:
-        span.emit(
-            REJECTED,
-            RejectedData(
-                turn=prompt.turns, failure_type=verdict.failure_type, issues=list(verdict.issues)
-            ),
-        )
+        span.emit(ACCEPTED, AcceptedData(turn=prompt.turns))
     return verdict
 
 

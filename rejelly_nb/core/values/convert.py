@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from rejelly_nb.core.values.json import library_of
+from rejelly_nb.core.values.json import SCALARS, library_of
 
-SCALARS = frozenset({str, int, bool, type(None)})
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 

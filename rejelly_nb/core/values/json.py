@@ -11,7 +11,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from rejelly_nb.errors import NotJsonError
 
 MAX_NESTING = 100
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+SCALARS = frozenset({str, int, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
 
 
@@ -36,7 +36,7 @@ def copy_json(value: Any, name: str = "value") -> Any:
 
 
 def _copy(value: Any, ancestors: set[int]) -> Any:
-    if type(value) in _AS_THEY_ARE:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, float):
         if not math.isfinite(value):
@@ -67,7 +67,7 @@ def _copy_container(
             if not isinstance(key, str):
                 raise _UnfitError(f"has the key {key!r}, which is not a string")
     for step, item in copy.items() if type(copy) is dict else enumerate(copy):
-        if type(item) not in _AS_THEY_ARE:
+        if type(item) not in SCALARS:
             try:
                 copy[step] = _copy(item, ancestors)
             except _UnfitError as unfit:

@@ -9,14 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from rejelly_nb.core.values.convert import (
-    COLLECTIONS,
-    SCALARS,
-    dataclass_fields,
-    plain_key,
-    to_plain,
-)
-from rejelly_nb.core.values.json import clean_text, library_of
+from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, plain_key, to_plain
+from rejelly_nb.core.values.json import SCALARS, clean_text, library_of
 from rejelly_nb.core.values.secrets import is_secret_name, mask, scrub
 
 PREVIEW_CHARS = 50_000

@@ -122,10 +122,8 @@ class OpenAIModel(ModelAdapter):
         if self.price or (preset := PRESETS.get(self.provider)) is None:
             return self.price
         if preset.catalog:
-            catalog, tier = (
-                _load("rejelly_nb.models.list_prices"),
-                self._settings.get("service_tier"),
-            )
+            catalog = _load("rejelly_nb.models.list_prices")
+            tier = self._settings.get("service_tier")
             listed: Price | None = catalog.list_price(preset.catalog, self.id, prompt_tokens, tier)
             return listed
         # Ollama hands its cloud models on to a paid service.

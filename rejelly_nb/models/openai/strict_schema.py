@@ -6,12 +6,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from rejelly_nb.core.values.json import dumps
+from rejelly_nb.models.presets import RANGE_KEYWORDS
 
 _STRUCTURE = frozenset({"type", "enum", "const", "title", "description"})
-_CONSTRAINTS = frozenset(
-    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "pattern"}
-    | {"minLength", "maxLength", "minItems", "maxItems"}
-)
+_CONSTRAINTS = RANGE_KEYWORDS | {"pattern"}
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _IMPLIED = frozenset({"required", "additionalProperties", "discriminator"})
 _INEXPRESSIBLE = frozenset({"prefixItems", "patternProperties", "allOf", "not", "if"})

@@ -110,9 +110,7 @@ class Cell:
     def close(self) -> None:
         try:
             if self.stopped and self.runs and (loop := self.idle_loop()):
-                loop.run_until_complete(
-                    self._torn_down()
-                )  # a terminal's loop is idle between cells
+                loop.run_until_complete(self._torn_down())  # a terminal's loop stops between cells
         finally:
             self._closed = True
             self.finish_view()

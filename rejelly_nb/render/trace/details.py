@@ -173,7 +173,8 @@ def _call_facts(turn: Span, call: Span | None) -> str:
     if call:
         waits = (record["ttft_s"] for record in USAGE.data_in(call.events))
         facts += [f"first token in {duration(wait)}" for wait in waits if wait]
-        facts += [f"schema by {mode}" for mode in [call.data.get("schema_mode")] if mode]
+        if mode := call.data.get("schema_mode"):
+            facts.append(f"schema by {mode}")
     return " · ".join(filter(None, facts))
 
 
