@@ -1,4 +1,4 @@
-"""Where the layers are joined. Each loads on first use, so importing the package costs little."""
+"""Connects the core to the layers above it, which are imported only when first used."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -8,7 +8,7 @@ class RejellyError(Exception):
     """The base of every error that this package raises on purpose."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Subclasses take other arguments than `args` holds, which breaks the default.
+        # Default pickling calls `cls(*args)`, which fails for subclasses with their own `__init__`.
         return _rebuild, (type(self), self.args), self.__dict__
 
 

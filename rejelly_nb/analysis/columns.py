@@ -22,7 +22,7 @@ _DTYPES: dict[frozenset[type], Any] = {
 
 def text_column(values: Sequence[str | None]) -> Any:
     try:
-        "".join(filter(None, values)).encode()  # far quicker than cleaning each
+        "".join(filter(None, values)).encode()  # this check is far quicker than cleaning each
     except UnicodeEncodeError:  # a lone surrogate, which no file can hold
         values = [value and clean_text(value) for value in values]
     return pd.array(values, dtype="string")
@@ -40,11 +40,11 @@ def typed_column(values: Sequence[Any], if_empty: type = str) -> Any:
         return text_column(values)
     try:
         zoned = {bool(value.tzinfo) for value in values if value} if kinds == {datetime} else None
-        if zoned is not None and len(zoned) < 2:  # a time with no zone is not to be taken for UTC
+        if zoned is not None and len(zoned) < 2:  # times with and without a zone are never mixed
             return pd.to_datetime(list(values), utc=any(zoned)).array
         if dtype := _DTYPES.get(kinds):
             return pd.array(list(values), dtype=dtype)
-    except (OverflowError, TypeError, ValueError):  # out of the dtype's range, which text never is
+    except (OverflowError, TypeError, ValueError):  # a value doesn't fit the dtype, so use text
         pass
     return text_column([_as_text(to_plain(value)) for value in values])
 

@@ -24,7 +24,7 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
         reprice(usage_frame(), "openai:gpt-5-nano").cost_usd.sum()
     """
     usage = as_usage_frame(frame)
-    provider, name, cost = _tariff(model)
+    provider, name, cost = _pricing(model)
 
     @cache
     def dollars(tokens: tuple[int, ...]) -> float:
@@ -52,7 +52,7 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
     )
 
 
-def _tariff(model: ModelLike | Price) -> tuple[str, str, Callable[[Usage], Costs | None]]:
+def _pricing(model: ModelLike | Price) -> tuple[str, str, Callable[[Usage], Costs | None]]:
     if isinstance(model, Price):
         return "price", f"${model.input:g} in, ${model.output:g} out", model.cost
     adapter = to_adapter(model)

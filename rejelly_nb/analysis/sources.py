@@ -1,4 +1,4 @@
-"""Finding the usage records of whatever a user names."""
+"""Finding the usage records of a run, a run id, a job's result or several of these."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -46,7 +46,7 @@ def run_ids(frame: pd.DataFrame) -> list[str]:
 
 
 def _record_of_item(item: UsageStats) -> dict[str, Any]:
-    """Totals can't be taken apart, so one record stands for all of an item's."""
+    """One record that holds the item's totals, since its separate records are not kept."""
     is_model = item.type == "model"
     return dict.fromkeys(FIELDS) | {
         "type": item.type,

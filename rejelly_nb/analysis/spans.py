@@ -20,7 +20,11 @@ def span_frame(source: Source | None = None) -> pd.DataFrame:
 
         span_frame().query("kind == 'tool:call'").groupby("name").duration_s.median()
     """
-    runs = [each for run in runs_of(last_run() if source is None else source) for each in _own(run)]
+    runs = [
+        each
+        for run in runs_of(last_run() if source is None else source)
+        for each in _expand_job(run)
+    ]
     return _frame([(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)])
 
 
@@ -45,8 +49,8 @@ def _frame(found: list[tuple[str, Span, int]]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _own(run: Run) -> list[Run]:
-    """A job's spans are those of its rows."""
+def _expand_job(run: Run) -> list[Run]:
+    """The runs that hold a run's spans: those of its rows if it is a job, or else itself."""
     return runs_of(filter(None, run.rows["run_id"])) if run.rows else [run]
 
 

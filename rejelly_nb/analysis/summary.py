@@ -1,4 +1,4 @@
-"""Usage, grouped."""
+"""Usage totals, grouped by columns of the usage frame."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from rejelly_nb.analysis.usage import as_usage_frame
 def cost_summary(
     source: Source | None = None, by: str | Sequence[str] = "agent", history: bool = False
 ) -> pd.DataFrame:
-    """Return calls, tokens and cost for each group, the dearest first.
+    """Return calls, tokens and cost for each group, the most expensive first.
 
     `source` is as for `usage_frame`, or a usage frame, and `by` names its columns. Where `partial`
     is true, `cost_usd` leaves out calls with no known price; if none has one, it is missing.
@@ -35,6 +35,6 @@ def cost_summary(
     )
     groups = amounts.groupby([usage[key] for key in keys], dropna=False, observed=True)
     summary = groups.sum(min_count=1).astype({"partial": bool, "estimated": bool})
-    # Beside calls of unknown price, a failed or reused one that cost 0 says nothing of the total.
+    # If a group has unpriced calls and the rest cost 0, its cost is unknown rather than 0.
     summary["cost_usd"] = summary["cost_usd"].mask(summary["partial"] & summary["cost_usd"].eq(0))
     return summary.sort_values("cost_usd", ascending=False, kind="stable")

@@ -54,7 +54,7 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
 
 
 def as_usage_frame(source: Source | None, history: bool = False) -> pd.DataFrame:
-    """Let a usage frame through, filtered as the user left it, and make one of anything else."""
+    """Return a usage frame as it is, with the user's filters. Build one from any other source."""
     if isinstance(source, pd.DataFrame) and "priced" in source and "run_status" not in source:
         return source
     return usage_frame(source, history)

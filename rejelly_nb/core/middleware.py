@@ -48,7 +48,7 @@ def run_chain(
 
 async def _settled(layer: Callable[..., Any], *args: Any) -> Any:
     result = layer(*args)
-    while isawaitable(result):  # `return next()` can only have been meant with an `await`
+    while isawaitable(result):  # the layer may have written `return next()` without `await`
         result = await result
     return result
 
@@ -72,7 +72,7 @@ def check_function(what: str, fn: object) -> None:
 def checked_middleware(
     layers: Iterable[T], parameters: tuple[str, ...] = ("ctx", "next")
 ) -> tuple[T, ...]:
-    """Refuse now what would fail only once a model had been paid to call it."""
+    """Check the signature of each layer now, so that a mistake fails before a model is paid."""
     if callable(layers):
         raise NotAFunctionError(f"Middleware goes in a list: [{name_of(layers)}].")
     layers = tuple(layers)

@@ -48,7 +48,7 @@ async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
     tasks = list(map(asyncio.get_running_loop().create_task, coroutines))
-    if len(tasks) == 1:  # the usual case, at half the cost
+    if len(tasks) == 1:  # the usual case, and twice as fast as `gather`
         return [await _await_one(tasks[0])]
     try:
         return await asyncio.gather(*tasks)
@@ -69,7 +69,7 @@ async def _await_one(task: "asyncio.Task[T]") -> T:
 
 
 def is_time_to_yield() -> bool:
-    """Whether to yield to the loop. Replayed work never waits, and would starve Stop and views."""
+    """Whether to yield to the loop. Replay never waits, so it would block Stop and live views."""
     global _last_yield
     if (now := monotonic()) - _last_yield < _SECONDS_BETWEEN_YIELDS:
         return False

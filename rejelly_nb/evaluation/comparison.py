@@ -32,23 +32,23 @@ class Comparison:
         return plot_scores(self.table)
 
     def __repr__(self) -> str:
-        return printable(_worded(self.table).to_string(index=False))
+        return printable(_formatted(self.table).to_string(index=False))
 
     def _repr_html_(self) -> str:
         plottable = self.table[["score", "cost_per_1k_usd"]].notna().all(axis=1).any()
         png = png_of(self.plot()) if plottable and find_spec("matplotlib") else b""
         source = files(__package__).joinpath("comparison.html").read_text("utf-8")
         page: Template = Template(source, autoescape=True)
-        return page.render(table=_worded(self.table), plot=base64.b64encode(png).decode())
+        return page.render(table=_formatted(self.table), plot=base64.b64encode(png).decode())
 
 
-def _worded(table: pd.DataFrame) -> pd.DataFrame:
-    """Without the columns that have nothing to say."""
-    worded = pd.DataFrame(map(_worded_row, table.reset_index().itertuples()))
-    return worded.loc[:, worded.ne(_NOTHING).any()]
+def _formatted(table: pd.DataFrame) -> pd.DataFrame:
+    """The table as text for display, without the columns that are empty."""
+    formatted = pd.DataFrame(map(_formatted_row, table.reset_index().itertuples()))
+    return formatted.loc[:, formatted.ne(_NOTHING).any()]
 
 
-def _worded_row(row: Any) -> dict[str, str]:
+def _formatted_row(row: Any) -> dict[str, str]:
     score = f"{row.score:.2f} ({row.score_low:.2f} to {row.score_high:.2f})"
     return {
         "agent": row.agent,

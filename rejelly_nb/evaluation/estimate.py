@@ -107,12 +107,12 @@ async def estimate(
 
 
 def _uniforms(salts: Iterable[str], seed: int) -> Floats:
-    """From each row's content, so that a second estimate draws, and reuses, the same pilot."""
+    """A number from 0 to 1 for each row, hashed from its content, so that pilots are repeatable."""
     return np.array([int(digest(f"{seed} {salt}".encode()), 16) / 2**128 for salt in salts])
 
 
 def _check_pilot(job: Job, outcomes: Sequence[Outcome]) -> None:
-    """The rows that a broken pilot got through are no fair sample."""
+    """Raise if every row failed, or if the pilot was cut short, which biases its sample."""
     if job.budget.refusal:
         raise job.budget.refusal
     if not job.complete or (outcomes and all(outcome.status != "ok" for outcome in outcomes)):
@@ -131,7 +131,7 @@ def _extrapolate(
     tokens = total([outcome.tokens for outcome in outcomes])
     times = [outcome.full_seconds or 0 for outcome in outcomes]
     slots, longest = job.options.concurrency, max(times, default=0)
-    # The last row may start when all the others are done.
+    # In the worst case, the longest row starts when all the others are done.
     work = total(times)
     low, middle = (max(longest, each / slots) for each in (work.low, work.value))
     high = max(middle, work.high / slots + longest * (1 - 1 / slots))

@@ -13,7 +13,8 @@ Floats = NDArray[np.float64]
 
 _TAIL = 0.025
 _ROUNDING = 1e-12
-# Costs have long right tails, so the unseen row lies this many times as far out as the worst seen.
+# Costs have long right tails, so the unseen value is put this many times as far above the median as
+# the highest that was seen.
 _UNSEEN_REACH = 4
 
 
@@ -51,11 +52,12 @@ def total_range(values: Floats, sample: Sample, sizes: Floats) -> Range:
     expected = _expected(values, sample, sizes)
     ratios = values / expected[sample.places]
     rest = float(np.delete(expected, sample.places).sum())
-    # How much of the rest each row stands for. One that was sure to be drawn stands for little.
+    # Weight each sampled row by how much of the unsampled total it represents. A row that was sure
+    # to be drawn represents almost none.
     shares = expected[sample.places] * np.maximum(1 / sample.chances - 1, 1e-9)
     middle, lowest, highest = np.median(ratios), ratios.min(), ratios.max()
     ends = max(0, 2 * lowest - middle), middle + _UNSEEN_REACH * (highest - middle)
-    # The rest is itself a sample, which adds to the doubt when it is small.
+    # The unsampled rows vary by chance too, which widens the range when there are few of them.
     counts = np.full(len(values), unseen / len(sizes))
     ratio = _mean_range(ratios, counts, shares / shares.mean(), ends)
     value, low, high = (seen + rest * each for each in ratio)
@@ -69,7 +71,7 @@ def score_range(scores: Floats) -> Range:
 
 
 def _expected(values: Floats, sample: Sample, sizes: Floats) -> Floats:
-    """A straight line through the values by size, that never falls and is never 0."""
+    """Predict each row's value from its size, by a fitted line that is positive and never falls."""
     known, weights = sizes[sample.places], 1 / sample.chances
     mean, mean_size = np.average(values, weights=weights), np.average(known, weights=weights)
     spread = np.average((known - mean_size) ** 2, weights=weights)

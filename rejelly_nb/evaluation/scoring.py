@@ -19,7 +19,8 @@ async def score_rows(
 ) -> Floats:
     """A score for each row that was answered, and NaN for the others."""
     scores = np.full(len(table), np.nan)
-    cells = table.astype(object)  # or a row of numbers would turn its ints into floats
+    # Otherwise `iloc` would turn the ints of a numeric row into floats.
+    cells = table.astype(object)
     for position in job.positions:
         if score and (outcome := job.outcomes[position]).status == "ok":
             given = await settle(score(cells.iloc[position], outcome.value))
@@ -43,7 +44,7 @@ def score_failures(jobs: Sequence[Job], scores: Sequence[Floats]) -> None:
 
 
 def measure_arm(job: Job, frame: pd.DataFrame) -> dict[str, Any]:
-    """Costs and times are as if nothing had been reused, so that a second run says the same."""
+    """Summarise one arm. Cost and latency ignore reuse, so that a rerun gives the same figures."""
     ran = [o for o in job.outcomes.values() if o.run_id and o.status in ("ok", "error")]
     costs = pd.Series([outcome.full_usd for outcome in ran], dtype=float)
     seconds = pd.Series([o.full_seconds for o in ran if o.status == "ok"], dtype=float)

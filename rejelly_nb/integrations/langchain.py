@@ -1,4 +1,4 @@
-"""LangChain's tools as ours."""
+"""Converting a LangChain tool into a `Tool`."""
 
 import os
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def _handler_of(t: BaseTool) -> Callable[..., Any]:
 
     sync_code, async_code = _code_of(t)
     handler: Callable[..., Any] = run_async if async_code else run
-    # So that replay reruns a tool whose own code was edited.
+    # This puts the tool's own code into the replay key, so that an edited tool runs again.
     vars(handler)["__wrapped__"] = async_code or sync_code
     return handler
 
@@ -65,9 +65,10 @@ def _code_of(t: BaseTool) -> tuple[object, object]:
 
 
 def _needs_a_call(t: BaseTool) -> bool:
-    """Only a whole call reports a handled error as an error, and injects a call's id.
+    """Whether to invoke the tool with a LangChain `ToolCall` rather than bare arguments.
 
-    But it also turns the result into a string, which spoils images, frames and models.
+    Only then does it report a handled error as an error, and inject the call's id. But it also
+    turns the result into a string, which spoils images, frames and models.
     """
     if t.handle_tool_error or t.handle_validation_error:
         return True

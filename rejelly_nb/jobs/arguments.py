@@ -1,4 +1,4 @@
-"""One cell of a frame as one argument: what pandas did to it on the way in is undone."""
+"""Converting one DataFrame cell into an agent's argument, undoing pandas' type coercions."""
 
 import inspect
 import re
@@ -19,13 +19,13 @@ OMITTED: Any = object()
 """Stands for a missing cell whose parameter has a default."""
 
 _EXACT_FLOATS = 2**53
-# "1,250" is left out: in much of the world it is a little more than 1.
+# This doesn't match "1,250", since many countries read that comma as a decimal point.
 _GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
 _adapter = cache(TypeAdapter[Any])
 
 
 def typed_signature(agent: Agent[..., Any]) -> inspect.Signature:
-    """With its annotations evaluated, where they are strings that can be."""
+    """The agent's signature, with string annotations evaluated if that is possible."""
     try:
         return inspect.signature(agent.handler, eval_str=True)
     except (NameError, AttributeError):

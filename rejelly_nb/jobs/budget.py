@@ -1,4 +1,4 @@
-"""A job's money: its cap, what earlier runs of it spent, and getting both into the store."""
+"""A job's cap, and storing what the job spends so that a resumed run still counts it."""
 
 import math
 import os
@@ -20,7 +20,8 @@ from rejelly_nb.store.journal import Journal
 class JobBudget:
     """The job's run books on `account`, and must pass its usage events to `note_usage`.
 
-    It is also the last admission of each request, where the request's worst case is stored.
+    It is also the last gate that a request passes. It stores the request's worst-case cost, which
+    the cap then counts if the process is killed.
     """
 
     def __init__(self, journal: Journal, cap: Cap, throttle: Throttle) -> None:
@@ -62,7 +63,7 @@ class JobBudget:
         self._journal.flush()
 
     def check_refusal(self, error: BaseException | None) -> bool:
-        """Whether a cap on the job, or around it, refused a row, rather than one of the row's."""
+        """Whether the error came from a cap on or above the job, rather than one inside the row."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if not isinstance(error, BudgetExceededError):
@@ -81,12 +82,12 @@ class JobBudget:
 
     @property
     def spent_nano_usd(self) -> int:
-        """What this run has spent or, beside a cap, all that the cap counts."""
+        """What this run has spent. With a cap, it includes what earlier runs spent."""
         spent = self.account.spent.nano_usd
         return spent - self._carried.nano_usd if self.cap_nano_usd is None else spent
 
     def is_holding_back(self) -> bool:
-        """Whether a call waits for room under a dollar cap. The answers add up to a remark."""
+        """Whether a call is waiting for room under a dollar cap. `remarks` uses the results."""
         capped = (account for account in self.account.chain if account.cap.nano_usd < math.inf)
         self._waits.append(any(account.waiting for account in capped))
         return self._waits[-1]

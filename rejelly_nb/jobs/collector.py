@@ -13,7 +13,7 @@ _NEW_OBJECTS_PER_COLLECTION = 100_000
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """Of jobs that overlap, the first raises the threshold and restores it."""
+    """Raise the collector's threshold in this block. If jobs overlap, only the first does."""
     youngest, *older = usual = gc.get_threshold()
     raises = 0 < youngest < _NEW_OBJECTS_PER_COLLECTION
     if raises:

@@ -27,15 +27,16 @@ def as_pandas(data: Iterable[Any]) -> "pd.DataFrame | pd.Series[Any]":
         raise JobInputError(
             f"data must be a DataFrame, a Series or a list of rows, not {data!r:.60}."
         )
-    if hasattr(data, "columns"):  # another library's table, which would give its columns
+    if hasattr(data, "columns"):  # iterating over another library's table would give its columns
         raise JobInputError(f"Convert this {type(data).__name__} to a pandas DataFrame first.")
     return pd.Series(list(data), dtype=object)
 
 
 class Rows:
-    """`salts` names each usable row by its content, and its ordinal among identical rows.
+    """The rows of a job, as arguments for its agent.
 
-    `faults` says why each of the others can't run. `sizes` are in bytes.
+    By position, `salts` identifies each usable row by its content and its ordinal among identical
+    rows, `sizes` is its size in bytes, and `faults` says why each other row can't run.
     """
 
     def __init__(self, agent: Agent[..., Any], data: Iterable[Any], columns: Columns | None):
@@ -53,7 +54,7 @@ class Rows:
         self.salts: dict[int, str] = {}
         self.sizes: dict[int, int] = {}
         self.faults: dict[int, str] = {}
-        self._survey()
+        self._identify_rows()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -70,7 +71,7 @@ class Rows:
         """The same for the same rows, in any order."""
         return digest("".join(sorted(self.salts.values())).encode())
 
-    def _survey(self) -> None:
+    def _identify_rows(self) -> None:
         seen: Counter[str] = Counter()
         for position in range(len(self)):
             try:
@@ -132,7 +133,7 @@ def _match(
 def _as_table(
     agent_id: str, items: "pd.Series[Any]", names: list[str], required: list[str], columns: Columns
 ) -> tuple[pd.DataFrame, Columns]:
-    """Dicts spread over the parameters by name, and tuples in order. Any other item is one."""
+    """Dict items match parameters by name, and tuples by position. Any other is one argument."""
     if items.empty or not names:
         return pd.DataFrame(index=items.index), columns
     if all(isinstance(item, Mapping) for item in items):
@@ -152,12 +153,12 @@ def _as_table(
 
 
 def _find(frame: pd.DataFrame, wanted: Hashable) -> "pd.Series[Any] | None":
-    """The column or index level of this name, or else of one that is only spelled otherwise."""
+    """The column or index level of this name. Failing that, case and punctuation are ignored."""
     labels = [*frame.columns, *frame.index.names]
     places = [place for place, label in enumerate(labels) if label == wanted]
     if not places:
-        plain = _plain(wanted)
-        places = [place for place, label in enumerate(labels) if plain and _plain(label) == plain]
+        plain = _folded(wanted)
+        places = [place for place, label in enumerate(labels) if plain and _folded(label) == plain]
     places = [place for place in places if place < frame.shape[1]] or places
     if len(places) > 1:
         raise JobInputError(
@@ -171,5 +172,5 @@ def _find(frame: pd.DataFrame, wanted: Hashable) -> "pd.Series[Any] | None":
     return frame.iloc[:, places[0]]
 
 
-def _plain(label: Hashable) -> str:
+def _folded(label: Hashable) -> str:
     return re.sub(r"[\W_]+", "", label).casefold() if isinstance(label, str) else ""

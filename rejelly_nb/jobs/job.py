@@ -68,7 +68,8 @@ class Job:
         stores_itself = current.get() is None and not recorder.stores_every_run
         try:
             async with opened as run:
-                if not (opened.interactive or opened.in_row):  # or the progress is shown already
+                # A notebook or an outer job already shows progress.
+                if not (opened.interactive or opened.in_row):
                     self._bar = Bar(name, len(self.positions))
                 try:
                     with recorder.through(self._journal), rare_collections():

@@ -1,4 +1,4 @@
-"""What `map_agent`, `estimate` and `compare` are told, and what makes two jobs the same."""
+"""The options of `map_agent`, `estimate` and `compare`, and the key that identifies a job."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class JobOptions:
         if client is not None and not hasattr(client, "scheduler_info"):
             raise TypeError(f"client must be a Dask distributed.Client, not {client!r:.60}.")
         if client is not None and getattr(client.scheduler, "address", "").startswith("inproc:"):
-            client = None  # its workers are threads of this process, with nothing to add
+            client = None  # its workers are threads of this process, so Dask would gain nothing
         return cls(int(concurrency), NO_CAP if budget is None else Cap.of(usd=budget), client)
 
 
@@ -42,9 +42,9 @@ def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., An
 
 
 def model_label(agent: Agent[..., Any]) -> str:
-    """Resolves the model, so that a wrong name is found before anything is spent."""
+    """The name of the agent's model. Resolving it finds a wrong name before anything is spent."""
     if (model := agent.config.model or enclosing_model()) is None:
-        return ""  # its children may name their own
+        return ""  # its sub-agents may have models of their own
     outer = current.get()
     return model_name(outer.run.resolve(model) if outer else to_adapter(model))
 

@@ -33,7 +33,7 @@ class RowCounts:
         self._timed += outcome.run_id is not None and not outcome.reused
 
     def seconds_left(self) -> float | None:
-        """At the pace of the rows that were not reused."""
+        """Estimate the time left from the pace of the rows that were not reused."""
         left = self.total - self.statuses.total()
         return left * (monotonic() - self._began) / self._timed if self._timed and left else None
 
@@ -64,7 +64,7 @@ def models_of(usage: UsageStats) -> list[str]:
 
 
 class Bar:
-    """Draws `job:progress` on stderr. Into a log file, it draws seldom."""
+    """Draws `job:progress` on stderr. If that is not a terminal, it redraws only rarely."""
 
     def __init__(self, name: str, total: int) -> None:
         interval = 0 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES

@@ -67,7 +67,7 @@ def _column(values: list[Any], given: list[Any], kind: Any) -> Any:
 
 
 def _are_flat_lists(values: list[Any]) -> bool:
-    """Whether Parquet can hold them as they are."""
+    """Whether all are lists of one scalar type, which Parquet can hold unconverted."""
     if not all(type(value) is list for value in values):
         return False
     items = [item for value in values for item in value]
@@ -80,7 +80,7 @@ def _are_flat_lists(values: list[Any]) -> bool:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether text or JSON loses nothing of it, as it would of an image."""
+    """Whether the value can become text or JSON without loss. An image, for one, can't."""
     return library_of(value) in _DATA_LIBRARIES or _is_record(value, 0)
 
 

@@ -1,4 +1,4 @@
-"""Running one row, wherever its agent runs, and what is remembered of it."""
+"""Running one row, here or on a Dask worker, and summarising its outcome."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Outcome:
 
     @property
     def error_type(self) -> str:
-        """Without the message, which may quote the row."""
+        """The error's class name, without the message, which may quote the row's data."""
         return (self.error or "").partition(":")[0]
 
     @classmethod
@@ -68,7 +68,7 @@ class Outcome:
 
 
 def as_columns(positions: Sequence[int], outcomes: Sequence[Outcome]) -> JobRows:
-    """What links a job to its rows in the trace. Answers and messages are in the rows' own."""
+    """The `job:rows` data, which links a job to its rows' runs. It has no answers or messages."""
     return JobRows(
         position=list(positions),
         run_id=[outcome.run_id for outcome in outcomes],

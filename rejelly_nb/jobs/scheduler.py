@@ -1,4 +1,4 @@
-"""Which row goes next, and whether it is worth going on."""
+"""Choosing a job's next row, stopping early if all rows fail, and running rows concurrently."""
 
 import asyncio
 import math
@@ -19,7 +19,7 @@ from rejelly_nb.errors import (
 
 _SETUP_FAULTS = (ModelConfigError, UnpricedModelError, HookError, ToolThreadError, ClusterError)
 _LIKELY_BUGS = (NameError, AttributeError, TypeError, ImportError, LookupError, RejellyError)
-_PATIENCE = 10
+_FAILURES_BEFORE_PROBING = 10
 _PROBES = 5
 
 
@@ -50,7 +50,7 @@ class Scheduler:
             self._fault, self._streak, self._allowance = None, 0, math.inf
             return
         self._fault, self._streak = error, self._streak + 1
-        suspicious = self._streak >= _PATIENCE or isinstance(error, _SETUP_FAULTS)
+        suspicious = self._streak >= _FAILURES_BEFORE_PROBING or isinstance(error, _SETUP_FAULTS)
         if suspicious and self._allowance == math.inf:
             self._probe()
 
@@ -59,7 +59,7 @@ class Scheduler:
         return self._fault if self.pending and self._allowance < 1 else None
 
     def raise_setup_fault(self) -> None:
-        """A frame full of "wrong key" would let a notebook run on as if all were well."""
+        """Raise a setup error such as a wrong API key, so that a notebook doesn't just carry on."""
         fault = self.stopped_by if self._any_succeeded else self._fault
         if isinstance(fault, _SETUP_FAULTS):
             raise fault
@@ -80,7 +80,7 @@ class Scheduler:
 
 _LONGEST_GAP_SECONDS = 0.002
 _CATCH_UP_SECONDS = 0.005
-_GAP_SHARE = 0.85  # under 1, so that the gaps alone never set the pace
+_GAP_SHARE = 0.85  # below 1, so that spacing the starts never limits throughput
 
 
 async def run_pool(
@@ -88,8 +88,8 @@ async def run_pool(
 ) -> None:
     """Work on what `take` gives, until it gives None with nothing left running.
 
-    Starts are spread out evenly. Rows that start together get their replies together, and each then
-    waits for the event loop to get through all the others, in every round.
+    Starts are spread out evenly. Otherwise rows would get their replies in bursts, and each would
+    wait for the event loop to process all the others.
     """
     clock = asyncio.get_running_loop().time
     running: dict[asyncio.Task[None], float] = {}
@@ -106,7 +106,7 @@ async def run_pool(
             while len(running) < size and (item := take()) is not None:
                 running[task := asyncio.create_task(work(item))] = clock()
                 task.add_done_callback(note_end)
-                # A timer is often late, and the starts that it delayed may catch up.
+                # Sleeps often overrun, so the next few starts may come sooner to catch up.
                 next_start = max(next_start, clock() - _CATCH_UP_SECONDS) + gap
                 if next_start > clock():
                     await asyncio.sleep(next_start - clock())

@@ -6,12 +6,12 @@ from rejelly_nb.core.budget.admission import Claim, Hold, Reservation, WaitingLi
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import ModelCallEnd
 
-# A tenth more in each round of replies. Any faster, and too many requests would meet a 429.
+# The limit grows by 10% in each round of replies. Faster growth would cause too many 429s.
 _GROWTH_PER_REPLY = 0.1
 
 
 class Throttle:
-    """Every request of a job passes it, retries too.
+    """Limits a job's concurrent requests, including retries.
 
     It has no `limit` until a 429, which lowers it to the requests that the server is still serving.
     """

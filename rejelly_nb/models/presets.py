@@ -16,8 +16,8 @@ class Dialect:
     api: Api = "chat"
     limit_field: str = "max_tokens"
     schema_mode: SchemaMode = "json_schema"
-    schema_with_tools: bool = False  # can a response format stand beside tools?
-    shows_schema: bool = False  # does the model read the schema, or is it only held to it?
+    schema_with_tools: bool = False  # can a request have both a response format and tools?
+    shows_schema: bool = False  # is the schema shown to the model, as well as enforced?
     refused_keywords: frozenset[str] = frozenset()
     short_call_ids: bool = False
 
@@ -33,7 +33,8 @@ class Preset:
     url_variable: str | None = None
     path: str = ""
     self_hosted: bool = False
-    header_variables: tuple[tuple[str, str], ...] = ()  # these go wherever its key does
+    # (header, variable) pairs, sent only with its key.
+    header_variables: tuple[tuple[str, str], ...] = ()
 
 
 _OPENAI_LIMIT = "max_completion_tokens"

@@ -1,4 +1,4 @@
-"""Checking what the user gives a model, so that a slip is caught before anything is sent."""
+"""Checking a model's arguments, so that a mistake is caught before anything is sent."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,13 +17,13 @@ _MISPLACED = {
     "tool_choice": "Pass it to execute_turn in a policy",
     "response_format": "Pass the answer's type to prompt_agent",
 }
-_ALREADY_SO = (("n", 1), ("stream", True))
+_REDUNDANT = (("n", 1), ("stream", True))
 
 
 def split_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """Request settings, and apart from them the limit on a reply, however it was spelled."""
+    """Separate the limit on a reply, under any of its names, from the other request settings."""
     merged = {**given, **(given.get("extra_body") or {}), "extra_body": None}
-    settings = {k: v for k, v in merged.items() if v is not None and (k, v) not in _ALREADY_SO}
+    settings = {k: v for k, v in merged.items() if v is not None and (k, v) not in _REDUNDANT}
     for key in settings:
         if advice := _MISPLACED.get(key.lower()):
             raise ModelConfigError(f"`{key}` can't be a setting of a request. {advice}.")

@@ -44,7 +44,7 @@ class NotebookSession:
         self.account.carry_over(Amount(UsageStats.total_of(ledger.totals().values()).nano_usd))
         self.caching = False
         self.recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
-        self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # the text of its cell
+        self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # each run's cell source
         self.active: dict[str, Cell | None] = {}  # by run id
         self.cells: list[Cell] = []  # more than one under %run or %%capture
         self.depth = 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Limits:
-    """Limits for one rendering, and whether it met any.
+    """Limits for one rendering. `left_out` is set if they caused anything to be omitted.
 
     With `opened` set, only those rows get their contents; with `only`, only those spans get rows.
     """
@@ -21,7 +21,7 @@ class Limits:
     left_out: bool = False
 
     def clip(self, text: str, chars: int | None = None) -> str:
-        """Keep the start and the end: the end of a text is where a stream is, or an error."""
+        """Shorten a text in the middle, since its end often holds the latest output or an error."""
         room = self.chars if chars is None else chars
         if len(text) <= room + 40:
             return text
@@ -30,6 +30,6 @@ class Limits:
         return f"{head}\n… {len(text) - len(head) - len(tail):,} characters left out …\n{tail}"
 
 
-# Tried in order until a view fits its size.
+# Values of (rows, chars, image_size), tried in order until a view fits its size.
 LEVELS = ((400, 8_000, 480), (200, 2_500, 480), (120, 1_000, 320), (70, 400, 160), (40, 200, 0))
 LAST_RESORT = (12, 60, 0)

@@ -1,4 +1,4 @@
-"""The one renderer: views as HTML and as text, within a size."""
+"""Rendering views as HTML and as text, each within a size limit."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def _css(name: str) -> str:
 
 
 def stylesheet() -> str:
-    """All the styles, for a page that keeps them."""
+    """All the styles, for widgets and HTML files, where style sheets are not stripped."""
     return _css("layout.css") + _css("polish.css")
 
 
@@ -110,7 +110,7 @@ def _saved_view(group: RunGroup, limits: Limits) -> View:
 
 
 def group_bundle(group: RunGroup) -> dict[str, str]:
-    """What a notebook saves: script-free HTML, and text that is the same for the same work."""
+    """What a notebook saves: script-free HTML, and plain text that is stable across reruns."""
     html = _fitted(lambda d: _render("view.html", view=_saved_view(group, d)), SAVED_BYTES)
     return {"text/html": html, "text/plain": group_text(group)}
 

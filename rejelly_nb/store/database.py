@@ -20,14 +20,14 @@ Statement = tuple[str, Sequence[Any]]
 
 
 class _ForeignFileError(sqlite3.DatabaseError):
-    """A sound database that this version must leave alone."""
+    """A valid database that belongs to another program, or to a newer version of this one."""
 
 
 class StoreFile:
-    """Runs statements, from any thread, and never raises for the file's sake.
+    """Runs statements from any thread. A problem with the file is logged, and never raised.
 
-    After the first failure, writes go to the spare, which ends with the process. Reads go to both.
-    With no path there is only the spare.
+    After the first failure, writes go to a temporary fallback database that ends with the process.
+    Reads go to both. With no path, there is only the fallback.
     """
 
     def __init__(self, path: Path | None) -> None:
@@ -35,7 +35,7 @@ class StoreFile:
         self.failed = False
         self._lock = RLock()
         self._main: sqlite3.Connection | None = None
-        self._spare: sqlite3.Connection | None = None
+        self._fallback: sqlite3.Connection | None = None
 
     def write(self, *statements: Statement) -> None:
         """Run the statements as one transaction."""
@@ -46,21 +46,21 @@ class StoreFile:
                     return
             except (sqlite3.Error, OSError) as error:
                 self._give_up(error)
-            with suppress(sqlite3.Error):  # no room for the spare either; the user has been told
-                self._spare = self._spare or _temporary()
-                _transact(self._spare, statements)
+            with suppress(sqlite3.Error):  # if this fails too, the user has already been warned
+                self._fallback = self._fallback or _temporary()
+                _transact(self._fallback, statements)
 
     def erase(self, *statements: Statement) -> None:
-        """Like `write`, for deletions, which must reach the spare too."""
+        """Like `write`, for deletions, which must reach the fallback too."""
         with self._lock:
             if self._readable():
                 self.write(*statements)
-            if self._spare:
+            if self._fallback:
                 with suppress(sqlite3.Error):
-                    _transact(self._spare, statements)
+                    _transact(self._fallback, statements)
 
     def read(self, query: str, *parameters: Any) -> list[Any]:
-        """The file's rows, then the spare's."""
+        """The file's rows, then the fallback's."""
         return [row for source in self._sources() for row in self._fetch(source, query, parameters)]
 
     def read_pages(self, query: str, *parameters: Any) -> Iterator[list[Any]]:
@@ -76,7 +76,7 @@ class StoreFile:
 
     def _sources(self) -> list[sqlite3.Connection]:
         with self._lock:
-            return [source for source in (self._readable(), self._spare) if source]
+            return [source for source in (self._readable(), self._fallback) if source]
 
     def _fetch(self, source: sqlite3.Connection, query: str, values: Sequence[Any]) -> list[Any]:
         with self._lock:
@@ -95,17 +95,17 @@ class StoreFile:
                 except sqlite3.Error as error:
                     self._give_up(error)
 
-    def let_go_if_deleted(self) -> None:
-        """Writes to a deleted file would succeed, and be lost."""
+    def close_if_deleted(self) -> None:
+        """Close the file if it was deleted, since writes to it would succeed and then be lost."""
         if self._main and self.path and not os.path.exists(self.path):
             self.close()
             self.failed = False
 
     def close(self) -> None:
         with self._lock:
-            for connection in filter(None, (self._main, self._spare)):
+            for connection in filter(None, (self._main, self._fallback)):
                 connection.close()
-            self._main = self._spare = None
+            self._main = self._fallback = None
 
     def _writable(self) -> sqlite3.Connection | None:
         if self.path is None or self.failed:
@@ -169,7 +169,7 @@ def _temporary() -> sqlite3.Connection:
 
 
 def _open(path: Path) -> sqlite3.Connection:
-    # In a read-only folder SQLite can't make its lock file, and reads only if told to do without.
+    # In a read-only folder SQLite can't create its lock file, so the file is opened as immutable.
     frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-shm")
     with ExitStack() as on_failure:
         connection = _connect(f"{path.as_uri()}?immutable=1" if frozen else path.as_uri())
@@ -177,7 +177,7 @@ def _open(path: Path) -> sqlite3.Connection:
         if _is_new(connection):
             _use_write_ahead_log(connection)
             _make_tables(connection)
-        # A commit then outlives the process, without waiting for the disk.
+        # With these settings, a commit survives a killed process but doesn't wait for the disk.
         connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000")
         on_failure.pop_all()
     return connection
@@ -199,7 +199,7 @@ def _is_new(connection: sqlite3.Connection) -> bool:
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
-    """When two processes do this at once, SQLite fails one of them rather than have it wait."""
+    """Switch to WAL mode, with retries: SQLite ignores the busy timeout for this statement."""
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:

@@ -29,7 +29,7 @@ _LOCK_POLL_SECONDS = 0.1
 
 
 class Journal:
-    """The writes of one open job. Those that can wait are made with the next commit."""
+    """The writes of one open job. The `note_` methods buffer theirs until `commit` or `flush`."""
 
     def __init__(self, store: Store, job: str, reuse: bool) -> None:
         self.store, self.job, self.reuse = store, job, reuse
@@ -126,7 +126,7 @@ class RowReplies:
 
 @asynccontextmanager
 async def open_journal(job: str, reuse: bool) -> AsyncIterator[Journal]:
-    """Without `reuse`, the job is one that no other run knows, and nothing outlasts the process."""
+    """Open and lock a job's journal. Without `reuse`, it is private and temporary."""
     if not reuse:
         journal = Journal(scratch_store(), os.urandom(16).hex(), reuse)
         try:
@@ -145,7 +145,7 @@ async def open_journal(job: str, reuse: bool) -> AsyncIterator[Journal]:
     try:
         yield Journal(store, job, reuse)
     finally:
-        with suppress(OSError):  # or every job would leave a file behind
+        with suppress(OSError):  # delete the lock file, or every job would leave one behind
             path.unlink()
         lock.release()
 

@@ -48,7 +48,7 @@ class Ledger:
         return store.open_store().usage_batches() if history else self._spool.batches()
 
     def records_of_runs(self, runs: Sequence[Run]) -> Iterator[Batch]:
-        # By identity, as an inner run shares its events with the runs around it.
+        # Deduplicate by identity, since an inner run shares its events with the runs around it.
         events = {id(event): event for run in runs if run.kind != "job" for event in run.events}
         yield batch_of(USAGE.data_in(events.values()))
         job_ids = {run.id for run in runs if run.kind == "job"}
@@ -58,7 +58,7 @@ class Ledger:
         return self._search(set(run_ids), row_ids)
 
     def _search(self, ids: set[str], ids_in: Callable[[Batch], Sequence[str]]) -> Iterator[Batch]:
-        """Records by id: from this process where it has any, and from the store for the rest."""
+        """Find the records with these ids, first in this process and then in the store."""
         for history in (False, True):
             if not ids:
                 return

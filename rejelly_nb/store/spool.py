@@ -36,7 +36,7 @@ class Spool:
         self._lock = RLock()
         self._recent: list[UsageRecord] = []
         self._file: IO[bytes] | None = None
-        self._ends = [0]  # of the batches in the file
+        self._ends = [0]  # the offset at which each batch in the file ends
 
     def add(self, record: UsageRecord) -> None:
         with self._lock:

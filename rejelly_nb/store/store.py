@@ -137,7 +137,7 @@ def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
     return [(_ADD_RUN, row), (_PRUNE_RUNS, (MAX_TRACE_BYTES,))]
 
 
-# By process id too: a connection must not be used, or even closed, across a fork.
+# The key includes the process id, since a connection must not be used or closed after a fork.
 _stores: dict[tuple[int, str | None], Store] = {}
 
 
@@ -148,7 +148,7 @@ def open_store() -> Store:
         store = _shared(os.path.abspath(home))
     except FileNotFoundError:  # the working directory was deleted
         return scratch_store()
-    store.file.let_go_if_deleted()
+    store.file.close_if_deleted()
     return store
 
 

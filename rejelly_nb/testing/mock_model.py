@@ -160,7 +160,7 @@ class MockModel(ModelAdapter):
             messages, StreamOptions(options.schema, options.tools), chars
         )
         written = min(usage.completion_tokens, options.max_tokens or usage.completion_tokens)
-        if written < usage.completion_tokens:  # as a real model stops at a cap's bound
+        if written < usage.completion_tokens:  # stop at the token limit, as a real model would
             yield Usage(usage.prompt_tokens, written)
             yield Finish("length")
             return

@@ -11,7 +11,7 @@ from rejelly_nb.store.store import open_store, scratch_store
 from rejelly_nb.tracing.trace_file import read_events
 
 _RUN_ID = re.compile(r"[0-9a-f]{0,16}")
-_SHOWN_LENGTH = 8  # of an id in a view
+_SHOWN_LENGTH = 8  # views show this many characters of an id
 
 
 def load_run(run: str | PathLike[str]) -> Run:

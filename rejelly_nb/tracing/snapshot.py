@@ -46,7 +46,7 @@ def restore_snapshot(
         for event in events
         if event.type in (TURN.end.name, TOOL_CALL.end.name) and "key" in event.data
     }
-    # What had a secret masked out of it is not what the model or the tool said.
+    # Leave out entries with a masked secret, since they differ from what was really returned.
     whole = {key: entry for key, entry in entries.items() if MASK.encode() not in dumps(entry)}
     return {"version": SNAPSHOT_VERSION, "entries": copy_json(whole)}
 

@@ -30,6 +30,6 @@ class HtmlWidget(anywidget.AnyWidget):
         return len(html) if changed else 0
 
     def close(self) -> None:
-        if layout := self._trait_values.get("layout"):  # a widget too, and it would stay open
+        if layout := self._trait_values.get("layout"):  # the layout is a separate widget to close
             layout.close()
         super().close()

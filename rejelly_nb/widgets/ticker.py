@@ -1,4 +1,4 @@
-"""Redrawing at a pace that neither the kernel nor the page will notice."""
+"""Redrawing a live view, rarely enough not to slow the kernel or the page."""
 
 import contextvars
 import threading
@@ -50,7 +50,7 @@ class Ticker:
                 except Exception:
                     log.exception("The live view failed. The run goes on.")
                     return
-            # The first drawing loads libraries, which says nothing of the next.
+            # The first drawing imports libraries, so its time is not used to set the pace.
             effort = 0 if first else (thread_time() - began) * _WAIT_PER_CPU_SECOND
             wait = max(_SHORTEST_WAIT, min(effort, _LONGEST_WAIT), sent / _BYTES_PER_SECOND)
             first = False

@@ -1,4 +1,4 @@
-"""What the plots share."""
+"""Colours, figures and labels that all plots use."""
 
 from functools import partial
 from importlib import import_module
@@ -22,7 +22,7 @@ _DPI = 160
 
 
 def plotting(module: str) -> Any:
-    """One of matplotlib's modules."""
+    """Import one of matplotlib's modules, or say how to install it."""
     if not find_spec("matplotlib"):
         raise MissingExtraError("Plotting", "plot")
     return import_module(f"matplotlib.{module}")
@@ -32,7 +32,7 @@ def new_figure(width: float, height: float) -> "Figure":
     """A figure that pyplot doesn't hold, so a notebook shows it once, as the cell's result."""
     figure: Figure = plotting("figure").Figure((width, height))
     figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.08, wspace=0.04)
-    # A kernel learns to show figures only when pyplot first draws one.
+    # A kernel can't display a figure until pyplot has drawn one, so we supply the PNG.
     figure._repr_png_ = partial(_retina, figure)  # type: ignore[attr-defined]
     return figure
 

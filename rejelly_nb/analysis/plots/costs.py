@@ -67,7 +67,7 @@ def plot_costs(source: Source | None = None, history: bool = False) -> "Figure":
 
 
 def _top(names: "pd.Series[str]", amount: "pd.Series[float]", count: int) -> pd.Categorical:
-    """Ordered from the dearest down, with those that don't fit as one."""
+    """The names ordered by amount, highest first. Any beyond `count` are merged as "N others"."""
     ranked = list(amount.groupby(names).sum().sort_values(ascending=False).index)
     if len(ranked) > count:
         ranked = [*ranked[: count - 1], rest := f"{len(ranked) - count + 1:,} others"]
@@ -95,7 +95,7 @@ def _by_agent(axes: "Axes", spend: pd.DataFrame, noun: str, tick: Tick) -> None:
     axes.set_yticks(places, map(label, table.index))
     axes.set(xlim=(0, ends.max() * 1.25 or 1), ylim=(max(len(table), 3) - 0.4, -0.6))
     tidy(axes, f"{noun} by agent and model", "x")
-    axes.set_xticks([])  # each bar has its figure
+    axes.set_xticks([])  # each bar is labelled with its total
     axes.spines["bottom"].set_visible(False)
     axes.tick_params("y", length=0)
     names = list(map(label, table.columns))

@@ -34,7 +34,7 @@ def plot_scores(table: pd.DataFrame) -> "Figure":
 
 
 def _names(table: pd.DataFrame) -> "pd.Index[str]":
-    """By what differs: the agent, the model or both."""
+    """Label each point by its agent, its model or both, whichever differ between points."""
     agents, models = (table.index.get_level_values(level) for level in ("agent", "model"))
     if agents.nunique() == 1:
         return models
@@ -48,7 +48,7 @@ def _point(axes: "Axes", number: int, row: Any) -> Any:
 
 
 def _cost_scale(axes: "Axes", costs: "pd.Series[float]") -> None:
-    """Prices often differ by orders of magnitude, and a local model's is 0."""
+    """Use a log scale if costs differ widely. It is "symlog", so that a cost of 0 still fits."""
     least, most = costs[costs > 0].min(), costs.max()
     if most > least * _RATIO_FOR_LOG_SCALE:
         threshold = 10.0 ** math.floor(math.log10(least))

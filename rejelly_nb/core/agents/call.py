@@ -1,4 +1,4 @@
-"""Starting a call of an agent: its run, and its tie to the caller, who must be able to stop it."""
+"""Starting an agent call: opening a run if there is none, and letting the caller cancel it."""
 
 import asyncio
 from collections.abc import Coroutine, Mapping
@@ -31,7 +31,7 @@ def begin_call(
     coroutine: Any = _start(
         agent, AgentCall(agent, args, kwargs), bound, caller, caller.scope if caller else {}
     )
-    coroutine.__qualname__ = coroutine.__name__ = agent.id  # for "was never awaited"
+    coroutine.__qualname__ = coroutine.__name__ = agent.id  # shown in "was never awaited" warnings
     return coroutine  # type: ignore[no-any-return]
 
 
@@ -62,7 +62,7 @@ async def _supervised(
     parent: Context,
     scope: Mapping[str, Any],
 ) -> Any:
-    """Run the agent so that its parent can cancel it, and its run learns its value."""
+    """Run the agent so that its parent can cancel it, and record its value on the run."""
     task = asyncio.current_task()
     assert task
     if parent.opens_run:
@@ -78,7 +78,7 @@ async def _supervised(
     except KeyboardInterrupt as interrupt:
         if not (in_subtask and parent.run.interactive):
             raise
-        raise asyncio.CancelledError from interrupt  # raised out of a task, it kills the kernel
+        raise asyncio.CancelledError from interrupt  # an interrupt in a task kills the kernel
     finally:
         if adopted:
             parent.children.tasks.discard(task)
@@ -88,5 +88,5 @@ async def _supervised(
 
 
 def _in_subtask(parent: Context, task: "asyncio.Task[Any]") -> bool:
-    """Whether the call left its caller's task, directly or with a run opened inside an agent."""
+    """Whether the call runs in a different asyncio task from the agent or run that made it."""
     return task is not parent.task or (task is parent.run.adopted and parent.invocation is not None)

@@ -46,7 +46,7 @@ class Reborn:
     changes: dict[str, Any]
 
 
-def reborn(**changes: Any) -> R:  # type: ignore[type-var]  # it fits any handler's return type
+def reborn(**changes: Any) -> R:  # type: ignore[type-var]  # R fits any handler's return type
     """Return this from a handler to run it again, with these arguments replaced.
 
     The prompt is cleared; memory, memos, resources and usage are kept.
@@ -107,7 +107,7 @@ def _new_invocation(
 
 
 async def _tear_down(base: Context, invocation: Invocation) -> None:
-    """Children first, as they may be using the resources."""
+    """Stop the agent's tasks, and only then close the resources that they may be using."""
     try:
         await base.children.close()
     finally:
@@ -116,7 +116,8 @@ async def _tear_down(base: Context, invocation: Invocation) -> None:
                 await invocation.resources.close()
         finally:
             base.abandoned = True
-            invocation.account.listeners, invocation.resources = [], None  # they refer back to it
+            # Listeners and resources refer to the invocation, so drop them to break the cycle.
+            invocation.account.listeners, invocation.resources = [], None
 
 
 async def _generations(
@@ -173,7 +174,7 @@ async def _generation(
 
 
 async def _handle(agent: "Agent[..., Any]", ctx: AgentContext, draft: Draft) -> Any:
-    """Run the handler, and catch the slips that would otherwise pass in silence."""
+    """Run the handler, and report a forgotten `await` or `return`, which Python would not."""
     given = BoundArguments(agent.signature, ctx.arguments)
     try:
         result = await agent.handler(*given.args, **given.kwargs)
@@ -181,7 +182,7 @@ async def _handle(agent: "Agent[..., Any]", ctx: AgentContext, draft: Draft) -> 
         if "'coroutine'" in str(error) and not hasattr(error, "__notes__"):
             error.add_note("An `await` is missing: agents, prompts, memos and resources need one.")
         raise
-    if iscoroutine(result):  # `return prompt_agent(T)` can only have been meant with an `await`
+    if iscoroutine(result):  # the handler wrote `return prompt_agent(T)` without `await`
         result = await result
     if draft.called_policy and not draft.prompted:
         name = draft.called_policy

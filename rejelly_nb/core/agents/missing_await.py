@@ -1,4 +1,4 @@
-"""Catching a sub-agent's call that was never awaited, before it passes for a result."""
+"""Detecting a sub-agent call that was never awaited, in a prompt or in a result."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,10 @@ _PRINTED = re.compile(r"<coroutine object (\S+) at 0x")
 
 
 def check_messages(context: Context, messages: Iterable[Message]) -> None:
-    """A printed coroutine may be data, so it is refused only while a call is yet to be awaited."""
+    """Refuse a prompt that holds a coroutine's repr, while a sub-agent call is not yet awaited.
+
+    At any other time, such text may just be the user's data.
+    """
     if not context.children.unstarted:
         return
     for message in messages:

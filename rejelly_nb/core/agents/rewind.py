@@ -1,4 +1,4 @@
-"""Lets agent middleware call `next` again, as `retry` does, although a generation prompts once."""
+"""Lets agent middleware such as `retry` call `next` again, by undoing what was equipped."""
 
 from collections.abc import Awaitable, Callable
 from copy import copy
@@ -21,7 +21,7 @@ _REWOUND = (
 
 
 def rewinding(layer: Middleware, ctx: Any, next: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-    """Run a layer so that each of its calls of `next` starts from the draft that the first did."""
+    """Run a middleware layer, resetting the draft before every call of `next` after the first."""
     checkpoint: _Checkpoint | None = None
 
     async def from_checkpoint() -> Any:
@@ -36,7 +36,7 @@ def rewinding(layer: Middleware, ctx: Any, next: Callable[[], Awaitable[Any]]) -
 
 
 class _Checkpoint:
-    """All that reborn would clear, as it stands now."""
+    """A saved copy of everything that the generation has equipped so far."""
 
     def __init__(self) -> None:
         context, invocation = in_agent("next")

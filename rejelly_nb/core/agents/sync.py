@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class _ThreadLoop:
-    """One loop per thread, kept between calls so that connections are too."""
+    """One event loop per thread, kept between calls so that HTTP connections can be reused."""
 
     def __init__(self) -> None:
         self.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -36,7 +36,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
         return loop.run_until_complete(coroutine)
     context = current.get()
     owner = context.task if context and (context.invocation or context.in_tool) else None
-    if owner and not owner.done():  # a sync tool's thread: the agent's own loop does the work
+    if owner and not owner.done():  # in a sync tool's thread, so use the agent's loop
         return asyncio.run_coroutine_threadsafe(coroutine, owner.get_loop()).result()
     if host.session and (idle := host.session.idle_loop()):
         return idle.run_until_complete(coroutine)

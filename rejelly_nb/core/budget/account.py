@@ -14,7 +14,7 @@ from rejelly_nb.errors import BudgetExceededError, UnpricedModelError
 
 
 class Cap(NamedTuple):
-    """Limits, in the order of `Amount`. No limit is infinity."""
+    """Limits on the fields of `Amount`, in the same order. Infinity means no limit."""
 
     nano_usd: float = math.inf
     tokens: float = math.inf
@@ -43,7 +43,7 @@ _MAX_WAITING = 64
 
 
 class Tally:
-    """Running totals, for any thread. Most are never read, so records wait until they are."""
+    """Thread-safe running totals. Records are summed lazily, since most totals are never read."""
 
     __slots__ = ("_totals", "_waiting")
 
@@ -68,7 +68,8 @@ class Tally:
 class Account:
     """Usage of one kernel, job, run or agent, and the cap on it.
 
-    `gates` are what else a call must pass to be booked here, such as a job's throttle.
+    `gates` are further admissions that a call must pass before it is sent, such as a job's
+    throttle.
     """
 
     def __init__(
@@ -107,12 +108,12 @@ class Account:
                 account._spent = account._spent.plus(amount)
 
     def carry_over(self, amount: Amount) -> None:
-        """Count against this cap what was spent where this account didn't see it."""
+        """Count spending from elsewhere, such as an earlier run of a job, against this cap."""
         with lock:
             self._spent = self._spent.plus(amount)
 
     def admissions(self) -> list[Admission]:
-        """All that a call must pass. Every call takes them in this order, so none can deadlock."""
+        """The caps and gates that a call must pass. Their order is fixed, to prevent deadlock."""
         caps: list[Admission] = []
         gates: list[Admission] = []
         for account in self.chain:
@@ -122,7 +123,7 @@ class Account:
         return caps + gates
 
     async def admit(self, claim: Claim) -> Reservation:
-        """Hold the claim's worst case, waiting in line while other calls hold the room."""
+        """Reserve the claim's worst case. If calls in flight leave no room for it, wait in line."""
         with lock:
             if self._line is None:
                 self._line = WaitingLine()

@@ -1,4 +1,4 @@
-"""What a call must pass before it is sent: each cap above it, and a job's own checks."""
+"""Admitting a model call before it is sent: under each enclosing cap, and a job's throttle."""
 
 import asyncio
 from collections import deque
@@ -39,10 +39,10 @@ class Reservation(Protocol):
     """Room that is held for one call. Exactly one of its methods is called, once."""
 
     def settle(self, record: UsageRecord) -> None:
-        """The call has ended, and this record of it is booked."""
+        """Called when the call has ended and its record has been booked."""
 
     def release(self) -> None:
-        """The call was not sent."""
+        """Called if the call was never sent."""
 
 
 class Admission(Protocol):
@@ -74,7 +74,7 @@ class _Reservations(list[Reservation]):
 
 
 async def admit_to_all(admissions: Iterable[Admission], claim: Claim) -> Reservation:
-    """Pass each in turn. If one refuses, or the wait is cancelled, nothing stays held."""
+    """Pass each admission in turn. If one refuses, or the wait is cancelled, release them all."""
     reservations = _Reservations()
     try:
         for admission in admissions:
@@ -126,7 +126,7 @@ class WaitingLine:
         return waiter.answer
 
     def advance(self, try_admit: "TryAdmit") -> None:
-        """Answer the calls at the front, now that there is more room. The caller holds the lock."""
+        """Admit or refuse the calls at the front of the line. The caller must hold `lock`."""
         while self._waiters:
             waiter = self._waiters[0]
             if not waiter.cancelled:

@@ -30,7 +30,7 @@ Costs = dict[str, int]
 
 @dataclass(slots=True)
 class Usage:
-    """Token counts; the last one sent wins.
+    """The token counts of a call. If a model yields several, the last one counts.
 
     Cached tokens are part of `prompt_tokens`, and reasoning tokens of `completion_tokens`.
     `cost_usd` is a charge that the server itself reported.
@@ -137,8 +137,8 @@ class UsageStats:
         self.quantity: float = 0
         self.count = self.call_count = self.unpriced = self.estimated = self.reused = 0
         self.saved_nano_usd = 0
-        # The items are `_grouped` plus the first `_length` of `_records`. Nothing in either is
-        # ever changed, so a copy can share them, and takes the same time however many there are.
+        # `items` is computed from `_grouped` and the first `_length` entries of `_records`. Those
+        # are never modified, so `copy` can share them and takes constant time.
         self._grouped: Mapping[Hashable, UsageStats] = {}
         self._records: list[UsageRecord] = []
         self._length = 0
@@ -271,7 +271,7 @@ class UsageStats:
 
 
 def is_costs(costs: object) -> bool:
-    """Whether these are whole amounts, 0 or more, in units that can't be taken for dollars."""
+    """Whether this maps units to whole amounts, 0 or more. The unit "usd" is not allowed."""
     return isinstance(costs, Mapping) and all(
         type(amount) is int and amount >= 0 and str(unit).lower() != "usd"
         for unit, amount in costs.items()

@@ -18,7 +18,7 @@ EventData = TypeVar("EventData", default=Any)
 
 @dataclass(slots=True)
 class TraceContext:
-    """Where an event stands in its trace."""
+    """The ids that place an event in its trace, and the attributes of its span."""
 
     trace_id: str
     span_id: str
@@ -74,7 +74,7 @@ class EventBus:
         self._by_type: dict[str, list[Subscriber]] = {}
 
     def subscribe(self, type: str, fn: Subscriber) -> Callable[[], None]:
-        """Call `fn` with events of this type, or all for "*". Returns the unsubscriber."""
+        """Call `fn` with events of this type, or all for "*". Returns a function to stop that."""
         if not callable(fn) or iscoroutinefunction(fn):
             raise NotAFunctionError(
                 f"A subscriber must be a plain function, not {fn!r:.60}. "

@@ -49,7 +49,7 @@ def status_of(error: BaseException | None) -> Status:
 def describe_error(error: BaseException) -> ErrorData:
     try:
         message = clean_text(scrub(str(error))[:_MAX_ERROR_CHARS])
-    except Exception:  # a broken __str__ must not take the place of the error
+    except Exception:  # a broken __str__ must not hide the original error
         message = ""
     return {"type": type(error).__name__, "message": message}
 

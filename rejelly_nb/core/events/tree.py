@@ -95,7 +95,7 @@ class Span:
 
     @property
     def messages(self) -> list[Message]:
-        """For a turn, all that was sent. Its own data has only what earlier turns lack."""
+        """For a turn, every message that was sent. `data` has only those new in this turn."""
         pieces, turn = [], cast("Span | None", self)
         while turn:
             pieces.append(turn.data.get("messages", ()))
@@ -141,7 +141,7 @@ class Span:
 
 
 class SpanTree:
-    """Grows as it is fed, so that a live view pays for each event once."""
+    """Builds spans one event at a time, so that a live view processes each event only once."""
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.spans: dict[str, Span] = {}

@@ -26,7 +26,7 @@ def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], No
 
     def write(value: Any) -> None:
         value = copy_json(value, name)
-        mask(str(key), value)  # so that it is known before a prompt can quote it
+        mask(str(key), value)  # registers a secret now, before a prompt can quote it
         invocation.memory_before.setdefault(key, memory.get(key, NEW))
         memory[key] = value
 

@@ -84,7 +84,8 @@ async def equip_resource(
         if held is None:
             held = resources.by_key[key] = Resource(key, deps, expose)
             held.task = asyncio.create_task(resources.own(held, create, destroy, enter))
-            held.task.add_done_callback(lambda _: held.settled.set())  # if cancelled unstarted
+            # Wake the waiter even if the task is cancelled before it starts.
+            held.task.add_done_callback(lambda _: held.settled.set())
         held.exposed = expose
         await held.settled.wait()
     if not held.made:

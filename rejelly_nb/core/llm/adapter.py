@@ -1,4 +1,4 @@
-"""What the runtime asks of a model."""
+"""The interface that every model implements."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -33,7 +33,7 @@ class ModelAdapter:
     output_limit: int | None = None
 
     def __init_subclass__(cls, sends_requests: bool = True, **options: Any) -> None:
-        """Middleware may call any model's `stream` itself, and that request is booked too."""
+        """Wrap `stream`, so that a request is booked even if middleware calls it directly."""
         super().__init_subclass__(**options)
         if sends_requests and "stream" in vars(cls):
             cls.stream = _metered(cls.stream)  # type: ignore[method-assign, assignment]
@@ -85,7 +85,7 @@ ModelLike = ModelAdapter | PlainModel | str
 
 
 class WrappedModel(ModelAdapter):
-    """Stands for another model, with the defaults for whatever that one lacks."""
+    """Delegates to another model, and supplies defaults for the members that it lacks."""
 
     def __init__(self, model: PlainModel) -> None:
         self.model, self.id, self.provider = model, model.id, model.provider
@@ -129,7 +129,7 @@ def cost_of(model: ModelAdapter, usage: Usage) -> Costs | None:
     costs = model.calculate_cost(usage)
     if costs is None:
         return None
-    if not is_costs(costs):  # dollars in another form would pass every cap unseen
+    if not is_costs(costs):  # caps would not count dollars given in any other form
         raise ModelConfigError(
             f"calculate_cost of {model_name(model)} returned {costs!r:.60}. Return None, or whole "
             "numbers per unit: $0.005 is {'nano_usd': 5_000_000}."

@@ -40,14 +40,17 @@ class Validation:
 
 
 class AnswerType:
-    """Servers want an object at the root, so any other type is asked for as `{"value": …}`."""
+    """An answer's schema and parser.
+
+    Servers need an object at the root, so any other type is asked for as `{"value": …}`.
+    """
 
     def __init__(self, annotation: Any) -> None:
         self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
         try:
             self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             schema = self.adapter.json_schema()
-        except Exception as error:  # pydantic has a different one for each kind of non-type
+        except Exception as error:  # pydantic raises many kinds of error for a non-type
             reason = str(error).partition("\n")[0]
             raise InvalidSchemaError(
                 f"{annotation!r:.80} is not a type that pydantic can describe: "
@@ -81,7 +84,7 @@ class AnswerType:
             return rejected[1]
         word = text.strip()
         if self.wrapped and word.replace(" ", "").replace("_", "").replace("-", "").isalnum():
-            bare = self._validate(dumps(word).decode())  # a label, without its quotes
+            bare = self._validate(dumps(word).decode())  # the model may have left out the quotes
             if bare.success:
                 return bare
         return Validation(None, ("The reply holds no complete, valid JSON.",), "parse")

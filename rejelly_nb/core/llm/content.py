@@ -52,7 +52,7 @@ def tool_content(parts: Iterable[Any]) -> ToolContent:
 def to_content(value: Any) -> Content:
     """Check and copy an instruction, or the content of a message."""
     if isinstance(value, str):
-        return clean_text(str.__str__(value))  # of an enum, this is the value
+        return clean_text(str.__str__(value))  # for a str enum, this gives its value
     return [to_part(part) for part in (value if isinstance(value, list | tuple) else [value])]
 
 
@@ -81,7 +81,7 @@ def refuse_coroutine(value: object) -> None:
 
 
 def table_text(table: Any) -> str:
-    """A DataFrame, Series or array, whole."""
+    """A DataFrame, Series or array as text, with no rows left out."""
     if table.size > MAX_FRAME_CELLS:
         raise InvalidContentError(
             f"This {type(table).__name__} has {table.size:,} cells, and a prompt takes at most "

@@ -58,7 +58,7 @@ class Note:
 
 @dataclass(slots=True)
 class Queued:
-    """Brackets a wait before the request leaves. A call cancelled inside it costs nothing."""
+    """Marks the start or end of a wait before sending. A call cancelled meanwhile costs nothing."""
 
     type: ClassVar = "queued"
     waiting: bool

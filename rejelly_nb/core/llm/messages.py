@@ -19,7 +19,7 @@ class CallDict(TypedDict):
 
 
 class Message(TypedDict):
-    """`extra` holds what a provider wants back in later turns, under that provider's name."""
+    """A chat message. `extra` holds, by provider, data to send back to it in later turns."""
 
     role: Literal["system", "user", "assistant", "tool"]
     content: Content
@@ -105,7 +105,7 @@ def _to_call(value: Any) -> CallDict:
 
 @dataclass(slots=True)
 class History:
-    """A checked conversation that never changes. `digests[i]` stands for messages 0 to i."""
+    """A checked, immutable conversation. `digests[i]` is the hash of messages 0 to i."""
 
     messages: tuple[Message, ...] = ()
     digests: tuple[str, ...] = ()

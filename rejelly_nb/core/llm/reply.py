@@ -76,7 +76,7 @@ class Reply:
         if self.first_token_at is None:
             self.first_token_at = perf_counter()
         pieces.append(delta)
-        self.chars += len(delta) or 1  # so that endless empty deltas end too
+        self.chars += len(delta) or 1  # an empty delta counts too, so an endless stream is stopped
         if self.chars > MAX_REPLY_CHARS:
             raise OutputTruncatedError(
                 f"The reply passed {MAX_REPLY_CHARS:,} characters and was stopped. Set max_tokens."

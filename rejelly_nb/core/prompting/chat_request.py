@@ -23,7 +23,7 @@ LEAST_BOUND = 16  # the Responses API refuses less
 
 
 class CutByCapError(OutputTruncatedError):
-    """Our own bound cut the reply, so it is asked for again with a higher one."""
+    """The token limit that we set for a cap cut the reply, so it is retried with a higher one."""
 
     def __init__(self, bound: int) -> None:
         message = f"The reply needs more than the {bound:,} tokens reserved for it."
@@ -50,8 +50,9 @@ class ChatRequest(Request):
         self.messages, self.options = messages, options
 
     async def open(self, cut_at: int | None, shown: Reply | None = None) -> None:
-        """`cut_at` is a bound that has already proved too low for this reply."""
-        if cut_at and not self._can_write_more(cut_at):  # a refused request may just have shown it
+        """Reserve and start the request. `cut_at` is a token limit that cut an earlier attempt."""
+        # The model's own output limit may have been learned only since that attempt.
+        if cut_at and not self._can_write_more(cut_at):
             raise self._too_long()
         await self.reserve(partial(self._worst_case, cut_at))
         if self.max_tokens:
@@ -88,7 +89,8 @@ class ChatRequest(Request):
         used = Used(reply.usage)
         if reply.usage is None and _may_be_billed(reply, error):
             used = Used(estimate_usage(self.messages, options, reply.chars), estimated=True)
-        elif reply.usage and error and not reply.finish:  # a running total, from before the break
+        # The stream broke off, so the server's last count may be too low.
+        elif reply.usage and error and not reply.finish:
             written = max(reply.usage.completion_tokens, estimate_output(options, reply.chars))
             used = Used(replace(reply.usage, completion_tokens=written), estimated=True)
         if (sent_at := reply.sent_at) is not None:
@@ -97,7 +99,7 @@ class ChatRequest(Request):
         return used
 
     def fault_in(self, reply: Reply) -> ModelError | None:
-        """Why a reply that arrived to its end is no answer, if it is none."""
+        """The error for a reply that was truncated, refused or ignored `tool_choice`, if any."""
         finish = reply.finish
         if finish and finish.reason == "length":
             return self._truncated(reply)
@@ -117,8 +119,8 @@ class ChatRequest(Request):
 
     def _truncated(self, reply: Reply) -> ModelError:
         bound = self.options.max_tokens
-        # A reply that stopped far short of our bound ran into something else: the context window.
-        # With neither a count nor any text, hidden reasoning took the whole bound.
+        # A reply that stopped far short of our limit was cut by the context window instead. If
+        # there is no token count and no text, assume that hidden reasoning used up the limit.
         written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
         if bound and written and written * 2 > bound and self._can_write_more(bound):
             return CutByCapError(bound)

@@ -27,13 +27,13 @@ class ModelCall:
     ) -> None:
         self.attempts, self._model, self._stream = attempts, model, stream
         self._messages, self._options = messages, options
-        self._cut_at: int | None = None  # a bound that has proved too low
+        self._cut_at: int | None = None  # the token limit that cut an earlier attempt
 
     def send(self) -> Awaitable[Reply]:
         return self.attempts.until_success(self._attempt)
 
     async def _attempt(self) -> Reply:
-        # Only middleware's own requests are metered this way, not those of an agent that it calls.
+        # If model middleware called this agent, its meter must not book this agent's requests too.
         if outer := metered_stream.get():
             metered_stream.set(None)
         try:
@@ -83,7 +83,8 @@ class ModelCall:
             failure = error
             raise
         finally:
-            if not requests:  # it failed first, or answered by itself with the usage it reports
+            # Middleware failed or answered without a request, so book the usage that it reported.
+            if not requests:
                 await unsent.reserve(None)
                 unsent.finish(Used(reply.usage), failure)
 
@@ -109,7 +110,7 @@ async def _metered(
     meter, events = metered_stream.get(), None
     failure: BaseException | None = None
     try:
-        # While the adapter's own code runs, any adapter that it calls is part of this request.
+        # Turn metering off inside the adapter, so that an adapter it calls isn't booked again.
         metered_stream.set(None)
         events = request.model.stream(request.messages, request.options)
         async for event in events:

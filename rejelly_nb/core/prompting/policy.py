@@ -32,7 +32,7 @@ class PromptState:
     draft: Draft
     max_turn_steps: int
     max_retries: int
-    traced: dict[str | bytes, str]  # as in `Invocation`
+    traced: dict[str | bytes, str]  # see `Invocation.traced`
     used_turn_steps: int = 0
     turns: int = 0  # unlike steps, these count retries
     tool_turns: list[ToolTurn] = field(default_factory=list)
@@ -52,7 +52,7 @@ class PromptRuntime:
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        """Copies: to send changed ones, pass them to `fork`."""
+        """Copies of the messages. To send changed ones, pass them to `fork`."""
         return tuple(map(to_message, self.history.messages))
 
     @property
@@ -152,7 +152,7 @@ def create_agent_policy(
                 warn(f"The policy {name} skipped the validators. Call execute_validation in it.")
             return result
 
-    carry_out.__name__ = carry_out.__qualname__ = name  # for "was never awaited"
+    carry_out.__name__ = carry_out.__qualname__ = name  # shown in "was never awaited" warnings
     return policy
 
 
@@ -171,7 +171,8 @@ def _freeze(policy: str) -> PromptRuntime:
         messages.append({"role": "system", "content": "\n\n".join(draft.systems)})
     if draft.instructions:
         messages.append({"role": "user", "content": join_content(draft.instructions)})
-    traced = invocation.traced if context.run is invocation.run else {}  # each run stands alone
+    # A nested run's trace must be complete by itself, so it can't refer to earlier turns.
+    traced = invocation.traced if context.run is invocation.run else {}
     prompt = PromptState(context, draft, config.max_turn_steps, config.max_retries, traced)
     model = context.run.resolve(context.model)
     return PromptRuntime(prompt, History().extend(messages), draft.tools, model)

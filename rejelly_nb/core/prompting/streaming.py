@@ -12,8 +12,8 @@ from rejelly_nb.core.runtime.streams import StreamEvent, Streams
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import clean_text
 
-# Each partial object is parsed from the start. Doing so whenever the text has grown by one part
-# in this many keeps the total linear. While the text is short, it is also done by the clock.
+# Partial JSON is parsed from its start each time. To keep the total work linear, we parse only when
+# an eighth of the text is new or, while the text is short, on a timer.
 _PARTIAL_GROWTH = 8
 _PARTIAL_SECONDS = 0.05
 _SHORT_CHARS = 100_000

@@ -81,7 +81,7 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
             await _recorded_or_run(outer, address, definition, call, span.result)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and outer.run.interactive:
-                raise asyncio.CancelledError from error  # raised out of a task, it kills the kernel
+                raise asyncio.CancelledError from error  # an interrupt in a task kills the kernel
             if is_fatal(error):
                 raise
             span.fail(error)
@@ -146,14 +146,14 @@ async def _handle(definition: Tool, ctx: ToolContext) -> Any:
         value = definition.handler(*args, **kwargs)
     else:
         value = await _in_thread(definition, args, kwargs)
-    while hasattr(value, "__await__"):  # again for a `return child(x)` that lacks its `await`
+    while hasattr(value, "__await__"):  # repeats if an async tool returned `child(x)` unawaited
         value = await value
     return value
 
 
 async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
     outer = current.get()
-    # A context of its own, to be abandoned on a timeout while a retry carries on.
+    # The thread gets its own context, so that a timeout can abandon it without affecting a retry.
     context = outer and outer.inside(outer.address)
     if outer and context:
         context.occurrences = outer.occurrences
@@ -162,7 +162,7 @@ async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) 
         current.set(context)
         try:
             return definition.handler(*args, **kwargs)
-        except StopIteration as error:  # a future can't carry it
+        except StopIteration as error:  # asyncio can't set this exception on a future
             raise RuntimeError("the tool raised StopIteration") from error
 
     try:

@@ -41,7 +41,7 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
 async def _run_calls(
     context: Context, tools: Mapping[str, Tool], calls: Sequence[ToolCall]
 ) -> list[ToolOutput]:
-    """Even a lone call gets a task: a fresh stack, and no way to swallow the run's cancellation."""
+    """Run each call in its own task, so that no tool can swallow the run's cancellation."""
     contents = await gather_or_cancel([answer_call(context, tools, call) for call in calls])
     return [
         ToolOutput(call.id, content if isinstance(content, str) else ToolContent(content))
@@ -54,7 +54,7 @@ async def _through_middleware(
 ) -> list[ToolOutput]:
     prompt = runtime.prompt
     ctx = LoopContext(step, calls, tuple(prompt.tool_turns), runtime.system, runtime.instruction)
-    real: dict[int, ToolOutput] = {}  # converted, and cut, already
+    real: dict[int, ToolOutput] = {}  # outputs of real calls, which are already converted
 
     async def run_calls(calls: Sequence[ToolCall]) -> list[ToolOutput]:
         outputs = await _run_calls(runtime.context(), runtime.tools_by_name, list(calls))
@@ -68,8 +68,8 @@ async def _through_middleware(
     ]
 
 
-def _converted(made_up: Any) -> Content:
-    content, cut = result_content(made_up)
+def _converted(output: Any) -> Content:
+    content, cut = result_content(output)
     if cut:
         warn(f"An output of loop middleware was cut by {cut:,} characters.")
     return content

@@ -1,4 +1,4 @@
-"""One turn: a request, and its reply from the model or from the record."""
+"""One turn: a request, and its reply, which comes from the model or is replayed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ from rejelly_nb.errors import TurnBudgetExceededError
 
 @dataclass(slots=True)
 class Turn:
-    """A reply. `key` is what it is recorded under."""
+    """A model's reply. `key` is its replay key."""
 
     message: Message
     text: str
@@ -142,7 +142,7 @@ def _setup_of(runtime: PromptRuntime, options: StreamOptions, answer: AnswerType
 def _describe_request(
     span: OpenSpan[TurnStart, TurnEnd], runtime: PromptRuntime, options: StreamOptions, setup: bytes
 ) -> None:
-    """Record only what no earlier turn has, so that a trace grows linearly with its turns."""
+    """Trace only the messages and setup that no earlier turn has, to keep the trace small."""
     data, traced, digests = span.data, runtime.prompt.traced, runtime.history.digests
     kept = len(digests)
     while kept and digests[kept - 1] not in traced:
@@ -165,7 +165,7 @@ def _describe_request(
 
 
 def _entry_of(reply: Reply, records: list[UsageRecord]) -> Entry:
-    """There are several records if middleware made several requests."""
+    """The reply as a replay entry. Usage is summed, as middleware may make several requests."""
     tokens = dict.fromkeys(TOKEN_FIELDS, 0)
     cost: int | None = 0
     for record in records:

@@ -45,7 +45,7 @@ def _issue_of(result: Any) -> str | None:
         return None
     if verdict is False or isinstance(verdict, str):
         return clean_text(verdict or "The answer was rejected.")
-    raise HookError(  # a list of faults is truthy, and must not pass for that
+    raise HookError(  # a list of faults is truthy, so it must not count as a pass
         f"A validator returned {result!r:.60}. Return True or None to accept the answer, and a "
         "string or False to reject it."
     )

@@ -1,4 +1,4 @@
-"""Booking usage: on the accounts, in the trace, and then with whoever listens."""
+"""Booking usage on the accounts and in the trace, and telling `on_update` listeners."""
 
 from time import time
 
@@ -18,7 +18,7 @@ def new_record(
     usage: Usage = _NO_TOKENS,
     turn: int | None = None,
 ) -> UsageRecord:
-    """A record that has no cost yet: of a model's tokens or, with no model, of a tool."""
+    """A new record with no cost yet. It is for the model if one is given, and else for a tool."""
     run, invocation = context.run, context.invocation
     return {
         "time": time(),
@@ -59,7 +59,7 @@ def book(context: Context, record: UsageRecord) -> None:
 
 
 def notify(context: Context, record: UsageRecord) -> None:
-    """Call every `on_update`, from the spender up. The first to raise then ends the run."""
+    """Call every `on_update`, innermost agent first. If any raise, the first error ends the run."""
     failure = None
     for account in context.account.chain:
         for listener in account.listeners:

@@ -1,4 +1,4 @@
-"""Where the running code stands: in which run, agent, generation and tool call."""
+"""The current context: which run, agent, generation and tool call the code is in."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -56,9 +56,10 @@ class Invocation:
     arguments: dict[str, Any]
     own: Tally = field(default_factory=Tally)
     memory: dict[str, Any] = field(default_factory=dict)
-    memory_before: dict[str, Any] = field(default_factory=dict)  # of keys this generation changed
+    # The earlier values of the memory keys that this generation changed.
+    memory_before: dict[str, Any] = field(default_factory=dict)
     memos: dict[str, Any] = field(default_factory=dict)
-    # For each history and setup, the id of the turn whose trace has it.
+    # Maps the digest of a history, or a setup, to the id of the first turn span that recorded it.
     traced: dict[str | bytes, str] = field(default_factory=dict)
     resources: "Resources | None" = None
     lock: RLock = field(default_factory=RLock)
@@ -83,7 +84,7 @@ class Draft:
 
 @dataclass(slots=True)
 class Context:
-    """There is one per run, generation and tool call.
+    """The state that hooks read. There is one for each run, generation and tool call.
 
     `scope` is replaced, never changed, so children can share it. `address` names this place in a
     way that is the same every time the program runs, whatever order its calls finish in. It has
@@ -108,7 +109,7 @@ class Context:
     occurrences: dict[str, int] = field(default_factory=dict)
 
     def inside(self, address: str) -> "Context":
-        """A context below this one, the same in all else."""
+        """A child context with this address, and otherwise the same fields."""
         return Context(
             self,
             self.run,
@@ -124,7 +125,7 @@ class Context:
         )
 
     def address_of(self, call: bytes) -> str:
-        """Name a call made from here by what it is, and by how many like it came before."""
+        """The address of a call made from here: its digest, and a count of identical calls."""
         outer, slash, own = self.address.rpartition("/")
         name = digest(own.encode() + call)
         count = self.occurrences[name] = self.occurrences.get(name, 0) + 1
@@ -133,7 +134,7 @@ class Context:
         return f"{outer}{slash}{name}.{count}"
 
     def adopt(self, task: "asyncio.Task[Any]") -> bool:
-        """Take on a task that must not outlive this place. The caller discards it when done."""
+        """Have the task cancelled when this context ends. If True, the caller must discard it."""
         owner, tasks = self.task, self.children.tasks
         if owner is None or task is owner or task in tasks:
             return False

@@ -27,14 +27,14 @@ class RunDefaults:
 
 
 class Session(Protocol):
-    """A notebook or a shell, where someone is watching."""
+    """An interactive session: a notebook or an IPython shell."""
 
     def defaults(self) -> RunDefaults: ...
 
     def replay_source(self) -> ReplaySource | None: ...
 
     def watch(self, run: "Run") -> AbstractContextManager[object]:
-        """Entered for as long as an outermost run lasts."""
+        """A context manager that is held open while an outermost run lasts."""
 
     async def approve(self, name: str, arguments: Mapping[str, Any]) -> bool: ...
 

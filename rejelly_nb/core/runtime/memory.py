@@ -10,7 +10,7 @@ NEW = object()
 
 
 def take_memory_changes(invocation: Invocation) -> dict[str, Any]:
-    """For the trace: each key that the generation changed, `before` (unless new) and `after`."""
+    """Return and reset the memory changes: each key's `after` and, unless it is new, `before`."""
     with invocation.lock:
         earlier, invocation.memory_before = invocation.memory_before, {}
     changes = {}

@@ -56,7 +56,7 @@ ModelMiddleware = Callable[
 
 
 class AugmentedModel(WrappedModel, sends_requests=False):
-    """A model inside middleware. In all else it is the model."""
+    """A model wrapped in middleware. Everything but `stream` and `fingerprint` is delegated."""
 
     model: ModelAdapter
 
@@ -65,7 +65,7 @@ class AugmentedModel(WrappedModel, sends_requests=False):
         self.middleware = tuple(middleware)
 
     def fingerprint(self) -> list[Any]:
-        """Middleware that only paces requests says so with `shapes_reply = False`."""
+        """Includes the middleware's code, except for layers that set `shapes_reply = False`."""
         shaping = [layer for layer in self.middleware if getattr(layer, "shapes_reply", True)]
         return [*self.model.fingerprint(), *map(code_digest, shaping)]
 

@@ -18,7 +18,7 @@ class ReplaySource(Protocol):
 
     @property
     def serves_tools(self) -> bool:
-        """Whether tools that say nothing about `reuse` are served."""
+        """Whether to replay the results of tools that don't set `reuse`."""
 
     def get(self, key: str) -> Entry | None: ...
 
@@ -65,13 +65,13 @@ def _is_entry(entry: object) -> bool:
 
 
 def relative_key(key: str, depth: int) -> str:
-    """A key as the run at this depth knows it: without the segments of the runs around it."""
+    """The key relative to the run at this depth, without the segments of enclosing runs."""
     return key.split("/", depth)[-1]
 
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """A source, and the depth of the run that brought it."""
+    """A replay source, and the depth of the run that it was given to."""
 
     source: ReplaySource
     depth: int
@@ -80,7 +80,7 @@ class Replay:
         return self.source.get(relative_key(key, self.depth))
 
     def put(self, key: str, entry: Entry) -> None:
-        if scrub(entry) is entry:  # it can't be stored with a secret, nor served without
+        if scrub(entry) is entry:  # a secret must not be stored, and masking would alter the entry
             self.source.put(relative_key(key, self.depth), entry)
 
     def discard(self, keys: Iterable[str]) -> None:

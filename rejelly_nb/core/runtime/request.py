@@ -1,4 +1,4 @@
-"""Reserve, send, book: the one step through which a model is paid, whatever it is asked for."""
+"""The steps of every model request: reserve room under the caps, send it, and book its usage."""
 
 import asyncio
 import random
@@ -33,11 +33,11 @@ class Attempts:
         self.records: list[UsageRecord] = []
 
     async def until_success(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Try as often as each `ModelError` advises.
+        """Call `attempt`, and retry as often as each `ModelError` allows.
 
         The caller calls `notify` once it has stored the result, since a listener may raise.
         """
-        failures: dict[type, int] = {}  # by kind, so that one can't use up another's retries
+        failures: dict[type, int] = {}  # each kind of error has its own count of retries
         while True:
             self.number, self.records = self.number + 1, []
             self.context.check_alive()
@@ -108,7 +108,7 @@ class Request:
             start["reserved_nano_usd"] = claim.price(claim.output_tokens)
             if claim.bounded:
                 self.max_tokens = start["max_tokens"] = claim.output_tokens
-        # Not `with`: middleware may read a stream to its end in another task than it began in.
+        # This can't be a `with` block, since middleware may finish a stream in another task.
         self._outer_span, self.span = current_span.get(), OpenSpan(MODEL_CALL, start)
         current_span.set(self.span)
         self.span.begin()
@@ -125,7 +125,8 @@ class Request:
         try:
             if used.usage:
                 record["costs"] = cost_of(self.model, used.usage)
-        except BaseException as failure:  # a user's `calculate_cost`; the tokens were still used
+        # A user's `calculate_cost` failed, but the tokens were used and must be booked.
+        except BaseException as failure:
             record["costs"], error = None, failure
             raise
         finally:

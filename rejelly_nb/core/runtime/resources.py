@@ -1,4 +1,4 @@
-"""The resources of one agent call, from their making to their end."""
+"""Creating and destroying the resources of one agent call."""
 
 import asyncio
 from collections.abc import Callable
@@ -59,13 +59,14 @@ class Resources:
             with OpenSpan(RESOURCE, ResourceStart(key=resource.key, op="create")):
                 made = create()
                 resource.value = await (_enter(made, exits) if enter else settle(made))
-        except BaseException as error:  # raised by whoever waits for it
+        except BaseException as error:  # `equip_resource` raises it
             resource.error = error
             return
         finally:
             resource.settled.set()
         resource.made = True
-        if not self.closed:  # it goes after the resources that `create` itself equipped
+        # Move it to the end, so that it is destroyed before any resource that `create` equipped.
+        if not self.closed:
             self.by_key[resource.key] = self.by_key.pop(resource.key)
         if destroy:
             exits.push_async_callback(lambda: settle(destroy(resource.value)))
@@ -79,7 +80,7 @@ class Resources:
 
     async def close(self) -> None:
         self.closed = True
-        async with AsyncExitStack() as releases:  # last in, first out, whatever is raised
+        async with AsyncExitStack() as releases:  # releases in reverse, even if one raises
             for resource in sorted(self.by_key.values(), key=lambda r: not r.settled.is_set()):
                 releases.push_async_callback(resource.release)
 

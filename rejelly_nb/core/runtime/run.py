@@ -25,7 +25,8 @@ from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.replay import ReplaySource
 
-# The attribute that names a job's row on its records, whatever runs the row opens inside itself.
+# The attribute that holds the run id of a job's row. It tags all usage in the row, even that of
+# nested runs.
 ROW = "rejelly.row"
 
 RunKind = Literal["call", "job", "row"]

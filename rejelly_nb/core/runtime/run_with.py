@@ -38,7 +38,7 @@ def enclosing_model() -> ModelLike | None:
 
 
 class OpenRun:
-    """A run for as long as it lasts: a context manager, async or not."""
+    """A run in progress. It is a context manager, for both `with` and `async with`."""
 
     context: Context  # only while the run is open
     span: OpenSpan[RunStart, ValueEnd]
@@ -53,7 +53,8 @@ class OpenRun:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.own = Tally()  # booked under the run itself, outside any agent
-        self.adopted: asyncio.Task[Any] | None = None  # its task, if that is not its caller's
+        # Its task, if the enclosing context adopted it.
+        self.adopted: asyncio.Task[Any] | None = None
         self._calls = 0
         self._root: OpenRun | None = None
         self._watch: AbstractContextManager[object] | None = None

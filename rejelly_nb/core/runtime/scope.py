@@ -27,5 +27,5 @@ def with_layer(scope: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, 
     given = {key: value for key, value in layer.items() if value is not UNSET}
     kept = {key: value for key, value in scope.items() if layer.get(key) is not UNSET}
     checked: dict[str, Any] = copy_json(given, "scope")
-    preview(checked)  # learns its secrets, before a prompt or an argument can quote them
+    preview(checked)  # registers any secrets now, before a prompt or an argument can quote them
     return kept | checked

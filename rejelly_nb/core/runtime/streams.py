@@ -76,7 +76,7 @@ class Streams:
             consumer.queue.put_nowait(None)
         awaited = [consumer.task for consumer in ending if consumer.awaited]
         try:
-            if drain:  # those that aren't awaited get one step, to read what is queued
+            if drain:  # if none is awaited, yield once so that the others can read their queues
                 await (asyncio.wait(awaited) if awaited else asyncio.sleep(0))
         finally:
             await cancel_and_wait(awaited)
@@ -90,7 +90,7 @@ async def _consume(consumer: Consumer, queue: _Queue) -> None:
 
 
 class _Events:
-    """Not a generator, which a consumer that stops early would leave for a new task to close."""
+    """An iterator over a queue. A generator would need closing if its consumer stopped early."""
 
     def __init__(self, queue: _Queue) -> None:
         self._queue = queue

@@ -129,12 +129,12 @@ def augment_tool(fn: Callable[P, R], middleware: Sequence[Middleware]) -> Tool[P
     return definition
 
 
-# By function, with the code that was described: %autoreload swaps a function's code in place.
+# Caches each function's interface. The code is kept too, since %autoreload replaces it in place.
 _described: WeakKeyDictionary[object, tuple[CodeType, _Interface]] = WeakKeyDictionary()
 
 
 def to_tool(fn: Callable[P, R]) -> Tool[P, R]:
-    """A definition as it is, or a function as its signature and docstring describe it."""
+    """Return a `Tool` unchanged, or build one from a function's signature and docstring."""
     if isinstance(fn, Tool):
         return fn
     if not inspect.isfunction(fn) or hasattr(fn, "__wrapped__"):

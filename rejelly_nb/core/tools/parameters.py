@@ -31,7 +31,7 @@ class Parameters:
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """Titles repeat the names, and a model would be paid to read them on every turn."""
+    """Leaves titles out of the schema. They repeat the names, and cost tokens on every turn."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -61,7 +61,7 @@ def _model_parameters(model: type[BaseModel]) -> Parameters:
 
 @lru_cache(maxsize=1024)
 def read_docstring(doc: str | None) -> tuple[str, dict[str, str | None]]:
-    """The description, and each parameter's own."""
+    """Split a docstring into the tool's description and those of its parameters."""
     parsed = docstring_parser.parse(doc or "")
     described = {param.arg_name: param.description for param in parsed.params}
     if not described:
@@ -79,7 +79,7 @@ class _Field(NamedTuple):
 
 
 def signature_parameters(fn: Callable[..., Any], name: str, doc: str | None) -> Parameters:
-    """What a partial has bound is not offered: the model must not be able to replace it."""
+    """Read parameters from a signature, except those a partial binds: the model can't set them."""
     try:
         declared = signature_of(fn).parameters.values()
         bound = fn.keywords if isinstance(fn, partial) else {}
@@ -93,7 +93,7 @@ def signature_parameters(fn: Callable[..., Any], name: str, doc: str | None) -> 
 
 
 def _read_fields(fn: Callable[..., Any], named: list[inspect.Parameter]) -> tuple[_Field, ...]:
-    # Only these are evaluated, as the return type may well be imported for type checkers alone.
+    # Skip the return annotation, as its type may be imported only under TYPE_CHECKING.
     written = SimpleNamespace(__annotations__={p.name: _annotation_of(p) for p in named})
     types = get_type_hints(written, getattr(innermost(fn), "__globals__", {}), None, True)
     return tuple(

@@ -30,7 +30,7 @@ def name_of(fn: object) -> str:
 
 
 def check_options(taker: str, given: Iterable[str], options: type) -> None:
-    """Refuse a key that the TypedDict `options` lacks."""
+    """Raise if a given key is not a field of the TypedDict `options`."""
     known = options.__annotations__
     for key in given:
         if key not in known:
@@ -63,7 +63,7 @@ def code_digest(fn: Callable[..., Any]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _digest_code(code: CodeType) -> str:
-    """What the code does, and not where it stands: rerunning its cell changes nothing."""
+    """Hash the code without its file name or line numbers, which change when a cell is rerun."""
     constants = list(map(_spell, code.co_consts))
     return digest(code.co_code + dumps([constants, code.co_names, code.co_varnames]))
 

@@ -1,4 +1,4 @@
-"""JSON values: the one check, the one encoder, and digests of both."""
+"""Checking, copying, comparing, encoding and hashing JSON values."""
 
 import json
 import math
@@ -15,8 +15,8 @@ SCALARS = frozenset({str, int, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
 
 
-class _UnfitError(Exception):
-    """Gathers the path on its way out, so that a value which fits pays nothing for it."""
+class _InvalidJsonError(Exception):
+    """A value is not JSON. `path` is filled in while unwinding, so valid values don't track it."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -27,10 +27,10 @@ def copy_json(value: Any, name: str = "value") -> Any:
     """Return a deep copy made of JSON types, or raise with the path to what doesn't fit."""
     try:
         return _copy(value, set())
-    except _UnfitError as unfit:
-        path = "".join(f"[{step!r}]" for step in unfit.path[::-1][:12])
+    except _InvalidJsonError as invalid:
+        path = "".join(f"[{step!r}]" for step in invalid.path[::-1][:12])
         raise NotJsonError(
-            f"{name}{path} {unfit.reason}. Only None, bool, int, finite float, str, lists and "
+            f"{name}{path} {invalid.reason}. Only None, bool, int, finite float, str, lists and "
             "dicts with string keys are allowed: convert it, or pass it as a resource."
         ) from None
 
@@ -40,7 +40,7 @@ def _copy(value: Any, ancestors: set[int]) -> Any:
         return value
     if isinstance(value, float):
         if not math.isfinite(value):
-            raise _UnfitError(f"is {value}")
+            raise _InvalidJsonError(f"is {value}")
         return float(value)
     if isinstance(value, _CONTAINERS):
         return _copy_container(value, ancestors)
@@ -48,30 +48,30 @@ def _copy(value: Any, ancestors: set[int]) -> Any:
         return _copy(value.item(), ancestors)
     if isinstance(value, CoroutineType):
         value.close()
-        raise _UnfitError("is a coroutine, so an `await` is missing")
+        raise _InvalidJsonError("is a coroutine, so an `await` is missing")
     how = ' (use its .model_dump(mode="json"))' if hasattr(value, "model_dump") else ""
-    raise _UnfitError(f"is of type {type(value).__name__}{how}")
+    raise _InvalidJsonError(f"is of type {type(value).__name__}{how}")
 
 
 def _copy_container(
     value: dict[Any, Any] | list[Any] | tuple[Any, ...], ancestors: set[int]
 ) -> Any:
     if id(value) in ancestors:
-        raise _UnfitError("contains itself")
+        raise _InvalidJsonError("contains itself")
     if len(ancestors) >= MAX_NESTING:
-        raise _UnfitError(f"is nested more than {MAX_NESTING} levels deep")
+        raise _InvalidJsonError(f"is nested more than {MAX_NESTING} levels deep")
     ancestors.add(id(value))
     copy: Any = dict(value) if isinstance(value, dict) else list(value)
     if type(copy) is dict:
         for key in copy:
             if not isinstance(key, str):
-                raise _UnfitError(f"has the key {key!r}, which is not a string")
+                raise _InvalidJsonError(f"has the key {key!r}, which is not a string")
     for step, item in copy.items() if type(copy) is dict else enumerate(copy):
         if type(item) not in SCALARS:
             try:
                 copy[step] = _copy(item, ancestors)
-            except _UnfitError as unfit:
-                unfit.path.append(step)
+            except _InvalidJsonError as invalid:
+                invalid.path.append(step)
                 raise
     ancestors.remove(id(value))
     return copy

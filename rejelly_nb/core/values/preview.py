@@ -76,7 +76,7 @@ class _Preview:
             return self.of(plain, depth) if type(plain := to_plain(value)) is str else plain
         if hasattr(value, "__next__"):  # reading it would use it up
             return f"<{type(value).__name__}>"
-        # Not repr: it may hold a secret, and an address in it would differ from run to run.
+        # Avoid repr, which may hold a secret, or a memory address that differs from run to run.
         return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
 
     def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:

@@ -21,12 +21,12 @@ _MAX_SEEN = 64
 
 _keys: tuple[str, ...] = ()
 _seen: tuple[str, ...] = ()  # bounded, as a job may bring a new password with every row
-# The same for this task and those it starts, so that concurrent runs can't crowd out its own.
+# Like `_seen`, but for this task and its subtasks, so that other runs can't evict its secrets.
 _seen_here: ContextVar[tuple[str, ...]] = ContextVar("rejelly_secrets", default=())
 
 
 def _distinctive(value: object) -> bool:
-    """Whether replacing this wherever it occurs is safe: a placeholder may be a common word."""
+    """Whether the value is unusual enough to mask everywhere. A dummy key may be a common word."""
     if not isinstance(value, str) or len(value) > 4096:
         return False
     return len(value) >= 20 or (len(value) >= 8 and not value.isalpha() and not value.isdigit())
@@ -49,7 +49,7 @@ def mask(name: str, value: Any) -> Any:
     global _seen
     if value is None or isinstance(value, bool) or not is_secret_name(name):
         return value
-    if type(value) is dict:  # `credentials`, say, with a `password` among them
+    if type(value) is dict:  # such as a `credentials` dict that holds a `password`
         for key, item in value.items():
             mask(str(key), None if type(item) is dict else item)
     elif _distinctive(value):
@@ -73,7 +73,7 @@ def scrub(value: T) -> T:
     encoded = dumps(value)
     for secret in (known := _known()):
         if encoded.find(_as_in_json(secret)) >= 0:
-            longest_first = sorted(known, key=len, reverse=True)  # as one may hold another
+            longest_first = sorted(known, key=len, reverse=True)  # one secret may contain another
             return _replace(value, longest_first)  # type: ignore[no-any-return]
     return value
 

@@ -26,7 +26,7 @@ class _ToolList:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class McpConnection:
-    """What `equip_mcp` returns. `client` is the SDK's own, for all that is not here.
+    """What `equip_mcp` returns. For anything else, `client` is the MCP SDK's client.
 
     equip_instruction(await server.read_resource("docs://returns"))
     """
@@ -104,7 +104,7 @@ class McpConnection:
                 "If it needs longer, pass equip_mcp(..., timeout=seconds)."
             ) from None
         except ConnectionClosedError:
-            self._listed.tools = None  # so the next generation finds out before it spends
+            self._listed.tools = None  # so the next generation fails before it calls a model
             raise McpServerError(
                 f"{failure}: the connection was lost.{self.stderr_tail()}"
             ) from None

@@ -1,4 +1,4 @@
-"""MCP's content, as a model can be sent it."""
+"""Converting MCP content into parts that a model can be sent."""
 
 from base64 import b64decode
 from typing import Any

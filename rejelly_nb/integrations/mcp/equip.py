@@ -39,7 +39,7 @@ async def equip_mcp(
     open_draft("equip_mcp")  # fail before a process is started
     if expose and not isinstance(expose, str):
         raise TypeError(f'expose takes a name for expect_resource, such as "shop", not {expose!r}.')
-    held = server if isinstance(server, McpConnection) else await _own(server, timeout)
+    held = server if isinstance(server, McpConnection) else await _open(server, timeout)
     connection = replace(held, timeout=timeout) if timeout else held
     if expose:
         await equip_resource(expose, lambda: connection, deps=[held, timeout], expose=True)
@@ -52,13 +52,13 @@ async def equip_mcp(
             partial(connection.call_tool, found.name),
             name=name,
             description=found.description or found.title or "",
-            parameters={"properties": {}, **found.input_schema},  # some model servers insist on it
+            parameters={"properties": {}, **found.input_schema},  # some servers require the key
         )
         equip_tool(definition, middleware)
     return connection
 
 
-async def _own(server: ServerLike, timeout: float | None) -> McpConnection:
+async def _open(server: ServerLike, timeout: float | None) -> McpConnection:
     target = to_target(server)
     create = partial(connect, target, timeout or DEFAULT_TIMEOUT)
     connection: McpConnection = await equip_resource(key_of(target), create, enter=True)

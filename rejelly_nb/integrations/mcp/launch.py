@@ -1,4 +1,4 @@
-"""Reaching a server: what the user named, and a connection to it that always closes."""
+"""Connecting to an MCP server from a command, a URL or a client, and closing it reliably."""
 
 import asyncio
 import os
@@ -55,7 +55,7 @@ def _split(command: str) -> list[str]:
 
 
 def label_of(target: Target) -> str:
-    """A name for messages and traces, without the arguments and paths where keys are put."""
+    """A name for messages and traces. It omits arguments and URL paths, which may hold API keys."""
     match target:
         case str():
             return urlsplit(target).netloc.rpartition("@")[2]
@@ -67,7 +67,7 @@ def label_of(target: Target) -> str:
 
 
 def key_of(target: Target) -> str:
-    """The same for one server in every generation, and different for any other."""
+    """The server's resource key, which is the same in every generation."""
     identity = target if isinstance(target, str | StdioServerParameters) else id(target)
     return f"mcp:{label_of(target)}:{digest(repr(identity).encode())[:8]}"
 
@@ -75,19 +75,20 @@ def key_of(target: Target) -> str:
 @asynccontextmanager
 async def connect(target: Target, timeout: float) -> AsyncIterator[McpConnection]:
     label = label_of(target)
-    if isinstance(target, Client):  # the user's, to close
+    if isinstance(target, Client):  # the user opened this client, and will close it
         yield McpConnection(target, label, timeout)
         return
     with ExitStack() as files:
-        quote: Callable[[], str] = str
+        read_stderr: Callable[[], str] = str
         if isinstance(target, StdioServerParameters):
-            # Not our stderr: a kernel's may have no descriptor, and servers log a great deal.
+            # Log to a file, as servers log a great deal and a kernel's stderr may have no
+            # descriptor.
             log = files.enter_context(TemporaryFile())
             client = Client(child_transport(target, log))
-            quote = partial(stderr_tail, log)
+            read_stderr = partial(stderr_tail, log)
         else:
             client = Client(target, keep_open_on_network_error=isinstance(target, str))
-        connection = McpConnection(client, label, timeout, quote)
+        connection = McpConnection(client, label, timeout, read_stderr)
         async with _held_open(connection):
             yield connection
 

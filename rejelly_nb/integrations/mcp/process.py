@@ -13,13 +13,13 @@ import psutil
 from mcp import StdioServerParameters, stdio_client
 
 _MARK = "REJELLY_MCP_CHILD"
-_KILL_AFTER_SECONDS = 5  # the SDK's own, gentler steps take a little less
+_KILL_AFTER_SECONDS = 5  # the MCP SDK's own graceful shutdown takes a little less
 _TAIL_BYTES = 800
 
 
 @asynccontextmanager
 async def child_transport(server: StdioServerParameters, log: IO[Any]) -> AsyncIterator[Any]:
-    """The SDK's stdio transport, with a last resort.
+    """The MCP SDK's stdio transport, which also kills the server's process group at the end.
 
     The SDK leaves a server's own children running, and the server too if Ctrl-C is pressed while
     it waits for it. It doesn't tell the process id, so a variable marks the child.

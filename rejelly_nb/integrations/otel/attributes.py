@@ -56,7 +56,7 @@ def kind_of(span: Span) -> SpanKind:
 
 
 def at_start(span: Span) -> Attributes:
-    """What a sampler may decide on."""
+    """The attributes that are known when a span starts, which a sampler can use."""
     found = {name: span.data.get(key) for name, key in _FROM_DATA.get(span.kind, {}).items()}
     found |= {"gen_ai.operation.name": _OPERATIONS.get(span.kind), "rejelly.kind": span.kind}
     if span.kind == "model:call":
@@ -74,12 +74,12 @@ def at_end(span: Span) -> Attributes:
         found |= _costs(UsageStats(records))
     if span.kind == "model:call" and records:
         tokens = {name: records[0].get(key) for name, key in _TOKENS.items()}
-        found = records[0]["attributes"] | found | tokens | _exchange(span)
+        found = records[0]["attributes"] | found | tokens | _from_turn(span)
     return encode(span.attributes | found)
 
 
 def _costs(usage: UsageStats) -> Attributes:
-    """Of this span alone, so that a sum over spans counts nothing twice. Unknown is left out."""
+    """The known costs of this span without its children, so that a sum counts nothing twice."""
     return {
         "rejelly.cost_usd": usage.cost_usd,
         "rejelly.saved_usd": usage.saved_usd or None,
@@ -87,8 +87,8 @@ def _costs(usage: UsageStats) -> Attributes:
     }
 
 
-def _exchange(call: Span) -> Attributes:
-    """What the turn around a model call knows of it."""
+def _from_turn(call: Span) -> Attributes:
+    """The request settings and finish reason of a model call, which its parent turn records."""
     if (turn := call.parent) is None:
         return {}
     settings, reason = turn.setup.get("settings", {}), turn.data.get("finish_reason")

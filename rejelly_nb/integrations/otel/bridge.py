@@ -40,7 +40,7 @@ def enable_otel(
 
 @dataclass(slots=True)
 class _Pair:
-    """One span, in both worlds. A turn's `answered` is the model call that gave its reply."""
+    """Our span and its OpenTelemetry span. A turn's `answered` is its successful model call."""
 
     ours: Span
     theirs: trace.Span
@@ -85,16 +85,16 @@ class _Bridge:
             attributes.at_start(ours),
             start_time=_nanoseconds(ours.start),
         )
-        token = context.attach(trace.set_span_in_context(theirs)) if _is_here(event) else None
+        token = context.attach(trace.set_span_in_context(theirs)) if _is_current(event) else None
         self._open[ours.id] = _Pair(ours, theirs, token)
 
     def _end(self, pair: _Pair, event: Event) -> None:
         del self._open[pair.ours.id]
-        if pair.token and _is_here(event):
+        if pair.token and _is_current(event):
             context.detach(pair.token)
         turn = self._open.get(event.trace.parent_span_id or "")
         if turn and pair.ours.kind == "model:call" and pair.ours.status == "ok":
-            turn.answered = pair  # the reply comes with the turn's end
+            turn.answered = pair  # export it when the turn ends, as only the turn has the reply
         else:
             for ended in filter(None, (pair.answered, pair)):
                 self._export(ended.ours, ended.theirs)
@@ -113,16 +113,16 @@ class _Bridge:
         theirs.end(end)
 
 
-def _is_here(event: Event) -> bool:
-    """Whether the span's own code is what runs now. A cluster's events come from elsewhere."""
+def _is_current(event: Event) -> bool:
+    """Whether the event's span is the current one. It is not for events relayed from Dask."""
     running = current_span.get()
     return running is not None and running.trace.span_id == event.trace.span_id
 
 
 def _parent_context(event: Event, parent: _Pair | None) -> context.Context | None:
-    """None stands for the current span: ours, or one that the caller or a tool has opened."""
+    """The OpenTelemetry parent for a new span. None means whichever span is current."""
     if parent:
-        return None if _is_here(event) else trace.set_span_in_context(parent.theirs)
+        return None if _is_current(event) else trace.set_span_in_context(parent.theirs)
     given = _W3C_IDS.fullmatch(f"{event.trace.trace_id} {event.trace.parent_span_id}")
     if not given or not RUN.start.matches(event):
         return None

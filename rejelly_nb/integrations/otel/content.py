@@ -58,7 +58,7 @@ def _part(part: Part) -> dict[str, Any]:
     if part["type"] == "text":
         return {"type": "text", "content": part["text"]}
     url = part["image"]["url"]
-    if url.startswith("data:"):  # a few images would pass a collector's limit, and lose the batch
+    if url.startswith("data:"):  # inline images could exceed a collector's limit on batch size
         return {"type": "text", "content": f"[An image of {len(url) * 3 // 4:,} bytes]"}
     return {"type": "uri", "modality": "image", "uri": url}
 

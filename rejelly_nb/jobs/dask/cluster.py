@@ -77,7 +77,8 @@ class Cluster:
         for _ in range(2):
             with suppress(WorkerLostError):
                 return await self._try(await self._least_busy(), arguments, replies)
-        async with self._one_at_a_time:  # with a worker to itself, a death is the row's own doing
+        # The last try gets a worker to itself, so that if it dies, this row is the cause.
+        async with self._one_at_a_time:
             try:
                 return await self._try(await self._reserve(), arguments, replies)
             finally:
@@ -111,7 +112,7 @@ class Cluster:
         last_seen = monotonic()
         try:
             while monotonic() - last_seen < SECONDS_WITHOUT_WORKERS:
-                await self._look()
+                await self._check_workers()
                 last_seen = monotonic() if self._workers else last_seen
                 await asyncio.sleep(_POLL_SECONDS)
             reason = f"it has had no worker for {SECONDS_WITHOUT_WORKERS} seconds. Scale it up"
@@ -123,7 +124,7 @@ class Cluster:
         self._failure = ClusterError(f"The job can't run on the Dask cluster: {reason}.")
         await self._drop_all(self._failure)
 
-    async def _look(self) -> None:
+    async def _check_workers(self) -> None:
         if self._client.status != "running":
             raise ConnectionError(f"the client is {self._client.status}")
         addresses = await on_client(self._client, self._client.nthreads)
@@ -140,7 +141,7 @@ class Cluster:
         await self._start([address for address in addresses if address not in self._workers])
 
     async def _start(self, addresses: list[str]) -> None:
-        """All at once, so that the first to start doesn't get all the waiting rows."""
+        """Start these workers together, so that the first doesn't take all the waiting rows."""
         names = [f"rejelly-{os.urandom(8).hex()}" for _ in addresses]
         links = [await Link.open(self._client, name, on_worker=False) for name in names]
         for address, name, link in zip(addresses, names, links, strict=True):
@@ -154,7 +155,9 @@ class Cluster:
 
 def _packed_plan(agent: Agent[..., Any], model: ModelLike | None) -> bytes:
     context = in_run("map_agent")
-    providers = {key: value for key, value in context.run.providers.items() if _travels(key, value)}
+    providers = {
+        key: value for key, value in context.run.providers.items() if _can_send(key, value)
+    }
     try:
         return pack(Plan(agent, model, dict(context.run.registry), dict(context.scope), providers))
     except Exception as error:
@@ -164,8 +167,8 @@ def _packed_plan(agent: Agent[..., Any], model: ModelLike | None) -> bytes:
         ) from error
 
 
-def _travels(key: str, provider: Any) -> bool:
-    """A notebook's providers are there for every agent, and this one may not need them."""
+def _can_send(key: str, provider: Any) -> bool:
+    """Whether a provider can be pickled. If not, only warn, as the agent may not need it."""
     try:
         pack(provider)
     except Exception as error:

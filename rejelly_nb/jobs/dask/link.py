@@ -37,7 +37,7 @@ class Plan:
 
 
 class Envelope(NamedTuple):
-    """The payload is unpickled by the row that it is for, so that a failure is that row's alone."""
+    """A message. Only its row unpickles the payload, so that a bad one fails only that row."""
 
     kind: str
     row: int
@@ -48,7 +48,7 @@ class Envelope(NamedTuple):
 
 
 def portable_claim(claim: Claim) -> Claim:
-    """A copy that leaves its model behind, and prices any bound from the least and the most."""
+    """A copy that can be pickled without its model. Its price is interpolated between the ends."""
     least, most = claim.least_output, claim.output_tokens
     price = partial(_interpolate, least, claim.price(least), most, claim.price(most))
     return replace(claim, price=price)
@@ -62,8 +62,8 @@ def _interpolate(
     return low + math.ceil((high - low) * (bound - least) / (most - least))
 
 
-class _HomewardPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Names a notebook's classes. Sent whole, a worker's copies would replace their methods."""
+class _ByNamePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles notebook classes by name. By value, a worker's copy would overwrite the original."""
 
     def reducer_override(self, obj: Any) -> Any:
         in_main = isinstance(obj, type) and obj.__module__ == "__main__"
@@ -72,8 +72,8 @@ class _HomewardPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def pack(value: Any, homeward: bool = False) -> bytes:
-    (_HomewardPickler if homeward else cloudpickle.Pickler)(buffer := BytesIO()).dump(value)
+def pack(value: Any, on_worker: bool = False) -> bytes:
+    (_ByNamePickler if on_worker else cloudpickle.Pickler)(buffer := BytesIO()).dump(value)
     return buffer.getvalue()
 
 
@@ -88,10 +88,10 @@ async def on_client(client: Client, call: Callable[[], Awaitable[T]]) -> T:
 
 
 class Link:
-    """One end. What is sent while an earlier batch is on its way goes with the next."""
+    """One end of the connection. Messages sent while a batch is in transit form the next batch."""
 
-    def __init__(self, client: Client, inbox: Queue, outbox: Queue, homeward: bool) -> None:
-        self._client, self._inbox, self._outbox, self._homeward = client, inbox, outbox, homeward
+    def __init__(self, client: Client, inbox: Queue, outbox: Queue, on_worker: bool) -> None:
+        self._client, self._inbox, self._outbox, self._on_worker = client, inbox, outbox, on_worker
         self._loop = asyncio.get_running_loop()
         self._unsent: list[Envelope] = []
         self._sending: asyncio.Task[None] | None = None
@@ -100,11 +100,11 @@ class Link:
     async def open(cls, client: Client, name: str, on_worker: bool) -> "Link":
         up = await on_client(client, lambda: Queue(f"{name}-up", client))
         down = await on_client(client, lambda: Queue(f"{name}-down", client))
-        return cls(client, *((down, up) if on_worker else (up, down)), homeward=on_worker)
+        return cls(client, *((down, up) if on_worker else (up, down)), on_worker=on_worker)
 
     def send(self, kind: str, row: int = -1, value: Any = None) -> None:
-        """From any thread."""
-        message = Envelope(kind, row, pack(value, self._homeward))
+        """Queue a message. This may be called from any thread."""
+        message = Envelope(kind, row, pack(value, self._on_worker))
         self._loop.call_soon_threadsafe(self._queue, message)
 
     def _queue(self, message: Envelope) -> None:
@@ -130,6 +130,6 @@ class Link:
         await on_client(self._client, self._release)
 
     async def _release(self) -> None:
-        await self._inbox.put([])  # ends the scheduler's wait on our behalf
+        await self._inbox.put([])  # ends our `get`, which is still waiting on the scheduler
         for queue in (self._inbox, self._outbox) * 2:  # an awaited queue is registered twice
             queue.close()

@@ -17,17 +17,17 @@ from rejelly_nb.errors import BudgetError
 from rejelly_nb.jobs.dask.link import Envelope, Link
 from rejelly_nb.store.journal import RowReplies
 
-_SECONDS_TO_WIND_DOWN = 0.8
+_CANCEL_SECONDS = 0.8
 
 
 class Relay:
-    """One try at a row. Its events, usage, claims and replies go through the row's own run."""
+    """One attempt at a row. It passes the worker's events, claims and replies to the local run."""
 
     def __init__(self, link: Link, number: int, replies: RowReplies) -> None:
         self.inbox: asyncio.Queue[Envelope | Exception] = asyncio.Queue()
         self._link, self._number, self._replies = link, number, replies
         self._context = in_run("map_agent")
-        self._asking: dict[int, asyncio.Task[None]] = {}  # by request id, as is the next
+        self._asking: dict[int, asyncio.Task[None]] = {}  # this and `_in_flight` are by request id
         self._in_flight: dict[int, tuple[Claim, Reservation]] = {}
         self._open_spans: dict[str, Event] = {}
         self._over = False
@@ -39,9 +39,9 @@ class Relay:
             return await self._follow()
         except BaseException as error:
             try:
-                await self._wind_down()
+                await self._cancel_row()
             finally:
-                self._write_off(error)
+                self._close_abandoned(error)
             raise
 
     async def _follow(self) -> Any:
@@ -58,12 +58,12 @@ class Relay:
                 return value
             self._handle(message.kind, message.open())
 
-    async def _wind_down(self) -> None:
+    async def _cancel_row(self) -> None:
         """Cancel the row, and wait a little for the worker to report what it used."""
         if not self._over:
             self._link.send("cancel", self._number)
             with suppress(Exception, asyncio.CancelledError):
-                await asyncio.wait_for(self._follow(), _SECONDS_TO_WIND_DOWN)
+                await asyncio.wait_for(self._follow(), _CANCEL_SECONDS)
 
     def _handle(self, kind: str, value: Any) -> None:
         match kind, value:
@@ -112,7 +112,7 @@ class Relay:
         record["root_id"], record["cell"] = here["root_id"], here["cell"]
         record["attributes"] = here["attributes"] | record["attributes"]
 
-    def _write_off(self, error: BaseException) -> None:
+    def _close_abandoned(self, error: BaseException) -> None:
         """Close the requests and spans that a lost or silent worker left open."""
         for asking in self._asking.values():
             asking.cancel()
@@ -124,7 +124,7 @@ class Relay:
             self._relay(Event(f"{kind}:end", time(), start.agent_id, start.trace, ending))
 
     def _book_lost_call(self, claim: Claim, error: BaseException) -> UsageRecord:
-        """The ledger gets an estimate, and every cap counts the call's worst case."""
+        """Book a call whose worker was lost: its worst case on caps, an estimate in the ledger."""
         record = new_record(self._context)
         record["type"] = "model"
         record["provider"], record["model"] = claim.provider, claim.model

@@ -25,14 +25,14 @@ from rejelly_nb.errors import AgentExitError, BudgetError
 from rejelly_nb.jobs.dask.link import Envelope, Link, Plan, pack, portable_claim
 from rejelly_nb.jobs.row import call_agent
 
-# The job pings all the time. After this long without, it was killed.
+# The job pings constantly, so after this long without a message we assume that it was killed.
 SILENCE_SECONDS = 120
 
 
 def serve(packed_plan: bytes, name: str) -> None:
     """The task that a worker runs for as long as the job lasts."""
     plan = cloudpickle.loads(packed_plan)
-    secede()  # it mostly waits, so it leaves its place to other tasks
+    secede()  # this task mostly waits, so it frees its slot in the worker's thread pool
     asyncio.run(_serve(plan, name))
 
 
@@ -84,7 +84,7 @@ class _Row:
             current_span.set(above)
             try:
                 return await call_agent(plan.agent, arguments)
-            except SystemExit as stop:  # it would end the loop, with every other row
+            except SystemExit as stop:  # it would stop the event loop, and every other row too
                 raise AgentExitError(f"{plan.agent.id} called sys.exit({stop.code!r}).") from stop
 
     def _report(self) -> None:
@@ -164,7 +164,7 @@ class _RemoteReplies:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """Many exceptions can't be unpickled, as their constructors take other arguments."""
+    """The error if it survives pickling, which many don't, or else a `RuntimeError` of its text."""
     with suppress(Exception):
         if str(cloudpickle.loads(pack(error))) == str(error):
             return error

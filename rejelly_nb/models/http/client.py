@@ -1,4 +1,4 @@
-"""HTTP, on aiohttp: ready bytes go out, and raw blocks come back."""
+"""A small HTTP client on aiohttp, which posts bytes and reads the response in blocks."""
 
 import asyncio
 import atexit
@@ -71,7 +71,7 @@ async def _close_with_loop(
 
 @atexit.register
 def _close_idle_sessions() -> None:
-    """For loops that are left without being shut down, as a kernel's is."""
+    """Close the sessions of event loops that were never shut down, such as a kernel's."""
     for loop, (_, closer) in list(_sessions.items()):
         if not loop.is_closed() and not loop.is_running():
             loop.run_until_complete(closer.aclose())
@@ -85,7 +85,7 @@ class _Route(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _route(url: str, environment: tuple[str | None, ...]) -> _Route:
-    """`environment` is only part of the cache's key, so that a change to it counts at once."""
+    """The proxy and certificates for a URL. `environment` only serves as part of the cache key."""
     proxy = proxy_for(url)
     if proxy and not proxy.lower().startswith(("http://", "https://")):
         raise ModelConfigError(
@@ -99,13 +99,13 @@ def _route(url: str, environment: tuple[str | None, ...]) -> _Route:
 
 @lru_cache(maxsize=1)
 def _certificates(environment: tuple[str | None, ...]) -> SSLContext:
-    """Those of SSL_CERT_FILE or SSL_CERT_DIR, or else the operating system's."""
+    """Load the certificates of SSL_CERT_FILE or SSL_CERT_DIR, or else the operating system's."""
     context: SSLContext = import_module("httpx2").create_ssl_context()
     return context
 
 
 class Response:
-    """An accepted request. Reading it to its end keeps the connection for the next."""
+    """An HTTP response. If it is read to its end, its connection can be reused."""
 
     __slots__ = ("_response", "content_type", "status")
 
@@ -137,14 +137,14 @@ class Response:
 
 async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float) -> Response:
     route = _route(url, tuple(map(os.environ.get, _NETWORK_VARIABLES)))
-    session, patience = await _session(), min(timeout, _CONNECT_SECONDS)
+    session, short_timeout = await _session(), min(timeout, _CONNECT_SECONDS)
     try:
         raw = await session.post(
             route.url,
             headers={**_HEADERS, **headers},
             data=body,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(sock_connect=patience, sock_read=timeout),
+            timeout=aiohttp.ClientTimeout(sock_connect=short_timeout, sock_read=timeout),
             proxy=route.proxy,
             ssl=route.certificates,
         )
@@ -153,17 +153,17 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float
     response = Response(raw)
     if 200 <= raw.status < 300:
         return response
-    complaint = b""
+    error_body = b""
     try:
         with suppress(BrokenConnection, TimeoutError):
-            async with asyncio.timeout(patience):
-                complaint = await response.read_all(_MAX_ERROR_BYTES)
+            async with asyncio.timeout(short_timeout):
+                error_body = await response.read_all(_MAX_ERROR_BYTES)
     finally:
         response.close()
-    raise ServerFault(_read_complaint(complaint, raw), raw.status, raw.headers)
+    raise ServerFault(_parse_error_body(error_body, raw), raw.status, raw.headers)
 
 
-def _read_complaint(body: bytes, response: aiohttp.ClientResponse) -> object:
+def _parse_error_body(body: bytes, response: aiohttp.ClientResponse) -> object:
     with suppress(ValueError, RecursionError):
         return parse_json(body)
     is_page = "html" in response.headers.get("content-type", "")

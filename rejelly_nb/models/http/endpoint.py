@@ -19,8 +19,8 @@ _PRIVATE_SUFFIXES = (".local", ".localhost", ".internal", ".lan", ".home.arpa")
 class Endpoint:
     """A server. `url` is safe to show: it has no password and no query.
 
-    `origin` names the server in a message's `extra`, so that what it made returns to it alone.
-    `key_variable` is None for a URL that no key from the environment may go to.
+    `origin` is this server's key in a message's `extra`, so that its data is sent back only to it.
+    `key_variable` is None if no API key from the environment may be sent to this URL.
     """
 
     provider: str
@@ -38,7 +38,7 @@ class Endpoint:
         return self.url + path + self.query
 
     def key(self, given: str | None) -> str:
-        """The key to send, which may be none."""
+        """The API key to send, or "" for none."""
         if given is None:
             given = os.environ.get(self.key_variable, "") if self.key_variable else ""
         key = given.strip()
@@ -66,7 +66,7 @@ class Endpoint:
 
 
 def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
-    """Reads the environment each time, so that a change to it counts at once."""
+    """Find a provider's server. The environment is read each time, so changes apply at once."""
     preset = PRESETS.get(provider, _NO_PRESET)
     if base_url is not None:
         return _endpoint(provider, base_url, from_user=True)
@@ -85,16 +85,16 @@ def _endpoint(provider: str, url: str, from_user: bool) -> Endpoint:
     parts = _parse(url.strip(), preset)
     register_secret(parts.password or "")
     host, (login, _, address) = parts.hostname or "", parts.netloc.rpartition("@")
-    # Every kind of server stands in for OpenAI, so there the name alone says little.
-    stand_in = provider == "openai" and not f".{host}".endswith(".api.openai.com")
+    # OPENAI_BASE_URL may point to any compatible server, so then assume nothing about its dialect.
+    other_server = provider == "openai" and not f".{host}".endswith(".api.openai.com")
     return Endpoint(
         provider,
         preset,
-        dialect=Dialect() if stand_in else preset.dialect,
+        dialect=Dialect() if other_server else preset.dialect,
         url=f"{parts.scheme}://{address}{parts.path}",
-        origin=address if stand_in or provider == CUSTOM else provider,
+        origin=address if other_server or provider == CUSTOM else provider,
         key_variable=None if from_user else preset.key_variable,
-        needs_key=not (from_user or stand_in or preset.self_hosted),
+        needs_key=not (from_user or other_server or preset.self_hosted),
         own_server=preset.self_hosted and _is_private(host),
         query=parts.query and f"?{parts.query}",
         login=b64encode(unquote_to_bytes(login)).decode(),

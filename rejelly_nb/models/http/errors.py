@@ -1,4 +1,4 @@
-"""What a server's complaint means: which error it is, what to do, and whether to try again."""
+"""Turning server and network failures into a `ModelError`, with advice and a retry count."""
 
 import re
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class ServerFault(Exception):
         fields = error if isinstance(error, dict) else {"message": error}
         text = fields.get("message") or fields.get("detail") or error
         text = text if isinstance(text, str) else dumps(text).decode()
-        metadata = fields.get("metadata")  # OpenRouter keeps the real complaint here
+        metadata = fields.get("metadata")  # OpenRouter puts the upstream error here
         notes = [fields.get("param"), metadata.get("raw") if isinstance(metadata, dict) else None]
         text += "".join(f" ({note})" for note in notes if note and str(note) not in text)
         self.message = clean_text(" ".join(scrub(text)[: _MAX_MESSAGE_CHARS * 4].split()))

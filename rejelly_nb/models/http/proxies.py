@@ -16,7 +16,7 @@ def proxy_for(url: str) -> str | None:
 
 
 def _covers(entry: str, target: SplitResult) -> bool:
-    """Whether an entry of NO_PROXY names this server. urllib's own check knows no networks."""
+    """Whether a NO_PROXY entry matches this server. urllib's check doesn't support CIDR ranges."""
     host = target.hostname or ""
     with suppress(ValueError):
         network = ip_network(entry, strict=False)

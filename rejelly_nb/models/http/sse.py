@@ -1,7 +1,7 @@
 """Server-sent events, as the HTML standard defines them.
 
-The decoders in httpx2 and the SDK give one object per event; this one gives a whole network read
-at once, which is what lets a burst of deltas become one.
+The decoder in httpx2 yields one event at a time. This one returns all the events of a network read
+together, so that a burst of deltas can be merged.
 """
 
 from codecs import BOM_UTF8

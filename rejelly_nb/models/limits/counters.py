@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 LEASE_SECONDS = 60
 _REDIS_SECONDS = 5
-# A slot is a lease, so that those of a killed process come free. Its holder renews it.
+# A slot expires unless its holder renews it, so the slots of a killed process are freed.
 _TAKE_SLOT = b"""
 local now, holder, size, lease = redis.call('TIME')[1], ARGV[1], tonumber(ARGV[2]), ARGV[3]
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - lease)
@@ -73,7 +73,7 @@ class _InRedis:
         self._redis: Any = storage.get_connection()
         self._failures = storage.base_exceptions
         self._take_slot = self._redis.register_script(_TAKE_SLOT)
-        # One thread serves every event loop, and frees a slot only after it was taken.
+        # A single thread keeps the commands in order, so a slot is never freed before it is taken.
         self._thread = ThreadPoolExecutor(1, "rejelly-limit")
 
     async def run(self, step: Callable[..., T], *args: Any) -> T:

@@ -52,7 +52,7 @@ def with_limit(
 
 @dataclass(frozen=True, slots=True)
 class _Limit:
-    """Holds no state, so that a copy on a Dask worker counts with the others there."""
+    """The middleware. Its state is in `_limiter`, so that unpickled copies share one count."""
 
     rpm: int | None
     tpm: int | None
@@ -91,7 +91,7 @@ class _Limiter:
         self._limit, self._name, self._counters = limit, name, open_counters(limit.store)
         self._slots = f"slots/{name}/{limit.concurrency}"
         self._unit = -(-(limit.tpm or 1) // _MAX_TOKEN_UNITS)
-        self._owed = 0  # tokens used beyond those counted; below 0, the rest of a bundle
+        self._owed = 0  # tokens used but not yet counted; negative after rounding up to a bundle
         self._usual_output = 0
         self._lines: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
         self._wakers: set[Callable[[], object]] = set()
@@ -100,11 +100,11 @@ class _Limiter:
         """Wait for room. Returns the tokens that were counted for the call."""
         async with self._line():
             while self._limit.concurrency and not await self._take_slot(holder):
-                self._check_patience(f"{self._limit.concurrency:,} calls at once")
+                self._raise_unless_waiting(f"{self._limit.concurrency:,} calls at once")
                 await self._wait_for_slot()
             tokens = self._expect(ctx)
             while full := await self._counters.run(self._take_rates, tokens):
-                self._check_patience(full[0])
+                self._raise_unless_waiting(full[0])
                 await asyncio.sleep(min(full[1], LEASE_SECONDS / 3))
                 await self._take_slot(holder)
             return tokens
@@ -116,7 +116,7 @@ class _Limiter:
             self._lines[loop] = asyncio.Lock()
         return self._lines[loop]
 
-    def _check_patience(self, limit: str) -> None:
+    def _raise_unless_waiting(self, limit: str) -> None:
         if not self._limit.wait:
             raise RateLimitError(
                 f"{self._name} is at its limit of {limit}. Try again later, or pass wait=True."
@@ -142,7 +142,7 @@ class _Limiter:
     async def keep_slot(self, holder: str) -> None:
         while True:
             await asyncio.sleep(LEASE_SECONDS / 3)
-            with suppress(ModelConfigError):  # the call itself needs no Redis
+            with suppress(ModelConfigError):  # a Redis failure must not fail a running call
                 await self._take_slot(holder)
 
     def leave(self, holder: str) -> None:

@@ -31,7 +31,7 @@ def fetch(repo: str, stop: Event) -> Path:
 
 
 def _reason(error: BaseException) -> str:
-    """The hub wraps a network failure in a paragraph about its cache."""
+    """The first line of the error's cause, without the Hub's long advice about its cache."""
     return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
@@ -44,7 +44,7 @@ def _cached(repo: str) -> Path | None:
 
 
 def _download(repo: str, stop: Event) -> Path:
-    """File by file, since a whole snapshot draws three bars and can't be stopped."""
+    """Download file by file, since `snapshot_download` draws three bars and can't be stopped."""
     names = [file.filename for file in _snapshot(repo, dry_run=True, tqdm_class=_bar(stop))]
     if not any(Path(name).match(_WEIGHTS) for name in names):
         raise ModelConfigError(f"{repo} has no safetensors weights, which a local model needs.")

@@ -40,7 +40,7 @@ class Engine:
         self._window = self._runner.max_sequence_length() or sys.maxsize
 
     def generate(self, prompt: LocalPrompt, sampling: dict[str, Any]) -> Iterator[ModelEvent]:
-        """Dropping the iterator stops the generation."""
+        """Yield the reply's events. Generation stops when the iterator is discarded."""
         # Counting the tokens of a huge text would take a hundred times its size in memory.
         if sum(len(text) for _, text in prompt.turns) > self._window * _MOST_CHARS_PER_TOKEN:
             raise self._overflow("The prompt is")
@@ -101,7 +101,7 @@ def load(source: str | Path, stop: Event) -> Engine:
 
 
 def _control_tokens(folder: Path) -> re.Pattern[str]:
-    """Matches the first character of each."""
+    """A pattern that matches the first character of each of the tokenizer's special tokens."""
     added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", ())
     tokens = [re.escape(token["content"]) for token in added if token["special"]]
     return re.compile(f"(?={'|'.join(tokens) or '(?!)'}).")

@@ -44,8 +44,8 @@ class LocalModel(ModelAdapter):
 
         model = LocalModel(max_tokens=200)
 
-    `force_tool` makes a prompt with tools go: one call, then the answer. It is on for the default
-    model, which can't tell when a tool is needed, and off for others.
+    With `force_tool`, a prompt that has tools always makes one tool call and then answers. It is on
+    for the default model, which can't tell when a tool is needed, and off for others.
     """
 
     provider = "local"
@@ -109,7 +109,7 @@ def _engine_module() -> ModuleType:
     """mistral.rs takes these settings only from the environment, so they go before its import."""
     # Threads that spin while they wait make it four times slower when the cores are shared.
     os.environ.setdefault("CANDLE_BARRIER_POOL_SPIN_LIMIT", "0")
-    # It would log a dozen lines. Other Rust programs read this variable too, so it doesn't stay.
+    # Silence its start-up log. The variable is removed afterwards, as other Rust programs read it.
     if unset := "RUST_LOG" not in os.environ:
         os.environ["RUST_LOG"] = "off"
     try:

@@ -1,7 +1,7 @@
 """Tools and schemas for a model that knows of neither: a plain chat, and a grammar for the reply.
 
-The wording here beat its rivals on the default model. Measure any change with
-tests/benchmarks/local_model.py: at this size, one word moves the results.
+This wording scored best on the default model. Measure any change with
+tests/benchmarks/local_model.py, since a single word affects a model this small.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _EXAMPLE_CALLS = (
 
 @dataclass(frozen=True, slots=True)
 class LocalPrompt:
-    """`turns` are (role, text). `sampling` yields to the user's, and `notes` go to the trace."""
+    """`turns` are (role, text), `sampling` holds defaults, and `notes` go to the trace."""
 
     turns: list[tuple[str, str]]
     grammar: str | None
@@ -44,7 +44,7 @@ def make_prompt(
     system = [_text(message) for message in messages if message["role"] == "system"]
     turns = _turns(messages, show_arguments=bool(tools))
     if tools:
-        system.append(_offer(tools, may_answer))
+        system.append(_describe_tools(tools, may_answer))
         turns = [*_EXAMPLE_CALLS, *turns]
     if options.schema and may_answer:
         system.append("Answer in JSON.")  # quoting the schema or its keys makes answers worse
@@ -70,12 +70,12 @@ def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool
 
 
 def _has_called(messages: Sequence[Message], options: StreamOptions) -> bool:
-    """Whether this question has had its call. A rejected answer must not repeat a side effect."""
+    """Whether a tool was already called for this question, so that a retry won't call it again."""
     last = messages[-1]
     return last["role"] == "tool" or _text(last) in options.corrections
 
 
-def _offer(tools: Sequence[ToolSpec], may_answer: bool) -> str:
+def _describe_tools(tools: Sequence[ToolSpec], may_answer: bool) -> str:
     lines = [
         f"{tool['name']}({', '.join(tool['parameters'].get('properties', ()))}): "
         f"{tool['description']}"
@@ -86,7 +86,7 @@ def _offer(tools: Sequence[ToolSpec], may_answer: bool) -> str:
 
 
 def _turns(messages: Sequence[Message], show_arguments: bool) -> list[tuple[str, str]]:
-    """Fold each result into the question that led to it. A model that sees its call repeats it."""
+    """Append tool results to the user's turn, and omit the calls, which the model would repeat."""
     turns: list[tuple[str, list[str]]] = []
     calls: dict[str, str] = {}
     for message in messages:

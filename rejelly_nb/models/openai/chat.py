@@ -75,7 +75,7 @@ def _assistant(message: Message, request: WireRequest) -> dict[str, Any]:
 
 def _call(call: CallDict, request: WireRequest) -> dict[str, Any]:
     arguments = call["arguments"]
-    if not _is_object(arguments):  # servers that parse the history refuse the whole request
+    if not _is_object(arguments):  # some servers refuse a history that has invalid JSON
         arguments = dumps({"invalid_json": arguments}).decode()
     function = {"name": call["name"], "arguments": arguments}
     wire = {"id": _call_id(call["id"], request), "type": "function", "function": function}
@@ -199,7 +199,8 @@ class ChatReader(Reader):
         call = self._latest if index is None else self._by_index.get(index)
         if call is None or (name and call.name and (call_id or name != call.name)):
             return self._start_call()
-        # With no id, only whole arguments tell a second call from a name sent with every delta.
+        # Some servers repeat the name in every delta. Without ids, it starts a new call only if the
+        # arguments so far are complete JSON.
         call.renamed |= bool(name) and not call.id and call.is_whole()
         if call.renamed and arguments.strip():
             repeat = self._start_call()

@@ -147,7 +147,7 @@ class OpenAIModel(ModelAdapter):
         if request.schema_mode:
             yield Note({"schema_mode": request.schema_mode})
         post, failure = _load("rejelly_nb.models.http.client").post, None
-        yield Queued(False)  # the clock starts here, so that no call is timed with that import
+        yield Queued(False)  # starts the call's timer, so that it excludes the import above
         try:
             response = await post(
                 endpoint.url_of(path), headers, dumps(make_body(request)), self.timeout
@@ -203,7 +203,8 @@ class OpenAIModel(ModelAdapter):
                 retries=_MAX_ADJUSTMENTS,
                 retry_after=0,
             )
-        if type(error) is ModelError:  # no concession helped, so we may have misread the server
+        # Nothing is left to adjust, so forget what we learned: it may be wrong.
+        if type(error) is ModelError:
             self._negotiations.pop(negotiation.endpoint.url, None)
         return error
 

@@ -1,4 +1,4 @@
-"""What to ask of a server, whichever API it speaks, and how to ask again when it objects."""
+"""Building a request that a server accepts, and adjusting it when the server rejects it."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from rejelly_nb.models.presets import SchemaMode
 
 _WEAKER: dict[SchemaMode, SchemaMode] = {"json_schema": "json_object", "json_object": "prompt"}
 _OTHER_LIMIT_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
-# The fields that a request can do without, and how a server's objection names each.
+# The fields that a request can do without, and how a server's error names each.
 _OPTIONAL_FIELDS = {
     "stream": re.compile("verified to stream|streaming is not supported", re.IGNORECASE),
     "stream_options": re.compile("stream_options|include_usage"),
@@ -63,7 +63,8 @@ class Negotiation:
     without: frozenset[str] = frozenset()
     schema_modes: dict[bytes, SchemaMode] = field(default_factory=dict)
     output_limit: int | None = None
-    overflowing: Counter[str] = field(default_factory=Counter)  # requests to resend unbounded
+    # Counts the requests that must be resent without our token limit.
+    overflowing: Counter[str] = field(default_factory=Counter)
     reached: bool = False
 
     def request(
@@ -100,38 +101,39 @@ class Negotiation:
         request.schema_json, request.schema_mode = schema, mode
         if mode == "json_schema":
             request.json_schema = enforceable(schema, dialect.refused_keywords)
-        # After a miss, assume that the server took the format and ignored it.
+        # After an answer that missed the schema, assume that the server ignores the response
+        # format.
         if mode != "json_schema" or not dialect.shows_schema or options.answer_now:
             request.messages = _with_schema(request.messages, schema, bool(request.tools))
 
-    def adjust(self, request: WireRequest, objection: str) -> str | None:
+    def adjust(self, request: WireRequest, error_text: str) -> str | None:
         """Learn from a refusal of the request. Returns what the next one will do differently."""
         for name, pattern in _OPTIONAL_FIELDS.items():
-            if name not in request.without and pattern.search(objection):
+            if name not in request.without and pattern.search(error_text):
                 self.without |= {name}
                 return f"without {name}"
-        if request.limit and (change := self._adjust_limit(request, request.limit, objection)):
+        if request.limit and (change := self._adjust_limit(request, request.limit, error_text)):
             return change
         weaker = request.schema_mode and not self.forced_mode and _WEAKER.get(request.schema_mode)
-        if weaker and _FORMAT_REFUSED.search(objection) and not OVERFLOW.search(objection):
+        if weaker and _FORMAT_REFUSED.search(error_text) and not OVERFLOW.search(error_text):
             self.schema_modes[request.schema_json] = weaker
             return f"in schema mode {weaker}"
         return None
 
-    def _adjust_limit(self, request: WireRequest, limit: int, objection: str) -> str | None:
+    def _adjust_limit(self, request: WireRequest, limit: int, error_text: str) -> str | None:
         other = _OTHER_LIMIT_FIELD[request.limit_field]
         # Some servers take the newer field and ignore it, so it is used only when asked for.
-        may_swap = other == "max_tokens" or other in objection
-        if may_swap and request.limit_field in objection and _FIELD_REFUSED.search(objection):
+        may_swap = other == "max_tokens" or other in error_text
+        if may_swap and request.limit_field in error_text and _FIELD_REFUSED.search(error_text):
             if request.limit_field != self.endpoint.dialect.limit_field:
                 return None
             self.limit_field = other
             return f"with {other}"
-        numbers = [int(number) for number in re.findall(r"(?<![\w.-])\d{1,9}\b", objection)]
-        if not request.limit_is_ours or not (limit in numbers or _LIMIT_NAMED.search(objection)):
+        numbers = [int(number) for number in re.findall(r"(?<![\w.-])\d{1,9}\b", error_text)]
+        if not request.limit_is_ours or not (limit in numbers or _LIMIT_NAMED.search(error_text)):
             return None
-        if OVERFLOW.search(objection):
-            # Less room is left in the window than our bound, so the window is bound enough.
+        if OVERFLOW.search(error_text):
+            # The context window has less room left than our limit, so it is safe to send no limit.
             self.overflowing[_fingerprint(request)] += 1
             return "bounded by the context window"
         stated = [number for number in numbers if _LEAST_OUTPUT_LIMIT <= number < limit]
@@ -146,7 +148,7 @@ def _fingerprint(request: WireRequest) -> str:
 
 
 def _with_schema(messages: Sequence[Message], schema: bytes, has_tools: bool) -> list[Message]:
-    """Many chat templates take one system message only, so the schema joins it."""
+    """Add the schema to the system message, since many chat templates allow only one."""
     when = "When you need no more tools, answer" if has_tools else "Answer"
     ask = f"{when} with JSON alone, an instance of this schema:\n{schema.decode()}"
     if messages[0]["role"] != "system":

@@ -35,7 +35,7 @@ class Reader(ABC):
 
     @abstractmethod
     def to_send_back(self) -> dict[str, Any]:
-        """What this server will want back with the reply."""
+        """The data that must be sent back to this server with the reply in later turns."""
 
     def read(self, events: list[tuple[bytes, bytes]]) -> None:
         for name, data in events:
@@ -82,7 +82,7 @@ class Reader(ABC):
 
 
 def read_usage(raw: dict[str, Any]) -> Usage | None:
-    """Counts in either API's words. None if the server only filled in zeros."""
+    """Read the token counts of either API. Returns None if the server only sent zeros."""
     prompt = _count(raw, "prompt_tokens", "input_tokens")
     completion = _count(raw, "completion_tokens", "output_tokens")
     inputs = raw.get("prompt_tokens_details") or raw.get("input_tokens_details")
@@ -91,7 +91,7 @@ def read_usage(raw: dict[str, Any]) -> Usage | None:
     written = _count(inputs, "cache_write_tokens")
     if not prompt:
         return None
-    # Some servers count reasoning outside the completion, and only the total tells.
+    # Some servers leave reasoning out of the completion count, but include it in the total.
     outside = max(0, _count(raw, "total_tokens") - prompt - completion)
     reasoning = _count(outputs, "reasoning_tokens") or outside
     read = min(read, prompt)

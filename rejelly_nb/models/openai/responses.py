@@ -1,4 +1,4 @@
-"""The Responses API, without state: what the model needs again goes back with the input."""
+"""The Responses API, used statelessly: each request carries the whole conversation."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -58,13 +58,13 @@ def _items(message: Message, origin: str) -> Iterator[dict[str, Any]]:
         kept, calls = message.get("extra", {}).get(origin, {}), message.get("tool_calls", ())
         yield from kept.get("items", ())
         if content or not calls:
-            yield _said(text_of(content), kept.get("phase"))
+            yield _assistant_item(text_of(content), kept.get("phase"))
         for call in calls:
             named = {"name": call["name"], "arguments": call["arguments"]}
             yield {"type": "function_call", "call_id": call["id"], **named}
 
 
-def _said(text: str, phase: str | None) -> dict[str, Any]:
+def _assistant_item(text: str, phase: str | None) -> dict[str, Any]:
     item = {"type": "message", "role": "assistant", "content": text}
     return item | {"phase": phase} if phase else item
 
@@ -117,7 +117,8 @@ class ResponsesReader(Reader):
 
     def _open_item(self, item: dict[str, Any]) -> None:
         if item["type"] == "message":
-            # Remarks on the way to an answer would damage it if they were joined to it.
+            # Treat commentary as reasoning, since it would corrupt the answer if it were joined to
+            # it.
             self._pieces = self.reasoning if item.get("phase") == "commentary" else self.text
         elif item["type"] == "function_call" and (key := _key(item)) not in self._calls:
             self._calls[key] = position = len(self._calls)
@@ -142,7 +143,7 @@ class ResponsesReader(Reader):
         self._fill("message", self._pieces, text)
         self.refusal += [str(part["refusal"]) for part in parts if part.get("refusal")]
         if phase == "commentary":
-            self._keep(_said(text, phase))
+            self._keep(_assistant_item(text, phase))
         elif phase:
             self._kept["phase"] = phase
 

@@ -63,7 +63,7 @@ async def _whole_body(response: "Response", timeout: float) -> bytes:
 
 
 async def _drain(response: "Response") -> None:
-    """Keep the connection if that is quick: some servers hold it open after the last event."""
+    """Read to the end so the connection can be reused, but only briefly: some servers never end."""
     with suppress(BrokenConnection, TimeoutError):
         async with asyncio.timeout(_DRAIN_SECONDS):
             await response.read_all(2**16)

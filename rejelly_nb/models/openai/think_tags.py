@@ -1,4 +1,4 @@
-"""Streamed text, parted into reasoning and answer however the deltas are cut."""
+"""Splitting streamed text into `<think>` reasoning and the answer, even if a tag spans deltas."""
 
 from typing import Literal
 
@@ -43,13 +43,13 @@ class ThinkTags:
             self._has_field = True
             events.append(Reasoning(reasoning))
         if text and (text := self._text.feed(text)) and self._state != "answer":
-            text = self._part(text, events)
+            text = self._split(text, events)
         if text:
             events.append(Text(text))
         return events
 
-    def _part(self, text: str, events: list[ModelEvent]) -> str:
-        """Send on what is reasoning, and return what is answer."""
+    def _split(self, text: str, events: list[ModelEvent]) -> str:
+        """Append any reasoning to `events`, and return the text that belongs to the answer."""
         if self._state in ("start", "thinking"):
             self._block.append(text)
         text, self._held = self._held + text, ""
@@ -79,12 +79,12 @@ class ThinkTags:
             self._state = "after"
         elif (tag := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[tag:]):
             thought, self._held = thought[:tag], thought[tag:]
-        if thought and not self._has_field:  # some servers send it both ways
+        if thought and not self._has_field:  # some servers also send it as a reasoning field
             events.append(Reasoning(thought))
         return rest
 
     def close(self, is_answer: bool) -> list[ModelEvent]:
-        """What was held back. In a whole answer, a block that never closed was text after all."""
+        """Flush buffered text. In a complete answer, a `<think>` that never closed is text too."""
         unclosed = self._state == "start" or (self._state == "thinking" and is_answer)
         rest = ("".join(self._block) if unclosed else "") + clean_text(self._text.half)
         return [Text(rest)] if rest else []

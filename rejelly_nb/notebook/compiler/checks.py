@@ -1,4 +1,4 @@
-"""Mistakes in a cell that would otherwise pass in silence, or be paid for."""
+"""Catching mistakes in a cell that would otherwise go unnoticed, or waste a model call."""
 
 import ast
 import re
@@ -44,7 +44,7 @@ def check_placeholders(template: str, unused_parameters: Iterable[str]) -> None:
 
 
 def missing_await_hint(result: ExecutionResult) -> str | None:
-    """For a cell that shows one of our coroutines, or uses one as if it were its value."""
+    """A hint for a cell that shows one of our coroutines, or uses a coroutine as a value."""
     error, value = result.error_in_exec, result.result
     if iscoroutine(value) and value.cr_frame:
         return _AWAIT_HINT if "rejelly_nb" in value.cr_frame.f_globals["__name__"] else None

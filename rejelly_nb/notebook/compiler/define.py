@@ -95,11 +95,11 @@ def _compile(source: str, filename: str, namespace: dict[str, Any], budget: floa
     assert isinstance(function, ast.AsyncFunctionDef)
     table = symtable.symtable(source, filename, "exec").lookup(function.name).get_namespace()
     hooks = (global_names(table) - _locals_of(table) - set(namespace)) & set(PROVIDED)
-    opening = ast.parse("\n".join(_opening(sorted(hooks), budget))).body
-    for node in (node for statement in opening for node in ast.walk(statement)):
+    preamble = ast.parse("\n".join(_preamble(sorted(hooks), budget))).body
+    for node in (node for statement in preamble for node in ast.walk(statement)):
         ast.copy_location(node, function)
     after_docstring = int(ast.get_docstring(function) is not None)
-    function.body[after_docstring:after_docstring] = opening
+    function.body[after_docstring:after_docstring] = preamble
     defined: dict[str, Any] = {}
     try:
         exec(compile(module, filename, "exec", dont_inherit=True), namespace, defined)
@@ -111,8 +111,8 @@ def _compile(source: str, filename: str, namespace: dict[str, Any], budget: floa
     return defined[function.name]
 
 
-def _opening(hooks: Iterable[str], budget: float | None) -> Iterable[str]:
-    """Hooks become locals, so that the notebook gains no names. One it gains later still wins."""
+def _preamble(hooks: Iterable[str], budget: float | None) -> Iterable[str]:
+    """Statements that bind hooks as locals, unless the notebook has a global of the same name."""
     for name in hooks:
         provided = f"__import__({PROVIDED[name]!r}, fromlist=[{name!r}]).{name}"
         yield f"{name} = globals()[{name!r}] if {name!r} in globals() else {provided}"

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-# What Python's parser raises: for a slip, for a null or half a character, and for deep nesting.
+# What Python's parser raises for bad syntax, null bytes, lone surrogates and deep nesting.
 UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 _FLAG_OR_COMMENT = re.compile(r"(?:^|(?<=\s))[-–—]-?[A-Za-z]|#")

@@ -112,7 +112,7 @@ def prompt_body(header: Header, template: str) -> str:
 
 
 def _rendering(template: str, parameters: list[str]) -> str:
-    """Notebook variables are named in lambdas: read at each run, and found by export and Dask."""
+    """Source that renders the template. Lambdas let export and Dask see the variables it reads."""
     names = template_names(template)
     given = ", ".join(f"{name!r}: {name}" for name in names if name in parameters)
     others = [name for name in names if name not in parameters]

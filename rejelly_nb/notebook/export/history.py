@@ -21,7 +21,7 @@ class Statement:
     is_assignment: bool = False
 
     def builds_on(self, name: str) -> bool:
-        """As `agent = agent.fork()` does, or `import urllib.parse` after `import urllib.error`."""
+        """Whether it extends the name's earlier value, as `a = a.fork()` and `import a.b` do."""
         if self.is_import:
             return self.source.startswith(f"import {name}.")
         return self.is_assignment and name in names_read_by(self.source)

@@ -24,7 +24,7 @@ from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.format import one_line, printable
 
 _MAX_LITERAL_CHARS = 20_000
-_VARIABLE = re.compile(r"(\w+) \(")  # as one is listed among what is missing
+_VARIABLE = re.compile(r"(\w+) \(")  # matches a variable's entry in `_Module.missing`
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
 )
@@ -83,27 +83,27 @@ class _Module:
         elif name == "rejelly_nb":
             self._imports["import rejelly_nb"] = None
         elif name in self._namespace:
-            self._carry(name, self._namespace[name], self._bindings.get(name, []))
+            self._export(name, self._namespace[name], self._bindings.get(name, []))
         elif name in PROVIDED:
             self._provided.add(name)
         elif not hasattr(builtins, name) and name not in self._session.scope:
             self.missing.append(name)
 
-    def _carry(self, name: str, value: Any, statements: list[Statement]) -> None:
+    def _export(self, name: str, value: Any, statements: list[Statement]) -> None:
         cell = definitions.get(value.handler) if isinstance(value, Agent) else None
         later = [each for each in statements if cell and each.place >= cell.place]
         if cell and value.id == name and all(each.builds_on(name) for each in later):
             self._add(
-                _decorated(cell, self._spelled("create_agent"), self._spelled("equip_budget"))
+                _decorated(cell, self._qualified("create_agent"), self._qualified("equip_budget"))
             )
             statements = later
         elif not _can_repeat(statements, name, value):
-            self._carry_value(name, value)
+            self._export_value(name, value)
             return
         for statement in statements:
             self._add_statement(statement)
 
-    def _carry_value(self, name: str, value: Any) -> None:
+    def _export_value(self, name: str, value: Any) -> None:
         if home := _importable_from(name, value):
             self._imports[f"from {home} import {name}"] = None
         elif source := _literal(name, value) or self._list_of_names(value):
@@ -122,13 +122,13 @@ class _Module:
             return None
         return f"[{', '.join(names)}]" if type(value) is list else f"({', '.join(names)},)"
 
-    def _spelled(self, hook: str) -> str:
-        """The notebook may have another `create_agent`, such as LangChain's."""
+    def _qualified(self, hook: str) -> str:
+        """Our hook's name, qualified if the notebook has another, such as LangChain's."""
         ours = getattr(rejelly_nb, hook)
         return hook if self._namespace.get(hook, ours) is ours else f"rejelly_nb.{hook}"
 
     def _add_statement(self, statement: Statement) -> None:
-        """An assignment runs on import, so it is left out if anything that it reads is."""
+        """Add a statement. An assignment that reads something missing is commented out."""
         if statement.is_import:
             self._imports[statement.source] = None
             return
@@ -191,7 +191,7 @@ def _importable_from(name: str, value: Any) -> str | None:
     return home if found else None
 
 
-def _decorated(definition: Definition, decorator: str, capper: str) -> str:
+def _decorated(definition: Definition, decorator: str, budget_hook: str) -> str:
     options = ", ".join(f"{key}={value}" for key, value in definition.options.items())
     [function] = ast.parse(definition.source).body
     assert isinstance(function, ast.AsyncFunctionDef)
@@ -199,7 +199,7 @@ def _decorated(definition: Definition, decorator: str, capper: str) -> str:
     if definition.budget is not None:
         docstring = function.body[0] if ast.get_docstring(function) is not None else None
         after = docstring.end_lineno if docstring else function.lineno
-        lines.insert(after or 0, f"    {capper}(max_usd={definition.budget!r})")
+        lines.insert(after or 0, f"    {budget_hook}(max_usd={definition.budget!r})")
     lines.insert(function.lineno - 1, f"@{decorator}({options})" if options else f"@{decorator}")
     return "\n".join(lines).lstrip("\n")
 

@@ -59,6 +59,6 @@ async def _in_thread(question: str) -> str:
     try:
         return await asyncio.wrap_future(typed)
     finally:
-        if not typed.done():  # left waiting, it would take the answer to the next input()
+        if not typed.done():  # stop the thread, or it would consume the answer to the next input()
             interrupt = ctypes.py_object(KeyboardInterrupt)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), interrupt)

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 
 class CellCache:
-    """One run's source. A cell that rolls a die three times gets three stored rolls, not one."""
+    """The replay source of one run. Identical requests in a cell each get their own reply."""
 
     serves_tools = False
 
     def __init__(self, requests: Counter[str]) -> None:
-        self._requests = requests  # how often the cell has made each
+        self._requests = requests  # how often the cell has made each request
         self._numbered: dict[str, str] = {}
         self._stored = store.open_store().replay_source("cache", serves_tools=False)
 

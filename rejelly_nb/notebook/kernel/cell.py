@@ -37,8 +37,8 @@ class Cell:
         self.view: kernel.CellView | None = None
         self.quiet = False
         self.requests: Counter[str] = Counter()
-        self.runs: dict[str, Run] = {}  # those that are going on
-        self._inside: dict[str, Run] = {}  # those of them that the cell's own thread runs
+        self.runs: dict[str, Run] = {}  # the runs in progress
+        self._inside: dict[str, Run] = {}  # the runs in progress on the cell's own thread
         self.clickable = False
         self.attended = _is_attended(shell)
         self._thread = threading.current_thread()
@@ -72,7 +72,7 @@ class Cell:
         return bool(self._inside) and not self._waits_outside_a_loop()
 
     def _waits_outside_a_loop(self) -> bool:
-        """As in a plain `with run_with():`, before its first agent is called."""
+        """Whether no run has a task to cancel, as in `with run_with():` before any agent call."""
         return all(
             run.status == "running" and not run.on_cancel for run in list(self._inside.values())
         )
@@ -110,15 +110,16 @@ class Cell:
     def close(self) -> None:
         try:
             if self.stopped and self.runs and (loop := self.idle_loop()):
-                loop.run_until_complete(self._torn_down())  # a terminal's loop stops between cells
+                # A terminal's loop stops between cells, so run it until the runs have ended.
+                loop.run_until_complete(self._wait_for_runs())
         finally:
             self._closed = True
             self.finish_view()
             if self.stopped and self._in_kernel and not self._outer:
-                self.interrupts.ignore_the_rest()
+                self.interrupts.ignore_further()
             self.interrupts.release()
 
-    async def _torn_down(self) -> None:
+    async def _wait_for_runs(self) -> None:
         while self.runs:
             await asyncio.sleep(_TEARDOWN_POLL_SECONDS)
 
@@ -134,13 +135,13 @@ class Cell:
             run.cancel()
 
     def _cancel_task(self) -> None:
-        # Cancelled in the middle of blocking code, the task would never send its reply.
+        # Cancel only at an `await`. During blocking code, the kernel would never send its reply.
         if self._task and self._awaiting and not self._task.cancelling():
             self._task.cancel()
 
 
 def _own_task() -> "asyncio.Task[Any] | None":
-    """A cell with a top-level `await` has a task. Any other runs inside the kernel's."""
+    """The cell's own task, which it has only if it uses a top-level `await`."""
     task = running_task()
     return task if task and getattr(task.get_coro(), "__name__", "") == "run_cell_async" else None
 

@@ -42,7 +42,8 @@ class CellView:
         self.live = cell.settings.live and cell.attended and updatable
         if self.live:
             self._place = {"display_id": os.urandom(8).hex()}
-            # The widget follows only if the cell lasts long enough for it to be seen.
+            # Publish a placeholder. The widget replaces it only if the cell lasts long enough to be
+            # seen.
             self._publish({"text/plain": ""}, transient=self._place)
             self._ticker = Ticker(self._draw)
 
@@ -64,7 +65,7 @@ class CellView:
             self._ticker.stop()
         try:
             final = group_bundle(self._group)
-        except Exception:  # the answer was paid for, and must reach the cell
+        except Exception:  # a rendering bug must not lose the cell's answer
             log.exception("The run's view could not be drawn. The run is in last_run().")
             final = {"text/plain": ""}
         if self.live:

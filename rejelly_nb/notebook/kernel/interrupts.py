@@ -25,7 +25,7 @@ class Interrupts:
     def __init__(self, cell: "Cell") -> None:
         self._cell = cell
         self._holds = 0
-        self._unheard = False  # whether the loop has not turned since the last interrupt
+        self._awaiting_loop = False  # True from an interrupt until the event loop next runs
         self._usual = signal.getsignal(signal.SIGINT)
         if _in_main_thread():
             signal.signal(signal.SIGINT, self._handle)
@@ -34,15 +34,15 @@ class Interrupts:
         if signal.getsignal(signal.SIGINT) == self._handle:
             signal.signal(signal.SIGINT, self._usual)
 
-    def ignore_the_rest(self) -> None:
-        """One more would cost a kernel its reply. It listens again with its next request."""
+    def ignore_further(self) -> None:
+        """Ignore SIGINT until the kernel's next request, as another would lose the cell's reply."""
         if _in_main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """In this block, an interrupt stops the cell but raises nothing, so no record is lost."""
-        step = int(_in_main_thread())  # the one that signals reach
+        step = int(_in_main_thread())  # only the main thread receives signals
         self._holds += step
         try:
             yield
@@ -61,22 +61,22 @@ class Interrupts:
             self._usual(number, frame)
 
     def _break_if_blocked(self, frame: FrameType | None) -> None:
-        """A cancellation can't get past blocking code, so the next interrupt raises in it."""
+        """Blocking code can't be cancelled, so raise in it if a second interrupt finds it there."""
         if not (self._cell.runs and (task := running_task())):
             return
-        if self._unheard and not _in_machinery(frame):
+        if self._awaiting_loop and not _in_library_code(frame):
             raise asyncio.CancelledError
-        self._unheard = True
-        task.get_loop().call_soon_threadsafe(setattr, self, "_unheard", False)
+        self._awaiting_loop = True
+        task.get_loop().call_soon_threadsafe(setattr, self, "_awaiting_loop", False)
 
     def _in_users_code(self, frame: FrameType | None) -> bool:
-        """Whether the cell's own code still runs, and not just what reports its end."""
+        """Whether the user's code is still running, rather than IPython's clean-up after it."""
         namespace = self._cell.shell.user_global_ns
         stack = (each.f_globals for each, _ in walk_stack(frame))
-        return not _in_machinery(frame) and any(names is namespace for names in stack)
+        return not _in_library_code(frame) and any(names is namespace for names in stack)
 
 
-def _in_machinery(frame: FrameType | None) -> bool:
+def _in_library_code(frame: FrameType | None) -> bool:
     return frame is None or package_of(frame) in ("rejelly_nb", "asyncio")
 
 

@@ -14,14 +14,14 @@ from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import RejellyError
 from rejelly_nb.render.format import printable
 
-_MACHINERY = ("rejelly_nb", "asyncio", "nest_asyncio2", "IPython", "concurrent", "contextlib")
+_HIDDEN = ("rejelly_nb", "asyncio", "nest_asyncio2", "IPython", "concurrent", "contextlib")
 _MAX_FRAMES = 12
 _MAX_RELATED = 5
 _STOPPED = "Stopped. The trace and what was spent are in last_run()."
 
 
 def shorten_tracebacks(shell: InteractiveShell) -> Callable[[], None]:
-    """Show the errors that came through this package our way, and return the function that stops.
+    """Shorten tracebacks that pass through this package. Returns a function that undoes this.
 
     `_render_traceback_` alone won't do: IPython skips it for exception groups, and a notebook
     also saves the error's own message, with any secret in it.
@@ -32,7 +32,7 @@ def shorten_tracebacks(shell: InteractiveShell) -> Callable[[], None]:
         error = exc_tuple[1] if exc_tuple else sys.exception() or getattr(sys, "last_value", None)
         if error is None or isinstance(error, UsageError | SyntaxError) or not _is_ours(error):
             return usual(exc_tuple, *args, **kwargs)
-        shown, lines = _stand_in(error), scrub(_render(shell, error))
+        shown, lines = _sanitized(error), scrub(_render(shell, error))
         for each in (shown, error):  # IPython draws the error again, slowly, for its history
             vars(each)["_render_traceback_"] = lines.copy
         usual((type(error), shown, error.__traceback__), *args, **kwargs)
@@ -61,7 +61,8 @@ def _related(error: BaseException) -> Iterator[BaseException]:
             yield each
             waiting += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
             behind = each.__cause__ if each.__suppress_context__ else each.__context__
-            if behind and not isinstance(each, RejellyError):  # whose message says all
+            # Our own messages already explain the cause.
+            if behind and not isinstance(each, RejellyError):
                 waiting.append(behind)
 
 
@@ -82,17 +83,17 @@ def _formatted(shell: InteractiveShell, error: BaseException) -> list[str]:
     frames = _user_frames(error.__traceback__)
     if isinstance(error, RejellyError):  # the last line shows where
         frames = frames[-1:]
-    formatter, shown = shell.InteractiveTB, _stand_in(error)
+    formatter, shown = shell.InteractiveTB, _sanitized(error)
     if not frames:
         return list(formatter.get_exception_only(type(shown), shown))
     return list(formatter.structured_traceback(type(shown), shown, _linked(frames), tb_offset=0))
 
 
-def _stand_in(error: BaseException) -> Exception:
-    """Its name, message and notes, without secrets, terminal escapes or chained errors."""
+def _sanitized(error: BaseException) -> Exception:
+    """A copy of the error without secrets, terminal escapes or chained errors."""
     try:
         message = str(error)
-    except Exception:  # a broken __str__ must not take the place of the error
+    except Exception:  # a broken __str__ must not hide the original error
         message = ""
     kind = type(type(error).__name__, (Exception,), {"__module__": "builtins"})
     shown: Exception = kind(printable(scrub(message)))
@@ -108,7 +109,7 @@ def _user_frames(traceback: TracebackType | None) -> list[TracebackType]:
         package = package_of(frame)
         # The cell's own frame holds only IPython's translation of the magic.
         translated = frame.f_code.co_name == "<module>" and "get_ipython" in frame.f_code.co_names
-        if package not in _MACHINERY and not translated and frame.f_code.co_filename != "<magic>":
+        if package not in _HIDDEN and not translated and frame.f_code.co_filename != "<magic>":
             frames.append(traceback)
         traceback = traceback.tb_next
     return frames if len(frames) <= _MAX_FRAMES else frames[:2] + frames[2 - _MAX_FRAMES :]

@@ -104,7 +104,7 @@ class AgentMagics(SessionMagics):
         print(export.export_agent(self.session, flags.name, path, flags.force))
 
     async def awaited(self, magic: str, line: str, cell: str | None = None) -> Any:
-        """What a top-level magic becomes in a kernel."""
+        """The async form of a magic, which `AwaitMagics` calls for a kernel's top-level magics."""
         work = self._plan(magic, line, cell)
         return work and await work
 

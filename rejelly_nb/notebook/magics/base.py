@@ -19,7 +19,8 @@ class SessionMagics(Magics):
 
     def __init__(self, session: NotebookSession) -> None:
         super().__init__(session.shell)
-        session.shell.configurables.pop()  # itself, as `%config` should list Rejelly alone
+        # Removes this object, so that `%config` lists only Rejelly.
+        session.shell.configurables.pop()
         self.session = session
 
     def find_run(self, magic: str, text: str | None) -> Run:
@@ -35,8 +36,8 @@ class SessionMagics(Magics):
         found = self._evaluated(magic, text)
         if isinstance(found, Run):
             return found
-        if found is not text and (givers := [run for run in recent if run.value is found]):
-            return self._giver(magic, text, givers)
+        if found is not text and (matching := [run for run in recent if run.value is found]):
+            return self._run_that_set(magic, text, matching)
         if isinstance(found, str | PathLike) and found:
             if begun := [run for run in recent if run.id.startswith(str(found))]:
                 return begun[-1]
@@ -55,8 +56,8 @@ class SessionMagics(Magics):
         except Exception as error:
             raise UsageError(f"{magic}: in {text}, {type(error).__name__}: {error}") from None
 
-    def _giver(self, magic: str, name: str, runs: list[Run]) -> Run:
-        """`first = %agent …` means the run, but many runs may give the same `True` or label."""
+    def _run_that_set(self, magic: str, name: str, runs: list[Run]) -> Run:
+        """Of several runs that returned the variable's value, pick the one whose cell set it."""
         variable = re.escape(name)
         binds = re.compile(rf"\b{variable} *= *(%|await\b|.*run_sync)|--out[ =]{variable}\b")
         sources = self.session.sources

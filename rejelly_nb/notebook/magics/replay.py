@@ -21,7 +21,7 @@ _ABRIDGED = re.compile(rf'{MASK}|"…|… [\d,]+ more|"<[^"<>]+>"')
 
 
 async def replay_run(run: Run, before: str | None, namespace: dict[str, Any]) -> Any:
-    agent, args, kwargs = _call_today(run, namespace)
+    agent, args, kwargs = _current_call(run, namespace)
     snapshot = restore_snapshot(run, before and _span_id(run, before), "before")
     options = run.options or RunOptions(trace={"name": run.name})
     async with OpenRun(replace(options, source=SnapshotSource(snapshot))):
@@ -41,9 +41,9 @@ def _span_id(run: Run, wanted: str) -> str:
     )
 
 
-def _call_today(run: Run, namespace: dict[str, Any]) -> AgentCall:
+def _current_call(run: Run, namespace: dict[str, Any]) -> AgentCall:
     if run.call and isinstance(run.call.agent, Agent):
-        return run.call._replace(agent=_today(run.call.agent, namespace))
+        return run.call._replace(agent=_current_version(run.call.agent, namespace))
     calls = run.trace.own("agent")
     if len(calls) != 1:
         raise UsageError(
@@ -62,8 +62,8 @@ def _call_today(run: Run, namespace: dict[str, Any]) -> AgentCall:
     return AgentCall(agent, bound.args, bound.kwargs)
 
 
-def _today(then: Agent[..., Any], namespace: dict[str, Any]) -> Agent[..., Any]:
-    """The agent that has its name now. A fork keeps the options that made it one."""
+def _current_version(then: Agent[..., Any], namespace: dict[str, Any]) -> Agent[..., Any]:
+    """The notebook's current agent of that name. A fork keeps its options but gets the new code."""
     now = namespace.get(then.id)
     if not isinstance(now, Agent):
         return then

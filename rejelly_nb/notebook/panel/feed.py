@@ -41,7 +41,7 @@ _SECONDS_BETWEEN_UPDATES = 0.3
 _SECONDS_BETWEEN_REPEATS = 2.0
 _SCOPE_KEYS = 30
 
-_run_lists: WeakKeyDictionary[NotebookSession, RunList] = WeakKeyDictionary()  # outlast a reload
+_run_lists: WeakKeyDictionary[NotebookSession, RunList] = WeakKeyDictionary()  # kept on reload
 
 
 def attach(session: NotebookSession) -> Callable[[], None]:
@@ -61,7 +61,7 @@ def attach(session: NotebookSession) -> Callable[[], None]:
 
 @cache
 def _comm() -> BaseComm:
-    """One for the process, as a comm that is collected sends `comm_close`."""
+    """The process's one comm. It is cached, since a garbage-collected comm sends `comm_close`."""
     return comm.create_comm(comm_id=COMM_ID, target_name=COMM_ID, primary=False)
 
 

@@ -1,4 +1,4 @@
-"""The runs that the JupyterLab panel lists. Its size does not grow with their number."""
+"""The list of runs in the JupyterLab panel, which keeps only the latest of each status."""
 
 from collections import Counter, defaultdict, deque
 from itertools import count, islice

@@ -6,9 +6,9 @@ from itertools import groupby
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.render.limits import Limits
 
-_PLUMBING = ("promptAgent", "model:call", "tools:execute")
+_WITHOUT_ROWS = ("promptAgent", "model:call", "tools:execute")
 _FOLDING = ("agent", "runWith")
-_SPANS_PER_ROW = 1.5  # roughly, as plumbing has no rows
+_SPANS_PER_ROW = 1.5  # roughly, since `_WITHOUT_ROWS` spans get no row
 _LAST_FEW = 3
 _ROWS_OF_A_CALL = 3  # agent, generation, turn
 _ROWS_TO_A_FAILURE = 12
@@ -47,7 +47,7 @@ def _below(spans: list[Span]) -> list[Node]:
         last = nodes[-1] if nodes else None
         if child.kind == "tools:execute" and last and last.span and last.span.kind == "turn":
             last.rounds.append(child)
-        elif child.kind in _PLUMBING:
+        elif child.kind in _WITHOUT_ROWS:
             nodes += _below([child])
         else:
             nodes.append(Node(child))
@@ -60,36 +60,36 @@ def _share(nodes: list[Node], room: int, limits: Limits, depth: int = 0) -> list
         room = 0
     if limits.only is not None:
         nodes = [node for node in nodes if any(span.id in limits.only for span in node.spans)]
-    needs = [_need(node, limits) for node in nodes]
+    needs = [_rows_needed(node, limits) for node in nodes]
     ranked = sorted(range(len(nodes)), key=lambda index: _rank(nodes, index))
     chosen = ranked if sum(needs) <= room else _choose(nodes, needs, ranked, room)
     spare = room - len(chosen)
-    by_need = sorted(chosen, key=lambda index: (not _urgent(nodes[index]), needs[index]))
+    by_need = sorted(chosen, key=lambda index: (not _failed_or_running(nodes[index]), needs[index]))
     for done, index in enumerate(by_need):
         node, fair = nodes[index], spare // (len(chosen) - done)
         if needs[index] > 1:
-            given = min(spare, max(fair, _least(node, needs[index]) - 1))
+            given = min(spare, max(fair, _min_rows(node, needs[index]) - 1))
             node.children = _share(_below(node.spans), given, limits, depth + 1)
         spare -= _rows_in(node.children)
     return _with_gaps(nodes, set(chosen), limits)
 
 
 def _choose(nodes: list[Node], needs: list[int], ranked: list[int], room: int) -> list[int]:
-    """When not all fits, a few rows with what is under them say more than many bare ones."""
+    """Pick siblings by rank, leaving room under each: a few detailed rows beat many bare ones."""
     chosen = []
     for index in ranked:
         if room <= 0:
             break
         chosen.append(index)
-        room -= _least(nodes[index], needs[index])
+        room -= _min_rows(nodes[index], needs[index])
     return chosen
 
 
-def _least(node: Node, need: int) -> int:
-    return min(need, _ROWS_TO_A_FAILURE if _urgent(node) else _ROWS_OF_A_CALL)
+def _min_rows(node: Node, need: int) -> int:
+    return min(need, _ROWS_TO_A_FAILURE if _failed_or_running(node) else _ROWS_OF_A_CALL)
 
 
-def _need(node: Node, limits: Limits) -> int:
+def _rows_needed(node: Node, limits: Limits) -> int:
     assert node.span
     if folds(node.span) and limits.opened is not None and not is_open(node.span, limits):
         return 1
@@ -106,14 +106,14 @@ def is_open(span: Span, limits: Limits) -> bool:
     return bool(span.failures) or (limits.one_run and (len(above) <= 1 or small))
 
 
-def _urgent(node: Node) -> bool:
+def _failed_or_running(node: Node) -> bool:
     return any(span.failures or span.end is None for span in node.spans)
 
 
 def _rank(nodes: list[Node], index: int) -> tuple[bool, bool, bool, int]:
     failed = any(span.failures for span in nodes[index].spans)
     at_an_end = index == 0 or index >= len(nodes) - _LAST_FEW
-    return not failed, not _urgent(nodes[index]), not at_an_end, index
+    return not failed, not _failed_or_running(nodes[index]), not at_an_end, index
 
 
 def _rows_in(nodes: list[Node]) -> int:

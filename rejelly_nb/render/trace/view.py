@@ -79,7 +79,7 @@ class RunGroup:
             self._runs[run.id] = run
 
     def note_usage(self, record: UsageRecord) -> None:
-        """Keep totals that outlast retired runs. A group that is told nothing reads its runs."""
+        """Add to totals that outlast retired runs. If never called, the runs' events are used."""
         with self._lock:
             self._usage[record["path"]].add(record)
 
