@@ -25,7 +25,7 @@ class Throttle:
         return await self._line.join(claim, self._try_admit)
 
     def _try_admit(self, claim: Claim) -> Reservation | None:
-        if self._in_flight + 1 > self.limit:
+        if self._in_flight + 1 > self.limit and not claim.depth:
             return None
         self._in_flight += 1
         return Hold(self._leave)

@@ -85,6 +85,7 @@ class Account:
         self._usage = Tally()
         self._spent = self._held = Amount()
         self._line: WaitingLine | None = None
+        self._calls_by_depth: dict[int, int] = {}  # of those in flight
 
     @property
     def spent(self) -> Amount:
@@ -122,6 +123,16 @@ class Account:
             gates += account.gates
         return caps + gates
 
+    def refuse_if_spent(self, make_claim: Callable[[], Claim]) -> None:
+        """Raise now if no wait could make room for the call under every cap."""
+        if capped := [account for account in self.chain if account.cap is not NO_CAP]:
+            claim = make_claim()
+            least = claim.amount(claim.least_output)
+            with lock:
+                for account in capped:
+                    if not account._fits(least.minus(account._held)):
+                        raise account._exceeded(least)
+
     async def admit(self, claim: Claim) -> Reservation:
         """Reserve the claim's worst case. If calls in flight leave no room for it, wait in line."""
         with lock:
@@ -139,15 +150,20 @@ class Account:
                 "OpenAIModel(..., price=Price(input=0.25, output=2))."
             )
         if not self._fits(worst):
-            if self._held.calls:
+            if self._may_wait(claim):
                 return None
             worst = self._shrink(claim)
         claim.bounded |= self.cap.tokens < math.inf or (in_dollars and worst.nano_usd > 0)
         self._held = self._held.plus(worst)
-        return Hold(partial(self._give_back, worst))
+        self._calls_by_depth[claim.depth] = self._calls_by_depth.get(claim.depth, 0) + 1
+        return Hold(partial(self._give_back, worst, claim.depth))
 
-    def _give_back(self, amount: Amount) -> None:
+    def _may_wait(self, claim: Claim) -> bool:
+        return any(calls for depth, calls in self._calls_by_depth.items() if depth >= claim.depth)
+
+    def _give_back(self, amount: Amount, depth: int) -> None:
         with lock:
+            self._calls_by_depth[depth] -= 1
             self._held = self._held.minus(amount)
             if self._line:
                 self._line.advance(self._try_admit)

@@ -1,7 +1,7 @@
 """Admitting a model call before it is sent: under each enclosing cap, and a job's throttle."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,8 @@ class Claim:
 
     `price` gives the call's cost for a number of output tokens, or None if it is unknown.
     `bounded` is set once a cap relies on the request being limited to `output_tokens`.
+    `depth` is the number of open requests that this one is made inside. They hold their room until
+    it ends, so a call never waits for one of a lesser depth.
     """
 
     provider: str
@@ -30,6 +32,7 @@ class Claim:
     least_output: int
     price: Callable[[int], int | None]
     bounded: bool = False
+    depth: int = 0
 
     def amount(self, output_tokens: int) -> Amount:
         return Amount(self.price(output_tokens) or 0, self.prompt_tokens + output_tokens, 1)
@@ -100,18 +103,19 @@ class WaitingLine:
     """
 
     def __init__(self) -> None:
-        self._waiters: deque[_Waiter] = deque()
+        self._by_depth: defaultdict[int, deque[_Waiter]] = defaultdict(deque)
 
     def __len__(self) -> int:
-        return len(self._waiters)
+        return sum(map(len, list(self._by_depth.values())))
 
     async def join(self, claim: Claim, try_admit: "TryAdmit") -> Reservation:
         with lock:
-            if not self._waiters and (reservation := try_admit(claim)):
+            waiters = self._by_depth[claim.depth]
+            if not waiters and (reservation := try_admit(claim)):
                 return reservation
             answered = asyncio.Event()
             wake = partial(asyncio.get_running_loop().call_soon_threadsafe, answered.set)
-            self._waiters.append(waiter := _Waiter(claim, wake))
+            waiters.append(waiter := _Waiter(claim, wake))
         try:
             await answered.wait()
         except BaseException:
@@ -127,8 +131,12 @@ class WaitingLine:
 
     def advance(self, try_admit: "TryAdmit") -> None:
         """Admit or refuse the calls at the front of the line. The caller must hold `lock`."""
-        while self._waiters:
-            waiter = self._waiters[0]
+        for depth in sorted(self._by_depth, reverse=True):
+            self._answer(self._by_depth[depth], try_admit)
+
+    def _answer(self, waiters: deque[_Waiter], try_admit: "TryAdmit") -> None:
+        while waiters:
+            waiter = waiters[0]
             if not waiter.cancelled:
                 try:
                     waiter.answer = try_admit(waiter.claim)
@@ -136,8 +144,9 @@ class WaitingLine:
                     waiter.answer = refusal
                 if waiter.answer is None:
                     return
+            waiters.popleft()
+            if not waiter.cancelled:
                 waiter.wake()
-            self._waiters.popleft()
 
 
 TryAdmit = Callable[[Claim], Reservation | None]

@@ -271,8 +271,10 @@ class UsageStats:
 
 
 def is_costs(costs: object) -> bool:
-    """Whether this maps units to whole amounts, 0 or more. The unit "usd" is not allowed."""
-    return isinstance(costs, Mapping) and all(
-        type(amount) is int and amount >= 0 and str(unit).lower() != "usd"
-        for unit, amount in costs.items()
-    )
+    """Whether these are whole amounts, 0 or more, in units that can't be mistaken for dollars."""
+    if not isinstance(costs, (dict, Mapping)):  # the check for a dict is much quicker
+        return False
+    for unit, amount in costs.items():
+        if type(amount) is not int or amount < 0 or str(unit).lower() == "usd":
+            return False
+    return True

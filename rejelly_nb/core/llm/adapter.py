@@ -35,7 +35,7 @@ class ModelAdapter:
     def __init_subclass__(cls, sends_requests: bool = True, **options: Any) -> None:
         """Wrap `stream`, so that a request is booked even if middleware calls it directly."""
         super().__init_subclass__(**options)
-        if sends_requests and "stream" in vars(cls):
+        if sends_requests and not hasattr(cls.stream, "is_metered"):
             cls.stream = _metered(cls.stream)  # type: ignore[method-assign, assignment]
 
     def stream(
@@ -62,9 +62,15 @@ def _metered(stream: Stream) -> Stream:
     def metered(
         self: ModelAdapter, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
-        return (metered_stream.get() or stream)(self, messages, options)
+        return (current_meter() or stream)(self, messages, options)
 
+    vars(metered)["is_metered"] = True
     return metered
+
+
+def current_meter() -> Stream | None:
+    """A function, because a notebook's adapter is pickled with the globals that `stream` uses."""
+    return metered_stream.get()
 
 
 class PlainModel(Protocol):
@@ -121,6 +127,11 @@ class WrappedModel(ModelAdapter):
         return count(messages, options)
 
 
+def as_given(model: ModelAdapter) -> ModelAdapter | PlainModel:
+    """The user's own object, to hand back to them."""
+    return model.model if type(model) is WrappedModel else model
+
+
 def model_name(model: ModelAdapter | PlainModel) -> str:
     return qualified_name(model.provider, model.id)
 
@@ -138,8 +149,10 @@ def cost_of(model: ModelAdapter, usage: Usage) -> Costs | None:
 
 
 def own_limit(model: ModelAdapter, options: StreamOptions) -> int | None:
-    """The limit that the user put on a reply."""
+    """The limit that the user put on a reply: on the model, on the turn or in middleware."""
+    limit = model.max_tokens
     for key in OUTPUT_LIMIT_OPTIONS:
-        if limit := options.additional_options.get(key):
-            return int(limit)
-    return model.max_tokens
+        if given := options.additional_options.get(key):
+            limit = int(given)
+            break
+    return min(filter(None, (limit, options.max_tokens)), default=None)

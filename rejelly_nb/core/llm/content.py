@@ -16,6 +16,7 @@ MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
 MAX_TOOL_RESULT_CHARS = 200_000
 _MAX_RESULT_CELLS = 1_000_000  # converting more would hold up the event loop for seconds
+_BUILT_IN = frozenset({dict, list, int, float, bool, type(None)})
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 mimetypes.types_map.setdefault(".webp", "image/webp")
@@ -148,6 +149,8 @@ def result_content(value: Any) -> tuple[Content, int]:
     """A tool's result as the model gets it, and how many characters were cut from it."""
     if isinstance(value, str):
         return _cut(clean_text(str.__str__(value)), MAX_TOOL_RESULT_CHARS)
+    if type(value) in _BUILT_IN:
+        return _json_result(value)
     if is_picture(value):
         return [_from_picture(value)], 0
     if isinstance(value, ToolContent):
@@ -156,10 +159,7 @@ def result_content(value: Any) -> tuple[Content, int]:
         raise InvalidContentError(
             f"The result has {value.size:,} cells, far more than can be read. Ask for fewer."
         )
-    try:
-        return _cut(dumps(to_plain(value)).decode(), MAX_TOOL_RESULT_CHARS)
-    except RecursionError:
-        raise InvalidContentError("The result contains itself, or is nested too deeply.") from None
+    return _json_result(value)
 
 
 def _cut_parts(value: ToolContent) -> tuple[Content, int]:
@@ -172,6 +172,13 @@ def _cut_parts(value: ToolContent) -> tuple[Content, int]:
             part = {"type": "text", "text": text}
         parts.append(part)
     return parts, dropped
+
+
+def _json_result(value: Any) -> tuple[str, int]:
+    try:
+        return _cut(dumps(to_plain(value)).decode(), MAX_TOOL_RESULT_CHARS)
+    except RecursionError:
+        raise InvalidContentError("The result contains itself, or is nested too deeply.") from None
 
 
 def _cut(text: str, room: int) -> tuple[str, int]:

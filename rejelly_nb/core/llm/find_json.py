@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -15,6 +14,7 @@ _FENCE = re.compile(r"^[ \t]*+```.*+$", re.MULTILINE)
 _LONGEST_NUMBER = 64
 _BRACKET = re.compile(r"[\[{]")
 _UNFINISHED_NUMBER = re.compile(r"[\[:,]\s*(-?\d[\d.eE+-]*)\Z")
+_OBJECT_START = re.compile(r'[\[\s]*+\{\s*+"')
 _OPENER = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"\[\]{]|true|false|null)')
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
@@ -38,13 +38,36 @@ def json_candidates(text: str) -> Iterator[str]:
 
 def partial_json(text: str) -> Any:
     """The first array or object in a text that is still arriving, as far as it goes, or None."""
-    text = clean_text(text)
-    if number := _UNFINISHED_NUMBER.search(text, max(0, len(text) - _LONGEST_NUMBER)):
-        text = text[: number.start(1)]  # "12" may yet become "125"
-    for start in islice(_BRACKET.finditer(text), _MAX_FALSE_STARTS):
-        with suppress(ValueError):
-            return from_json(text[start.start() :], allow_partial="trailing-strings")
+    text, position = clean_text(text), 0
+    for _ in range(_MAX_FALSE_STARTS):
+        if not (bracket := _BRACKET.search(text, position)):
+            break
+        value = text[bracket.start() :]
+        if value[0] == "{" or _begins_as_json(value):  # the parser takes "[0, 1)" for a start
+            with suppress(ValueError):
+                finished = _without_unfinished_number(value)
+                return from_json(finished, allow_partial="trailing-strings")
+        if _OBJECT_START.match(value):  # broken JSON, whose parts must not pass for the whole
+            break
+        position = bracket.end()
     return None
+
+
+def _begins_as_json(text: str) -> bool:
+    try:
+        from_json(text)
+    except ValueError as error:
+        return str(error).startswith(("EOF", "trailing characters"))
+    return True
+
+
+def _without_unfinished_number(text: str) -> str:
+    """A final 12 may yet become 125."""
+    number = _UNFINISHED_NUMBER.search(text, max(0, len(text) - _LONGEST_NUMBER))
+    if not number:
+        return text
+    in_string = text.replace("\\\\", "").replace('\\"', "").count('"') % 2
+    return text if in_string else text[: number.start(1)]
 
 
 def _embedded(text: str) -> list[str] | None:

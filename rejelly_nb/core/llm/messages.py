@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
 from rejelly_nb.core.llm.content import Content, refuse_coroutine, to_content
-from rejelly_nb.core.values.json import copy_json, digest, dumps
+from rejelly_nb.core.values.json import clean_text, copy_json, digest, dumps
 from rejelly_nb.errors import InvalidMessageHistoryError
 
 _ROLES = ("system", "user", "assistant", "tool")
+_MAPPINGS = (dict, Mapping)  # dict first, as the other check is slow
 
 
 class CallDict(TypedDict):
@@ -53,22 +54,23 @@ class ToolOutput:
 
 
 def calls_of(message: Message) -> tuple[ToolCall, ...]:
-    calls = message.get("tool_calls") or ()
-    return tuple(ToolCall(call["id"], call["name"], call["arguments"]) for call in calls)
+    if not (calls := message.get("tool_calls")):
+        return ()
+    return tuple([ToolCall(call["id"], call["name"], call["arguments"]) for call in calls])
 
 
 def to_message(value: Any) -> Message:
     """Check and copy a message. A string is a user's message."""
     if isinstance(value, str):
         return {"role": "user", "content": to_content(value)}
-    if not isinstance(value, Mapping) or value.get("role") not in _ROLES:
+    if not isinstance(value, _MAPPINGS) or value.get("role") not in _ROLES:
         refuse_coroutine(value)
         raise InvalidMessageHistoryError(
             f"{value!r:.80} is not a message: it needs a `role` ({', '.join(_ROLES)}) "
             "and `content`."
         )
     content = value.get("content")
-    content = "" if content is None else to_content(content) or ""
+    content = clean_text(content) if type(content) is str else _other_content(content)
     message: Message = {"role": value["role"], "content": content}
     if calls := value.get("tool_calls"):
         message["tool_calls"] = list(map(_to_call, calls))
@@ -81,9 +83,15 @@ def to_message(value: Any) -> Message:
     return message
 
 
+def _other_content(content: Any) -> Content:
+    return "" if content is None else to_content(content) or ""
+
+
 def _to_messages(given: Messages) -> list[Message]:
     """Check and copy one message, or several."""
-    if isinstance(given, str | Mapping) or not hasattr(given, "__iter__"):
+    if type(given) is not list and (
+        isinstance(given, str | Mapping) or not hasattr(given, "__iter__")
+    ):
         return [to_message(given)]
     return list(map(to_message, given))
 

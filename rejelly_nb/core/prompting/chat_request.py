@@ -37,7 +37,7 @@ class ChatRequest(Request):
     `shown` is the reply as it leaves the model's middleware, which is what the trace shows.
     """
 
-    __slots__ = ("messages", "options", "reply", "shown")
+    __slots__ = ("_own_limit", "messages", "options", "reply", "shown")
 
     def __init__(
         self,
@@ -48,13 +48,14 @@ class ChatRequest(Request):
     ) -> None:
         super().__init__(attempts, model)
         self.messages, self.options = messages, options
+        self._own_limit = own_limit(model, options)
 
     async def open(self, cut_at: int | None, shown: Reply | None = None) -> None:
         """Reserve and start the request. `cut_at` is a token limit that cut an earlier attempt."""
         # The model's own output limit may have been learned only since that attempt.
         if cut_at and not self._can_write_more(cut_at):
             raise self._too_long()
-        await self.reserve(partial(self._worst_case, cut_at))
+        await self.reserve(partial(self.worst_case, cut_at))
         if self.max_tokens:
             self.options = replace(self.options, max_tokens=self.max_tokens)
         self.reply = Reply()
@@ -62,15 +63,15 @@ class ChatRequest(Request):
 
     def close(self, error: BaseException | None) -> None:
         self.span.start.live = None
-        self.span.result = cast(ModelCallEnd, self.reply.notes)
+        self.span.result = cast(ModelCallEnd, self.reply.notes | self.shown.notes)
         if error:
             self.span.result["partial"] = self.shown.message()
         self.finish(self._used(error), error)
 
-    def _worst_case(self, cut_at: int | None) -> Claim:
+    def worst_case(self, cut_at: int | None) -> Claim:
         model = self.model
         prompt = model.max_prompt_tokens(self.messages, self.options)
-        bound = own_limit(model, self.options) or (cut_at * 4 if cut_at else DEFAULT_BOUND)
+        bound = self._own_limit or (cut_at * 4 if cut_at else DEFAULT_BOUND)
         bound = min(bound, self._highest_bound() or bound)
 
         @lru_cache(maxsize=4)
@@ -118,7 +119,7 @@ class ChatRequest(Request):
         )
 
     def _truncated(self, reply: Reply) -> ModelError:
-        bound = self.options.max_tokens
+        bound = self.max_tokens
         # A reply that stopped far short of our limit was cut by the context window instead. If
         # there is no token count and no text, assume that hidden reasoning used up the limit.
         written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
@@ -127,14 +128,14 @@ class ChatRequest(Request):
         return self._too_long()
 
     def _highest_bound(self) -> int | None:
-        return own_limit(self.model, self.options) or self.model.output_limit
+        return self._own_limit or self.model.output_limit
 
     def _can_write_more(self, bound: int) -> bool:
         highest = self._highest_bound()
         return highest is None or bound < highest
 
     def _too_long(self) -> OutputTruncatedError:
-        limit = own_limit(self.model, self.options)
+        limit = self._own_limit
         cause = f"max_tokens={limit:,}" if limit else "the model's own token limit"
         return OutputTruncatedError(
             f"The reply of {model_name(self.model)} was cut off by {cause}. "

@@ -1,8 +1,11 @@
 """Getting one whole chat reply from a model, through its middleware if it has any."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Sequence
+from functools import partial
 from typing import Any
 
+from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter, metered_stream
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
 from rejelly_nb.core.llm.messages import Message
@@ -65,28 +68,26 @@ class ModelCall:
 
     async def _through_middleware(self) -> Reply:
         """Middleware may make any number of requests, to any models, and change their events."""
-        reply, requests = Reply(), list[ChatRequest]()
-
-        def meter(*arguments: Any) -> AsyncIterator[ModelEvent]:
-            requests.append(ChatRequest(self.attempts, *arguments))
-            return _metered(requests[-1], self._cut_at, reply)
-
-        metered_stream.set(meter)
-        unsent = ChatRequest(self.attempts, self._model, self._messages, self._options)
+        as_planned = ChatRequest(self.attempts, self._model, self._messages, self._options)
+        # A plain class that middleware calls can't be metered, so a spent cap must stop it here.
+        self.attempts.context.account.refuse_if_spent(partial(as_planned.worst_case, None))
+        reply = Reply()
+        meter = _Meter(self.attempts, self._cut_at, reply)
+        metered_stream.set(meter.open)
         failure: BaseException | None = None
         try:
             await self._receive(self._options, reply)
-            if fault := (requests or [unsent])[-1].fault_in(reply):
+            if fault := (meter.requests or [as_planned])[-1].fault_in(reply):
                 raise fault
             return reply
         except BaseException as error:
             failure = error
             raise
         finally:
-            # Middleware failed or answered without a request, so book the usage that it reported.
-            if not requests:
-                await unsent.reserve(None)
-                unsent.finish(Used(reply.usage), failure)
+            await meter.close(failure)
+            if not meter.requests or meter.missed(reply.usage):
+                await as_planned.reserve(None)
+                as_planned.finish(Used(reply.usage), failure)
 
     async def _receive(self, options: StreamOptions, reply: Reply) -> None:
         if stream := self._stream:
@@ -102,28 +103,56 @@ class ModelCall:
             raise
 
 
-async def _metered(
-    request: ChatRequest, cut_at: int | None, shown: Reply
-) -> AsyncIterator[ModelEvent]:
-    """The events of a request that middleware made."""
-    await request.open(cut_at, shown)
-    meter, events = metered_stream.get(), None
-    failure: BaseException | None = None
-    try:
-        # Turn metering off inside the adapter, so that an adapter it calls isn't booked again.
-        metered_stream.set(None)
-        events = request.model.stream(request.messages, request.options)
-        async for event in events:
-            request.reply.add(event)
-            metered_stream.set(meter)
-            yield event
+class _Meter:
+    """Reserves and books each request that middleware makes in one attempt."""
+
+    def __init__(self, attempts: Attempts, cut_at: int | None, shown: Reply) -> None:
+        self._attempts, self._cut_at, self._shown = attempts, cut_at, shown
+        self.requests: list[ChatRequest] = []
+        self._counted: list[Usage] = []
+        self._streams: list[AsyncIterator[ModelEvent]] = []
+        self._abandoned: list[ChatRequest] = []
+
+    def open(self, *arguments: Any) -> AsyncIterator[ModelEvent]:
+        self.requests.append(request := ChatRequest(self._attempts, *arguments))
+        self._streams.append(self._events(request))
+        return self._streams[-1]
+
+    async def _events(self, request: ChatRequest) -> AsyncIterator[ModelEvent]:
+        await request.open(self._cut_at, self._shown)
+        meter, events = metered_stream.get(), None
+        try:
+            # Turn metering off inside the adapter, so that an adapter it calls isn't booked again.
             metered_stream.set(None)
-        failure = request.fault_in(request.reply)
-    except BaseException as error:
-        failure = error
-        if events:
-            await close_stream(events)
-        raise
-    finally:
-        metered_stream.set(meter)
-        request.close(failure)
+            events = request.model.stream(request.messages, request.options)
+            async for event in events:
+                request.reply.add(event)
+                metered_stream.set(meter)
+                yield event
+                metered_stream.set(None)
+        except GeneratorExit:  # middleware stopped reading, and the attempt's end will show why
+            self._abandoned.append(request)
+            raise
+        except BaseException as error:
+            request.close(error)
+            raise
+        else:
+            request.close(request.fault_in(request.reply))
+        finally:
+            metered_stream.set(meter)
+            if request.reply.usage:
+                self._counted.append(request.reply.usage)
+            if events:
+                await close_stream(events)
+
+    async def close(self, failure: BaseException | None) -> None:
+        """End the requests that middleware did not read to their end."""
+        for stream in self._streams:
+            await close_stream(stream)
+        for request in reversed(self._abandoned):
+            request.close(failure or (None if request.reply.finish else asyncio.CancelledError()))
+
+    def missed(self, usage: Usage | None) -> bool:
+        """Whether this usage came from a model that wasn't metered, after ours had failed."""
+        answered = any(record["status"] == "ok" for record in self._attempts.records)
+        return usage is not None and not answered and usage not in self._counted

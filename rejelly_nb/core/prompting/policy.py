@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rejelly_nb.core.events.spans import OpenSpan, warn
 from rejelly_nb.core.events.types import PROMPT, PromptStart
-from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, PlainModel, as_given
 from rejelly_nb.core.llm.content import Content, join_content, to_content
 from rejelly_nb.core.llm.messages import History, Message, Messages, to_message
 from rejelly_nb.core.runtime.context import Context, Draft, current, in_agent
@@ -48,7 +48,11 @@ class PromptRuntime:
     prompt: PromptState
     history: History
     tools_by_name: Mapping[str, Tool]
-    model: ModelAdapter
+    adapter: ModelAdapter
+
+    @property
+    def model(self) -> ModelAdapter | PlainModel:
+        return as_given(self.adapter)
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -82,7 +86,7 @@ class PromptRuntime:
     def extend(self, messages: Messages) -> "PromptRuntime":
         """Return a fork with these messages added."""
         history = self.history.extend(messages)
-        return PromptRuntime(self.prompt, history, self.tools_by_name, self.model)
+        return PromptRuntime(self.prompt, history, self.tools_by_name, self.adapter)
 
     def fork(
         self,
@@ -96,7 +100,7 @@ class PromptRuntime:
             self.prompt,
             self.history if messages is None else History().extend(messages),
             self.tools_by_name if tools is None else _by_name(tools),
-            self.model if model is None else self.prompt.context.run.resolve(model),
+            self.adapter if model is None else self.prompt.context.run.resolve(model),
         )
 
     def context(self) -> Context:

@@ -93,7 +93,7 @@ def use_step(runtime: PromptRuntime) -> None:
 async def take_turn(
     runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None
 ) -> Turn:
-    context, prompt, model = runtime.context(), runtime.prompt, runtime.model
+    context, prompt, model = runtime.context(), runtime.prompt, runtime.adapter
     number = prompt.turns = prompt.turns + 1
     setup = _setup_of(runtime, options, answer)
     key = context.address_of(runtime.history.digests[-1].encode() + setup)
@@ -127,7 +127,7 @@ async def take_turn(
 
 def _setup_of(runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None) -> bytes:
     """All that shapes a reply besides the messages."""
-    model, extra = runtime.model, options.additional_options
+    model, extra = runtime.adapter, options.additional_options
     return dumps(
         [
             *model.fingerprint(),
@@ -155,7 +155,7 @@ def _describe_request(
     if same_setup != span.trace.span_id:
         data["setup_as"] = same_setup
         return
-    settings = {**(runtime.model.settings or {}), **options.additional_options}
+    settings = {**(runtime.adapter.settings or {}), **options.additional_options}
     data["setup"] = {
         "tools": options.tools,
         "schema": options.schema,

@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from inspect import iscoroutine
 from typing import Any
 
-from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, WrappedModel, metered_stream
+from rejelly_nb.core.llm.adapter import (
+    ModelAdapter,
+    ModelLike,
+    WrappedModel,
+    as_given,
+    metered_stream,
+)
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.middleware import chain
 from rejelly_nb.core.runtime.host import host
-from rejelly_nb.core.values.functions import code_digest
+from rejelly_nb.core.values.functions import digest_with_constants
 from rejelly_nb.errors import NoModelError
 
 
@@ -45,7 +51,7 @@ def to_adapter(model: ModelLike | None) -> ModelAdapter:
 class ModelContext:
     """What model middleware sees. Replacing any of these changes the request."""
 
-    model: ModelAdapter
+    model: ModelLike
     messages: Sequence[Message]
     options: StreamOptions
 
@@ -63,16 +69,17 @@ class AugmentedModel(WrappedModel, sends_requests=False):
     def __init__(self, model: ModelAdapter, middleware: Sequence[ModelMiddleware]) -> None:
         super().__init__(model)
         self.middleware = tuple(middleware)
+        shaping = [layer for layer in self.middleware if getattr(layer, "shapes_reply", True)]
+        self._digests = list(map(digest_with_constants, shaping))
 
     def fingerprint(self) -> list[Any]:
         """Includes the middleware's code, except for layers that set `shapes_reply = False`."""
-        shaping = [layer for layer in self.middleware if getattr(layer, "shapes_reply", True)]
-        return [*self.model.fingerprint(), *map(code_digest, shaping)]
+        return [*self.model.fingerprint(), *self._digests]
 
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
-        ctx = ModelContext(self.model, messages, options)
+        ctx = ModelContext(as_given(self.model), messages, options)
         opened: list[AsyncIterator[ModelEvent]] = []
 
         def tracked(layer: Callable[..., Any]) -> Callable[..., AsyncIterator[ModelEvent]]:

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 60.0
 _jitter = random.SystemRandom()  # leaves a user's seeded generator alone
+_enclosing: ContextVar["Attempts | None"] = ContextVar("rejelly_attempts", default=None)
 
 
 class Attempts:
@@ -31,6 +33,13 @@ class Attempts:
         self.context, self.turn = context, turn
         self.number = 0
         self.records: list[UsageRecord] = []
+        self.open_requests = 0
+        self._outer = _enclosing.get()
+
+    @property
+    def depth(self) -> int:
+        """How many open requests may be waiting for a new one, as when middleware asks a judge."""
+        return self.open_requests + (self._outer.depth if self._outer else 0)
 
     async def until_success(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Call `attempt`, and retry as often as each `ModelError` allows.
@@ -41,6 +50,7 @@ class Attempts:
         while True:
             self.number, self.records = self.number + 1, []
             self.context.check_alive()
+            _enclosing.set(self)
             try:
                 return await attempt()
             except Exception as error:
@@ -53,6 +63,8 @@ class Attempts:
                 with suppress(Exception):  # a listener's error must not replace a cancellation
                     self.notify()
                 raise
+            finally:
+                _enclosing.set(self._outer)
             await asyncio.sleep(wait)
 
     def notify(self) -> None:
@@ -104,6 +116,7 @@ class Request:
         }
         if worst_case and (admissions := context.account.admissions()):
             claim = worst_case()
+            claim.depth = self._attempts.depth
             self._reservation = await admit_to_all(admissions, claim)
             start["reserved_nano_usd"] = claim.price(claim.output_tokens)
             if claim.bounded:
@@ -111,6 +124,7 @@ class Request:
         # This can't be a `with` block, since middleware may finish a stream in another task.
         self._outer_span, self.span = current_span.get(), OpenSpan(MODEL_CALL, start)
         current_span.set(self.span)
+        self._attempts.open_requests += 1
         self.span.begin()
 
     def finish(self, used: Used, error: BaseException | None) -> None:
@@ -132,6 +146,7 @@ class Request:
         finally:
             book(context, record)
             self._attempts.records.append(record)
+            self._attempts.open_requests -= 1
             self.span.end(error)
             current_span.set(self._outer_span)
             if self._reservation:

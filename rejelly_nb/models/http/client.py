@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -29,6 +30,7 @@ _NEVER_CONNECTED = (
     aiohttp.ClientHttpProxyError,
     aiohttp.InvalidURL,
 )
+_LOGIN_IN_URL = re.compile(r"//[^/\s]*@")  # some errors quote the proxy's URL, with its password
 _HEADERS = {
     "content-type": "application/json",
     "accept-encoding": "identity",
@@ -171,11 +173,8 @@ def _parse_error_body(body: bytes, response: aiohttp.ClientResponse) -> object:
 
 
 def _broken(error: Exception) -> BrokenConnection:
-    reason = str(error) or type(error).__name__
-    if isinstance(error, aiohttp.ClientHttpProxyError):  # its text has the proxy's password
-        reason = f"the proxy answered {error.status}"
     return BrokenConnection(
-        reason,
+        _LOGIN_IN_URL.sub("//", str(error)) or type(error).__name__,
         sent=not isinstance(error, _NEVER_CONNECTED),
         stalled=isinstance(error, aiohttp.SocketTimeoutError),
     )

@@ -27,7 +27,9 @@ def _covers(entry: str, target: SplitResult) -> bool:
             return False
     except ValueError:  # as curl does, skip an entry that can't be read
         return False
-    name = named.hostname or "*"
-    if name.startswith((".", "*")):
-        return host.endswith(name.removeprefix("*"))
+    name = (named.hostname or "").removeprefix("*")
+    if not name:
+        return entry == "*" or named.scheme in ("http", "https", "all")
+    if name.startswith("."):
+        return host.endswith(name)
     return host == name or (not named.scheme and host.endswith(f".{name}"))

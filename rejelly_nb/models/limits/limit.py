@@ -14,7 +14,7 @@ from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import model_name, own_limit
 from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.core.llm.tokens import prompt_tokens
-from rejelly_nb.core.runtime.models import ModelContext, ModelMiddleware
+from rejelly_nb.core.runtime.models import ModelContext, ModelMiddleware, to_adapter
 from rejelly_nb.errors import ModelConfigError, RateLimitError
 from rejelly_nb.models.limits.counters import LEASE_SECONDS, open_counters
 from rejelly_nb.models.settings import check_count
@@ -66,7 +66,10 @@ class _Limit:
     async def __call__(
         self, ctx: ModelContext, next: Callable[[], AsyncIterator[ModelEvent]]
     ) -> AsyncIterator[ModelEvent]:
-        limiter, holder = _limiter(self, self.name or model_name(ctx.model)), os.urandom(8).hex()
+        limiter, holder = (
+            _limiter(self, self.name or model_name(to_adapter(ctx.model))),
+            os.urandom(8).hex(),
+        )
         usage = renewal = None
         try:
             expected = await limiter.enter(holder, ctx)
@@ -160,7 +163,9 @@ class _Limiter:
                 f"A prompt of about {prompt:,} tokens can never pass tpm={tpm:,}. "
                 "Shorten it, or raise the limit."
             )
-        return min(tpm, prompt + (own_limit(ctx.model, ctx.options) or self._usual_output))
+        return min(
+            tpm, prompt + (own_limit(to_adapter(ctx.model), ctx.options) or self._usual_output)
+        )
 
     def settle(self, usage: Usage, expected: int) -> None:
         if self._limit.tpm:

@@ -93,7 +93,7 @@ class LocalModel(ModelAdapter):
     def _sampling_for(self, options: StreamOptions) -> dict[str, Any]:
         given = options.additional_options
         sampling = _checked({key: given[key] for key in given if key not in OUTPUT_LIMIT_OPTIONS})
-        limit = min(filter(None, (own_limit(self, options), options.max_tokens)))
+        limit = own_limit(self, options)
         return {**self._sampling, **sampling, "max_tokens": limit}
 
     def _generate(

@@ -97,7 +97,15 @@ def test_each_start_of_an_object_gives_its_first_keys_and_the_end_gives_it_all(v
 
 @pytest.mark.parametrize(
     ("text", "so_far"),
-    [('{"a": 12', {}), ('{"a": 12,', {"a": 12}), ('[1, "Hel', [1, "Hel"]), ("No JSON", None)],
+    [
+        ('{"a": 12', {}),
+        ('{"a": 12,', {"a": 12}),
+        ('[1, "Hel', [1, "Hel"]),
+        ("No JSON", None),
+        ('{"t": "\\"at 10:30', {"t": '"at 10:30'}),
+        ('{"a": [1], "b": oops, "c": 1,', None),
+        ("On [0, 1) it is [2,", [2]),
+    ],
 )
 def test_a_partial_object_has_growing_text_but_no_unfinished_number(text, so_far):
     assert partial_json(text) == so_far

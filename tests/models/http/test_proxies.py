@@ -1,8 +1,10 @@
+import asyncio
 import os
 
 import pytest
 
-from rejelly_nb.errors import ModelConfigError
+from rejelly_nb.errors import ModelConfigError, ModelError
+from rejelly_nb.models import OpenAIModel
 from rejelly_nb.models.http.proxies import proxy_for
 from tests.models.helpers import ask
 
@@ -26,6 +28,7 @@ def no_proxy_from_the_environment(monkeypatch):
         ("10.0.0.0/8,::1", "10.1.2.3:8000 [::1]", "11.0.0.1 ten.test"),
         ("https://a.test,http://b.test", "a.test", "b.test api.a.test"),
         ("a.test,*", "b.test", ""),
+        ("/x,://,*host", "a.host", "localhost b.test"),
     ],
 )
 def test_no_proxy_names_hosts_domains_ports_and_networks(monkeypatch, no_proxy, direct, proxied):
@@ -47,3 +50,21 @@ async def test_a_socks_proxy_is_refused_before_anything_is_sent(server, monkeypa
     with pytest.raises(ModelConfigError, match="socks5 proxy"):
         await ask(server.model())
     assert not server.requests
+
+
+@pytest.mark.parametrize("answer", [b"HTTP/1.1 407 No\r\n\r\n", b"This is not HTTP.\r\n\r\n"])
+async def test_a_proxy_gets_its_password_and_no_error_shows_it(monkeypatch, answer):
+    heads = []
+
+    async def refuse(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as proxy:
+        port = proxy.sockets[0].getsockname()[1]
+        monkeypatch.setenv("HTTPS_PROXY", f"http://me:hunter@127.0.0.1:{port}")
+        with pytest.raises(ModelError) as caught:
+            await ask(OpenAIModel("m", base_url="https://127.0.0.1:1/v1", retries=0))
+    assert heads[0].startswith(b"CONNECT 127.0.0.1:1") and b"bWU6aHVudGVy" in heads[0]
+    assert "hunter" not in str(caught.value)
