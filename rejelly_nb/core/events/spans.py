@@ -77,7 +77,7 @@ class OpenSpan(Generic[Start, End]):
 
     def __enter__(self) -> Self:
         self._token = current_span.set(self)
-        self.begin()
+        self.start = self.emit(self.type.start, self.data)
         return self
 
     def __exit__(
@@ -89,7 +89,7 @@ class OpenSpan(Generic[Start, End]):
 
     def begin(self) -> None:
         """Start a span that is not used in a `with` block. `end` must follow."""
-        self.start = self.send(self.type.start, scrub(self.data))
+        self.start = self.emit(self.type.start, self.data)
 
     def end(self, error: BaseException | None) -> None:
         if error is not None:
@@ -104,7 +104,7 @@ class OpenSpan(Generic[Start, End]):
         self.result["error"] = describe_error(error)
 
     def emit(self, type: EventType[Data], data: Data) -> Event[Data]:
-        return self.send(type, scrub(data))
+        return self.send(type, scrub(data) if type.may_hold_secrets else data)
 
     def send(self, type: EventType[Data], data: Data) -> Event[Data]:
         """Emit data that is known to hold no secret."""

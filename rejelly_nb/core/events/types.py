@@ -33,11 +33,26 @@ Start = TypeVar("Start", bound=Mapping[str, object])
 End = TypeVar("End", bound="SpanEnd")
 
 
+_KEYS_WITHOUT_TEXT = frozenset(
+    {
+        "generation",
+        "turn",
+        "step",
+        "attempt",
+        "provider",
+        "model",
+        "reserved_nano_usd",
+        "max_tokens",
+    }
+)
+
+
 class EventType(Generic[Data]):
     """Ties the name of an event to the type of its data."""
 
     def __init__(self, name: str, data: type[Data]) -> None:
         self.name, self.data = name, data
+        self.may_hold_secrets = not data.__annotations__.keys() <= _KEYS_WITHOUT_TEXT
 
     def matches(self, event: Event) -> TypeGuard[Event[Data]]:
         return event.type == self.name

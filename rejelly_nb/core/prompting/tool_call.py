@@ -123,10 +123,12 @@ def _tool_context(outer: Context, address: str) -> Context:
 
 
 def _validated(definition: Tool, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    adapter = definition.interface.parameters.adapter
+    validator = definition.interface.parameters.adapter.validator
     try:
-        validate = adapter.validate_json if isinstance(arguments, str) else adapter.validate_python
-        valid = validate(arguments)  # type: ignore[arg-type]
+        if isinstance(arguments, str):
+            valid = validator.validate_json(arguments)
+        else:
+            valid = validator.validate_python(arguments)
     except ValidationError as error:
         faults = "; ".join(describe_faults(error))
         raise ToolArgumentsError(f"Invalid arguments for {definition.name}: {faults}") from None
