@@ -123,6 +123,14 @@ class UnpricedModelError(BudgetError):
     """A dollar cap can't hold for a model whose price is unknown."""
 
 
+class AmbiguousCapError(BudgetError):
+    """A thread with no run called an agent while several runs with caps were open."""
+
+
+class UnrecordedSpendError(BudgetError):
+    """A job's cap can't hold across restarts, because the store can't be written."""
+
+
 class MaxDepthExceededError(RejellyError):
     """Agents are nested too deeply."""
 

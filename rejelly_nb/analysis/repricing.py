@@ -15,6 +15,8 @@ from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.errors import UnpricedModelError
 from rejelly_nb.models.price import Price
 
+_SHORT_PROMPT = 10_000  # below every model's long-context rate
+
 
 def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
     """Return a usage frame as if this model, or price, had served every model call.
@@ -37,11 +39,18 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
         return nano_usd(costs) / NANO_PER_USD
 
     calls = usage["type"].eq("model").to_numpy(bool)
+    for summed in usage.loc[calls & usage["quantity"].gt(1).to_numpy(bool), "prompt_tokens"]:
+        at_base_rate = dollars((_SHORT_PROMPT, 0)) * summed / _SHORT_PROMPT
+        if summed > _SHORT_PROMPT and dollars((summed, 0)) > at_base_rate * 1.001:
+            raise ValueError(
+                f"The price of {name} depends on the size of each prompt, and a UsageStats has "
+                "only their sum. Give the run itself: reprice(run, ...)."
+            )
     reused = usage["reused"].to_numpy(bool)
     tokens = zip(*(usage.loc[calls, column].tolist() for column in TOKEN_FIELDS), strict=True)
     worth = np.zeros(len(usage))
     worth[calls] = list(map(dollars, tokens))
-    return usage.assign(
+    return usage.drop(columns="unconfirmed_usd", errors="ignore").assign(
         provider=usage["provider"].astype("string").mask(calls, provider),
         model=usage["model"].astype("string").mask(calls, name),
         cost_usd=np.where(calls, worth * ~reused, usage["cost_usd"]),

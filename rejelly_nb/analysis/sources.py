@@ -1,11 +1,13 @@
 """Finding the usage records of a run, a run id, a job's result or several of these."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.spool import FIELDS, Batch, batch_of
@@ -18,7 +20,7 @@ def batches_of(source: Source | None, history: bool) -> Iterable[Batch]:
     if source is None:
         return ledger.records(history)
     if isinstance(source, UsageStats):
-        return [batch_of(map(_record_of_item, source.items))]
+        return [batch_of(record for item in source.items for record in _records_of_item(item))]
     if isinstance(source, pd.DataFrame):
         return ledger.records_of_rows(run_ids(source))
     return ledger.records_of_runs(runs_of(source))
@@ -45,19 +47,33 @@ def run_ids(frame: pd.DataFrame) -> list[str]:
     return list(frame["run_id"].dropna().unique())
 
 
-def _record_of_item(item: UsageStats) -> dict[str, Any]:
-    """One record that holds the item's totals, since its separate records are not kept."""
+def _records_of_item(item: UsageStats) -> Iterator[dict[str, Any]]:
+    """The item's totals, paid and reused, since its separate records are not kept."""
     is_model = item.type == "model"
-    return dict.fromkeys(FIELDS) | {
+    shared: dict[str, Any] = dict.fromkeys(FIELDS) | {
         "type": item.type,
         "provider": item.provider,
         "model" if is_model else "tool": item.name,
-        **{name: getattr(item.tokens, name) for name in TOKEN_FIELDS},
-        "quantity": item.call_count if is_model else item.quantity,
         "unit": "call" if is_model else item.unit,
-        "costs": None if item.unpriced else item.costs,
-        "saved_nano_usd": item.saved_nano_usd,
-        "estimated": item.estimated > 0,
-        "reused": item.reused == item.count,
         "attributes": {},
     }
+    tokens, reused = asdict(item.tokens), asdict(item.reused_tokens)
+    if item.reused < item.count:
+        yield shared | {
+            **{name: tokens[name] - reused[name] for name in TOKEN_FIELDS},
+            "quantity": item.call_count if is_model else item.quantity,
+            "costs": None if item.unpriced else item.costs,
+            "details": {"unconfirmed": item.unconfirmed.nano_usd},
+            "saved_nano_usd": 0,
+            "estimated": item.estimated > 0,
+            "reused": False,
+        }
+    if item.reused:
+        yield shared | {
+            **{name: reused[name] for name in TOKEN_FIELDS},
+            "quantity": item.reused,
+            "costs": {},
+            "saved_nano_usd": item.saved_nano_usd,
+            "estimated": False,
+            "reused": True,
+        }

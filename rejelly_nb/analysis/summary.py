@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from rejelly_nb.analysis.sources import Source
-from rejelly_nb.analysis.usage import as_usage_frame
+from rejelly_nb.analysis.usage import as_usage_frame, paid_tokens
+from rejelly_nb.core.values.wording import NANO_PER_USD
 
 
 def cost_summary(
@@ -15,6 +16,7 @@ def cost_summary(
 
     `source` is as for `usage_frame`, or a usage frame, and `by` names its columns. Where `partial`
     is true, `cost_usd` leaves out calls with no known price; if none has one, it is missing.
+    Calls and tokens leave out reused replies.
 
         cost_summary(by=["agent", "model"])
     """
@@ -24,17 +26,22 @@ def cost_summary(
         raise ValueError(f"by={by!r} must name columns of usage_frame: {', '.join(usage.columns)}.")
     to_model = usage["type"].eq("model").astype(bool)
     costs = [name for name in usage.columns if name.startswith("cost_")]
-    summed = ["reused", "prompt_tokens", "completion_tokens", "total_tokens", *costs, "saved_usd"]
+    tokens = ("prompt_tokens", "completion_tokens", "total_tokens")
+    dollars = [name for name in ("cost_usd", "saved_usd", "unconfirmed_usd") if name in usage]
     amounts = pd.DataFrame(
         {
             "calls": (usage["quantity"].fillna(1) * (to_model & ~usage["reused"])).astype("int64"),
-            **{name: usage[name] for name in summed},
+            "reused": usage["reused"],
+            **{name: paid_tokens(usage, name) for name in tokens},
+            **{name: usage[name] for name in [*costs, *dollars]},
             "partial": ~usage["priced"],
             "estimated": usage["estimated"],
         }
     )
+    amounts[dollars] = (amounts[dollars] * NANO_PER_USD).round()  # whole numbers add up exactly
     groups = amounts.groupby([usage[key] for key in keys], dropna=False, observed=True)
     summary = groups.sum(min_count=1).astype({"partial": bool, "estimated": bool})
+    summary[dollars] /= NANO_PER_USD
     # If a group has unpriced calls and the rest cost 0, its cost is unknown rather than 0.
     summary["cost_usd"] = summary["cost_usd"].mask(summary["partial"] & summary["cost_usd"].eq(0))
     return summary.sort_values("cost_usd", ascending=False, kind="stable")

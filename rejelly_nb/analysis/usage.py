@@ -1,14 +1,14 @@
 """Usage as a frame, with one row per model attempt or recorded tool usage."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.sources import Source, batches_of
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, nano_usd
+from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, UsageRecord, nano_usd, unconfirmed_in
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.store.ledger import row_ids
 from rejelly_nb.store.spool import FIELDS, Batch
@@ -43,6 +43,7 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
         "unit": text_column(records["unit"]),
         "cost_usd": cost,
         "saved_usd": _dollars(records["saved_nano_usd"]),
+        "unconfirmed_usd": _unconfirmed(records),
         "priced": ~np.isnan(cost),
         **{name: np.array(records[name], bool) for name in ("estimated", "reused")},
         "status": text_column(records["status"]),
@@ -78,6 +79,20 @@ def _ordinals(values: Sequence[int | None]) -> Any:
 
 def _dollars(nanos: Sequence[int | None]) -> Any:
     return np.array(nanos, float) / NANO_PER_USD
+
+
+def _unconfirmed(records: Batch) -> Any:
+    nanos = np.zeros(len(records["estimated"]))
+    for row in np.flatnonzero(np.array(records["estimated"], bool)).tolist():
+        record = cast(UsageRecord, {name: values[row] for name, values in records.items()})
+        summed = (record["details"] or {}).get("unconfirmed")  # if it came from a `UsageStats`
+        nanos[row] = unconfirmed_in(record).nano_usd if summed is None else summed
+    return nanos / NANO_PER_USD
+
+
+def paid_tokens(usage: pd.DataFrame, column: str) -> "pd.Series[Any]":
+    """A column of token counts, with 0 for the replies that were reused."""
+    return usage[column].mask(usage["reused"].astype(bool), 0)
 
 
 def _other_units(costs: Sequence[Costs | None]) -> dict[str, Any]:

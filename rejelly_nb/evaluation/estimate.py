@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,12 @@ import pandas as pd
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.usage import usd_to_nano
 from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.runtime.threads import joins_capped_run
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.errors import PilotError
 from rejelly_nb.evaluation.intervals import Floats, Range, Sample, draw, total_range
+from rejelly_nb.evaluation.under_cap import calls_at_once, room_for
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
@@ -33,6 +36,7 @@ class Estimate:
     """Totals for all rows, the pilot's among them, each with its 95% range.
 
     The cost is None if a model has no known price. `pilot` is the result of the rows that ran.
+    `concurrency` and the time allow for any cap, and `rows_in_cap` is how many rows that covers.
     """
 
     rows: int
@@ -45,6 +49,7 @@ class Estimate:
     concurrency: int
     models: list[str]
     pilot: pd.DataFrame
+    rows_in_cap: int
 
     def __repr__(self) -> str:
         cost = "unknown: a model has no known price"
@@ -61,6 +66,8 @@ class Estimate:
             f"Time    {time}, {self.concurrency} at a time",
             f"Tokens  {tokens}",
         ]
+        if self.rows_in_cap < self.rows:
+            lines.append(f"The cap covers about {counted(self.rows_in_cap, 'row')}.")
         if failed:
             lines.append(f"{failed:,} of the pilot failed: see .pilot.run_error")
         return printable("\n".join(lines))
@@ -70,6 +77,7 @@ def _ranged(value: str, low: str, high: str) -> str:
     return value if low == high else f"{value} (95% range {low} to {high})"
 
 
+@joins_capped_run
 async def estimate(
     agent: Agent[..., Any],
     data: Iterable[Any],
@@ -103,6 +111,9 @@ async def estimate(
         pilot = await job.run(f"estimate({agent.id})")
     outcomes = [job.outcomes[position] for position in positions]
     _check_pilot(job, outcomes)
+    answered = [not outcome.turned_away for outcome in outcomes]
+    outcomes = list(compress(outcomes, answered))
+    drawn = Sample(drawn.places[answered], drawn.chances[answered] * np.mean(answered or [1]))
     return _extrapolate(job, outcomes, pilot, drawn, sizes)
 
 
@@ -130,20 +141,23 @@ def _extrapolate(
     cost = None if None in costs else total(costs)
     tokens = total([outcome.tokens for outcome in outcomes])
     times = [outcome.full_seconds or 0 for outcome in outcomes]
-    slots, longest = job.options.concurrency, max(times, default=0)
+    room, dollars, rows = room_for(job), cost.value if cost else 0, len(job.rows)
+    slots = calls_at_once(outcomes, dollars, room, job.options.concurrency)
+    longest = max(times, default=0)
     # In the worst case, the longest row starts when all the others are done.
     work = total(times)
     low, middle = (max(longest, each / slots) for each in (work.low, work.value))
     high = max(middle, work.high / slots + longest * (1 - 1 / slots))
     return Estimate(
-        rows=len(job.rows),
+        rows=rows,
         cost_usd=cost.value if cost else None,
         cost_range=(cost.low, cost.high) if cost else None,
         seconds=middle,
         seconds_range=(low, high),
         tokens=round(tokens.value),
         tokens_range=(round(tokens.low), round(tokens.high)),
-        concurrency=slots,
+        concurrency=round(slots),
         models=pilot.attrs["models"],
         pilot=pilot,
+        rows_in_cap=round(rows * room / dollars) if dollars > room else rows,
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rejelly_nb.core.middleware import settle
+from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.evaluation.intervals import Floats, Range, score_range
 from rejelly_nb.jobs.job import Job
 
@@ -46,7 +47,7 @@ def score_failures(jobs: Sequence[Job], scores: Sequence[Floats]) -> None:
 def measure_arm(job: Job, frame: pd.DataFrame) -> dict[str, Any]:
     """Summarise one arm. Cost and latency ignore reuse, so that a rerun gives the same figures."""
     ran = [o for o in job.outcomes.values() if o.run_id and o.status in ("ok", "error")]
-    costs = pd.Series([outcome.full_usd for outcome in ran], dtype=float)
+    costs = pd.Series([o.full_usd for o in ran if not o.turned_away], dtype=float)
     seconds = pd.Series([o.full_seconds for o in ran if o.status == "ok"], dtype=float)
     scores = frame["run_score"].dropna().to_numpy()
     score = score_range(scores) if len(scores) else Range(np.nan, np.nan, np.nan)
@@ -57,9 +58,14 @@ def measure_arm(job: Job, frame: pd.DataFrame) -> dict[str, Any]:
         "score": score.value,
         "score_low": score.low,
         "score_high": score.high,
-        "cost_per_1k_usd": costs.mean(skipna=False) * 1000,
+        "cost_per_1k_usd": _nano(costs).mean(skipna=False) * 1000 / NANO_PER_USD,
         "latency_p50_s": seconds.quantile(0.5),
         "latency_p95_s": seconds.quantile(0.95),
-        "spent_usd": frame["run_cost_usd"].sum(skipna=False),
+        "spent_usd": _nano(frame["run_cost_usd"]).sum(skipna=False) / NANO_PER_USD,
         "models": ", ".join(frame.attrs["models"]),
     }
+
+
+def _nano(dollars: "pd.Series[float]") -> "pd.Series[float]":
+    """Whole numbers, which add up exactly."""
+    return (dollars * NANO_PER_USD).round()

@@ -1,66 +1,85 @@
 """A job's cap, and storing what the job spends so that a resumed run still counts it."""
 
 import math
-import os
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 
 from rejelly_nb.core.budget.account import Account, Cap
-from rejelly_nb.core.budget.admission import Claim, Hold, Reservation, lock
-from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.core.budget.admission import Reservation
+from rejelly_nb.core.budget.claim import Claim
+from rejelly_nb.core.budget.usage import UsageRecord, lock, unconfirmed_in
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.run_with import enclosing_account
 from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
-from rejelly_nb.errors import BudgetExceededError
+from rejelly_nb.errors import BudgetExceededError, UnrecordedSpendError
 from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.render.jobs import HELD_BACK
+from rejelly_nb.store.database import Statement
 from rejelly_nb.store.journal import Journal
+from rejelly_nb.store.recorder import recorder
 
 
 class JobBudget:
     """The job's run books on `account`, and must pass its usage events to `note_usage`.
 
-    It is also the last gate that a request passes. It stores the request's worst-case cost, which
-    the cap then counts if the process is killed.
+    It is also the last gate that a request passes. It stores the request as unconfirmed, which is
+    what it stays if the process is killed.
     """
 
     def __init__(self, journal: Journal, cap: Cap, throttle: Throttle) -> None:
-        self._journal, self._attempt = journal, os.urandom(8).hex()
-        self._spent_earlier, self._lost_earlier = journal.earlier_spend()
-        self._carried = self._spent_earlier.plus(self._lost_earlier)
-        self._in_flight = Amount()
+        self._journal = journal
+        self._spent_earlier, self._unconfirmed_earlier = journal.earlier_spend()
+        self._in_flight = 0  # in nano-dollars
         self._waits: list[bool] = []  # at each report, whether a dollar cap held a call back
         self.refusal: BudgetExceededError | None = None
         self.account = Account("this job", enclosing_account(), cap, gates=(throttle, self))
-        self.account.carry_over(self._carried)
+        self.account.carry_over(self._spent_earlier, self._unconfirmed_earlier)
+        journal.follow_spend(self._spend_of_this_run)
+
+    def _spend_of_this_run(self) -> tuple[int, int]:
+        """What it has spent, and has unconfirmed. If the store was deleted, that of all runs."""
+        with lock:
+            spent = self.account.spent.nano_usd
+            unconfirmed = self.account.unconfirmed.nano_usd + self._in_flight
+        if self._journal.was_deleted:
+            return spent, unconfirmed
+        earlier = self._spent_earlier.nano_usd, self._unconfirmed_earlier.nano_usd
+        return spent - earlier[0], unconfirmed - earlier[1]
 
     async def admit(self, claim: Claim) -> Reservation:
-        worst = claim.amount(claim.output_tokens)
+        record = claim.mark_unconfirmed(claim.record)
+        call = _Sending(self, unconfirmed_in(record).nano_usd)
         with lock:
-            self._in_flight = self._in_flight.plus(worst)
-        if worst.nano_usd:
-            self._note_spend()
+            self._in_flight += call.nano_usd
+        if call.nano_usd and recorder.writes_through(self._journal):
+            call.ledger_row = self._journal.commit_sending(record)
+        elif call.nano_usd and self._journal.reuse:
             self._journal.commit()
-        return Hold(partial(self._leave, worst))
+        if call.nano_usd and self.cap_nano_usd is not None and (fault := self._store_fault()):
+            call.release()
+            raise UnrecordedSpendError(
+                f"The job has stopped, because it can't record what it spends in "
+                f"{self._journal.store.file.path}: {fault}. A restart would spend the cap again. "
+                "Run it again when that folder can be written, or set REJELLY_HOME to another. "
+                "With reuse=False, nothing is stored and the cap covers one run."
+            )
+        return call
 
-    def _leave(self, worst: Amount) -> None:
+    def _store_fault(self) -> str | None:
+        return self._journal.fault() if self._journal.reuse else None
+
+    def leave(self, call: "_Sending", is_answered: bool) -> None:
         with lock:
-            self._in_flight = self._in_flight.minus(worst)
-        self._note_spend()
+            self._in_flight -= call.nano_usd
+        if call.ledger_row:
+            self._journal.note_answered(call.ledger_row)
+        # A good reply is about to be stored, and its usage goes into the same transaction.
+        if not is_answered:
+            self._journal.commit()
 
     def note_usage(self, event: Event[UsageRecord]) -> None:
-        self._note_spend()
-        # A good reply is about to be stored, and its usage goes into the same transaction.
-        if event.data["type"] != "model" or event.data["status"] != "ok":
+        if event.data["type"] != "model":
             self._journal.commit()
-
-    def _note_spend(self) -> None:
-        spent_now = self.account.spent.minus(self._carried)
-        self._journal.note_spend(self._attempt, spent_now, self._in_flight)
-
-    def flush(self) -> None:
-        self._note_spend()
-        self._journal.flush()
 
     def check_refusal(self, error: BaseException | None) -> bool:
         """Whether the error came from a cap on or above the job, rather than one inside the row."""
@@ -82,9 +101,14 @@ class JobBudget:
 
     @property
     def spent_nano_usd(self) -> int:
-        """What this run has spent. With a cap, it includes what earlier runs spent."""
-        spent = self.account.spent.nano_usd
-        return spent - self._carried.nano_usd if self.cap_nano_usd is None else spent
+        """What this run has cost. With a cap, it is the confirmed spend of all runs of the job."""
+        account = self.account
+        return account.usage().nano_usd if self.cap_nano_usd is None else account.spent.nano_usd
+
+    @property
+    def unconfirmed_nano_usd(self) -> int:
+        """What the cap counts besides."""
+        return 0 if self.cap_nano_usd is None else self.account.unconfirmed.nano_usd
 
     def is_holding_back(self) -> bool:
         """Whether a call is waiting for room under a dollar cap. `remarks` uses the results."""
@@ -93,12 +117,27 @@ class JobBudget:
         return self._waits[-1]
 
     def remarks(self) -> Iterator[str]:
-        if self.cap_nano_usd is not None:
-            if spent := self._spent_earlier.nano_usd:
-                yield f"The cap also counts {format_usd(spent)} spent earlier."
-            if lost := self._lost_earlier.nano_usd:
-                yield f"Calls in flight at a kill count at their worst case, {format_usd(lost)}."
+        if self.cap_nano_usd is not None and (spent := self._spent_earlier.nano_usd):
+            yield f"The cap also counts {format_usd(spent)} spent earlier."
         if self.refusal:
             yield str(self.refusal)
-        elif sum(self._waits) * 2 > len(self._waits):
+            return
+        if unconfirmed := self.unconfirmed_nano_usd:
+            yield f"Calls with no final count hold {format_usd(unconfirmed)} of the cap."
+        if sum(self._waits) * 2 > len(self._waits):
             yield f"It ran slowly, as {HELD_BACK}."
+
+
+@dataclass(slots=True)
+class _Sending:
+    """A call in flight, and the most that it can cost."""
+
+    budget: JobBudget
+    nano_usd: int
+    ledger_row: Statement | None = None
+
+    def settle(self, record: UsageRecord) -> None:
+        self.budget.leave(self, record["status"] == "ok")
+
+    def release(self) -> None:
+        self.budget.leave(self, False)

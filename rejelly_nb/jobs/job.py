@@ -67,20 +67,21 @@ class Job:
         self._opened = opened = OpenRun(options)
         stores_itself = current.get() is None and not recorder.stores_every_run
         try:
-            async with opened as run:
-                # A notebook or an outer job already shows progress.
-                if not (opened.interactive or opened.in_row):
-                    self._bar = Bar(name, len(self.positions))
-                try:
-                    with recorder.through(self._journal), rare_collections():
-                        await self._work()
-                finally:
-                    run.value = frame = self._conclude()
-                self._scheduler.raise_setup_fault()
+            with recorder.through(self._journal):
+                async with opened as run:
+                    # A notebook or an outer job already shows progress.
+                    if not (opened.interactive or opened.in_row):
+                        self._bar = Bar(name, len(self.positions))
+                    try:
+                        with rare_collections():
+                            await self._work()
+                    finally:
+                        run.value = frame = self._conclude()
+                    self._scheduler.raise_setup_fault()
         finally:
             if stores_itself:
                 self._journal.note_run(opened.run.events, is_row=False)
-                self._journal.flush()
+            self._journal.flush()
         return frame
 
     async def _work(self) -> None:
@@ -110,8 +111,13 @@ class Job:
                 yield cluster.call
 
     async def _run_row(self, call: RowCall, position: int) -> None:
-        replies = RowReplies(self._journal, self.rows.salts[position], self._arm)
-        opened = OpenRun(RunOptions(trace={"name": f"row {position}"}, source=replies, kind="row"))
+        rows_left = len(self.positions) - len(self.outcomes)
+        self.budget.account.peers = min(self.options.concurrency, rows_left)
+        salt = self.rows.salts[position]
+        replies = RowReplies(self._journal, salt, self._arm, lambda: opened.run.account.waited_s)
+        opened: OpenRun = OpenRun(
+            RunOptions(trace={"name": f"row {position}"}, source=replies, kind="row")
+        )
         try:
             with suppress(Exception, SystemExit):  # the row's run has the error
                 async with opened as run:
@@ -135,7 +141,7 @@ class Job:
 
     def _report(self, summary: str | None = None) -> None:
         budget, counts = self.budget, self._counts
-        budget.flush()
+        self._journal.flush()
         progress = JobProgress(
             total=counts.total,
             done=counts.statuses["ok"] + counts.statuses["error"],
@@ -145,6 +151,7 @@ class Job:
             seconds_left=counts.seconds_left(),
             held_back=budget.is_holding_back(),
             spent_nano_usd=budget.spent_nano_usd,
+            unconfirmed_nano_usd=budget.unconfirmed_nano_usd,
             saved_nano_usd=budget.account.usage().saved_nano_usd,
             cap_nano_usd=budget.cap_nano_usd,
             concurrency=int(min(self.options.concurrency, self._throttle.limit)),

@@ -6,11 +6,11 @@ from time import monotonic
 
 from tqdm import tqdm
 
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.types import JobProgress
 from rejelly_nb.core.values.wording import counted, format_usd, qualified_name
 from rejelly_nb.jobs.row import Outcome
-from rejelly_nb.render.format import dollars_text, printable, saving_text
+from rejelly_nb.render.format import dollars_text, printable, saving_text, unconfirmed_text
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -76,8 +76,11 @@ class Bar:
         bar, cap = self._bar, progress["cap_nano_usd"]
         counts = {"failed": progress["failed"], "reused": progress["reused"]}
         facts = [f"{count:,} {word}" for word, count in counts.items() if count]
-        if spent := progress["spent_nano_usd"]:
+        spent, unconfirmed = progress["spent_nano_usd"], progress["unconfirmed_nano_usd"]
+        if spent or unconfirmed:
             facts.append(format_usd(spent) + ("" if cap is None else f" of {format_usd(cap)}"))
+        if unconfirmed:
+            facts[-1] += unconfirmed_text(format_usd(unconfirmed))
         bar.set_postfix_str(", ".join(facts), refresh=False)
         bar.update(progress["done"] - bar.n)
         if (summary := progress.get("summary")) and not bar.disable:

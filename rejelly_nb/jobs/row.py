@@ -6,9 +6,11 @@ from inspect import BoundArguments
 from typing import Any
 
 from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.spans import error_text
 from rejelly_nb.core.events.types import TOOL_CALL, USAGE, JobRows, Status
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.store.journal import RowReplies
 
 RowCall = Callable[[dict[str, Any], RowReplies], Awaitable[Any]]
@@ -22,7 +24,10 @@ async def call_agent(agent: Agent[..., Any], arguments: dict[str, Any]) -> Any:
 
 @dataclass(slots=True)
 class Outcome:
-    """`full_usd` and `full_seconds` are what the row takes when nothing is reused."""
+    """`full_usd` and `full_seconds` are what the row takes when nothing is reused.
+
+    `turned_away` says that it failed as a server refused a request, so it says nothing about cost.
+    """
 
     status: Status
     error: str | None = None
@@ -30,6 +35,8 @@ class Outcome:
     run_id: str | None = None
     tool_errors: int = 0
     reused_tools: int = 0
+    turned_away: bool = False
+    calls: int = 0
     tokens: int = 0
     cost_usd: float | None = 0.0
     saved_usd: float = 0.0
@@ -57,14 +64,20 @@ class Outcome:
             run_id=run.id,
             tool_errors=sum(tool["status"] == "error" for tool in tools),
             reused_tools=sum("reused" in tool for tool in tools),
+            turned_away=run.status == "error" and bool(records) and _was_refused(records[-1]),
+            calls=usage.call_count + usage.reused,
             tokens=usage.total_tokens,
             cost_usd=cost,
             saved_usd=saved,
-            full_usd=None if unknown else (cost or 0.0) + saved,
+            full_usd=None if unknown else (usage.nano_usd + usage.saved_nano_usd) / NANO_PER_USD,
             seconds=events[-1].timestamp - events[0].timestamp,
             full_seconds=full_seconds,
             reused=run.status == "ok" and usage.call_count == 0 and usage.reused > 0,
         )
+
+
+def _was_refused(record: UsageRecord) -> bool:
+    return record["status"] == "error" and not record["prompt_tokens"]
 
 
 def as_columns(positions: Sequence[int], outcomes: Sequence[Outcome]) -> JobRows:

@@ -15,9 +15,17 @@ from rejelly_nb.errors import (
     RejellyError,
     ToolThreadError,
     UnpricedModelError,
+    UnrecordedSpendError,
 )
 
-_SETUP_FAULTS = (ModelConfigError, UnpricedModelError, HookError, ToolThreadError, ClusterError)
+_SETUP_FAULTS = (
+    ModelConfigError,
+    UnpricedModelError,
+    HookError,
+    ToolThreadError,
+    ClusterError,
+    UnrecordedSpendError,
+)
 _LIKELY_BUGS = (NameError, AttributeError, TypeError, ImportError, LookupError, RejellyError)
 _FAILURES_BEFORE_PROBING = 10
 _PROBES = 5

@@ -2,9 +2,12 @@
 
 import math
 
-from rejelly_nb.core.budget.admission import Claim, Hold, Reservation, WaitingLine, lock
+from rejelly_nb.core.budget.admission import Hold, Reservation, WaitingLine
+from rejelly_nb.core.budget.claim import Claim
+from rejelly_nb.core.budget.usage import lock
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import ModelCallEnd
+from rejelly_nb.errors import RequestAdjustedError
 
 # The limit grows by 10% in each round of replies. Faster growth would cause too many 429s.
 _GROWTH_PER_REPLY = 0.1
@@ -36,7 +39,9 @@ class Throttle:
             self._line.advance(self._try_admit)
 
     def call_ended(self, event: Event[ModelCallEnd]) -> None:
-        if event.data.get("http_status") == 429:
+        error = event.data.get("error")
+        adjusted = error and error["type"] == RequestAdjustedError.__name__
+        if event.data.get("http_status") == 429 and not adjusted:
             self.limit = max(1, min(self.limit, self._in_flight - 1))
         elif event.data["status"] == "ok":
             self.limit += _GROWTH_PER_REPLY

@@ -13,7 +13,8 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 
 from rejelly_nb import store
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.host import RunDefaults
 from rejelly_nb.core.runtime.run import Run
@@ -41,7 +42,8 @@ class NotebookSession:
         self.scope: dict[str, Any] = {}
         self.providers: dict[str, Any] = {}
         self.account = Account("this kernel")
-        self.account.carry_over(Amount(UsageStats.total_of(ledger.totals().values()).nano_usd))
+        earlier = UsageStats.total_of(ledger.totals().values())
+        self.account.carry_over(earlier.spent, earlier.unconfirmed)
         self.caching = False
         self.recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
         self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # each run's cell source

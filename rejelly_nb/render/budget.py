@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.usage import Amount, UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.values.wording import format_usd, qualified_name
-from rejelly_nb.render.format import one_line
+from rejelly_nb.render.format import one_line, unconfirmed_text
 from rejelly_nb.store.ledger import UsageByPath
 
 _MAX_LINES = 25
@@ -24,18 +24,20 @@ class Gauge:
         return cls(label, text, round(min(100, used / limit * 100), 1) if limit else 100)
 
 
-def cap_gauges(label: str, cap: Mapping[str, float], spent: Amount) -> list[Gauge]:
+def cap_gauges(label: str, cap: Mapping[str, float], spender: Account | UsageStats) -> list[Gauge]:
     gauges = []
     for kind, limit in cap.items():
-        used = getattr(spent, kind)
-        in_dollars = f"{format_usd(used)} of {format_usd(int(limit))}"
-        text = in_dollars if kind == "nano_usd" else f"{used:,} of {limit:,} {kind}"
-        gauges.append(Gauge.of(f"Cap on {one_line(label, 40)}", used, limit, text))
+        spent, unconfirmed = getattr(spender.spent, kind), getattr(spender.unconfirmed, kind)
+        show = format_usd if kind == "nano_usd" else "{:,}".format
+        text = f"{show(spent)} of {show(int(limit))}" + ("" if kind == "nano_usd" else f" {kind}")
+        if unconfirmed:
+            text += unconfirmed_text(show(unconfirmed))
+        gauges.append(Gauge.of(f"Cap on {one_line(label, 40)}", spent + unconfirmed, limit, text))
     return gauges
 
 
 def account_gauges(account: Account) -> list[Gauge]:
-    return cap_gauges(account.label, account.cap.to_json(), account.spent)
+    return cap_gauges(account.label, account.cap.to_json(), account)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.values.wording import counted, format_usd
 
 # Terminal escapes and direction overrides would let a text change what is shown around it.
@@ -50,10 +50,10 @@ def duration(seconds: float) -> str:
 
 
 def tokens_text(usage: UsageStats) -> str:
-    """`~` marks an estimate."""
-    if not usage.total_tokens:
+    """The tokens of the calls that were not reused. `~` marks an estimate."""
+    if not usage.paid_tokens:
         return ""
-    return f"~{usage.total_tokens:,}" if usage.estimated else f"{usage.total_tokens:,}"
+    return f"~{usage.paid_tokens:,}" if usage.estimated else f"{usage.paid_tokens:,}"
 
 
 def dollars_text(usage: UsageStats) -> str | None:
@@ -75,6 +75,17 @@ def saving_text(usage: UsageStats) -> str:
     return f", saving {format_usd(usage.saved_nano_usd)}" if usage.saved_nano_usd else ""
 
 
+def unconfirmed_text(amount: str) -> str:
+    """What follows the amount that was surely spent."""
+    return f", and up to {amount} unconfirmed"
+
+
+def _bound_text(usage: UsageStats) -> str:
+    """Nothing, unless a bound on the estimated calls is known."""
+    most = usage.unconfirmed.nano_usd
+    return f", at most {format_usd(most)}" if most > usage.nano_usd - usage.spent.nano_usd else ""
+
+
 def usage_notes(usage: UsageStats) -> list[str]:
     """What the marks mean, and what the dollar figure leaves out."""
     units = list(usage.other_costs.items())
@@ -84,7 +95,7 @@ def usage_notes(usage: UsageStats) -> list[str]:
     if usage.unpriced:
         notes.append(f"{counted(usage.unpriced, 'call')} with no known price")
     if usage.estimated:
-        notes.append(f"~ {counted(usage.estimated, 'call')} estimated")
+        notes.append(f"~ {counted(usage.estimated, 'call')} estimated{_bound_text(usage)}")
     if usage.reused:
         notes.append(f"{counted(usage.reused, 'call')} reused{saving_text(usage)}")
     return notes

@@ -5,7 +5,7 @@ from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import Gauge
 from rejelly_nb.render.format import duration
 
-HELD_BACK = "the cap has room for few calls at once: raise it, or give the model a max_tokens"
+HELD_BACK = "the cap has room for few calls at once: raise it to go faster"
 
 
 def progress_of(reports: list[JobProgress]) -> Gauge | None:

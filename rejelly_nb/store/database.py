@@ -32,23 +32,26 @@ class StoreFile:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.failed = False
+        self.fault: str | None = None  # why the file can't be used
+        self.deletions = 0  # how often it was deleted while it was open
+        self._inode = 0
+        self._warned_of: str | None = None
         self._lock = RLock()
         self._main: sqlite3.Connection | None = None
         self._fallback: sqlite3.Connection | None = None
 
-    def write(self, *statements: Statement) -> None:
-        """Run the statements as one transaction."""
+    def write(self, *statements: Statement) -> int | None:
+        """Run the statements as one transaction. Returns the rowid that the last one inserted."""
         with self._lock:
             try:
                 if main := self._writable():
-                    _transact(main, statements)
-                    return
+                    return _transact(main, statements)
             except (sqlite3.Error, OSError) as error:
                 self._give_up(error)
             with suppress(sqlite3.Error):  # if this fails too, the user has already been warned
                 self._fallback = self._fallback or _temporary()
-                _transact(self._fallback, statements)
+                return _transact(self._fallback, statements)
+            return None
 
     def erase(self, *statements: Statement) -> None:
         """Like `write`, for deletions, which must reach the fallback too."""
@@ -89,7 +92,7 @@ class StoreFile:
     def compact(self) -> None:
         """Give deleted pages back, so that what they held is gone from the disk."""
         with self._lock:
-            if not self.failed and (main := self._readable()):
+            if not self.fault and (main := self._readable()):
                 try:
                     main.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
                 except sqlite3.Error as error:
@@ -97,9 +100,19 @@ class StoreFile:
 
     def close_if_deleted(self) -> None:
         """Close the file if it was deleted, since writes to it would succeed and then be lost."""
-        if self._main and self.path and not os.path.exists(self.path):
-            self.close()
-            self.failed = False
+        with self._lock:
+            if self._main and self.path and _inode_of(self.path) != self._inode:
+                self.close()
+                self.fault = self._warned_of = None
+                self.deletions += 1
+
+    def try_again(self) -> None:
+        """Forget a fault, which the user may have mended."""
+        with self._lock:
+            if self.fault and self._main:
+                self._main.close()
+                self._main = None
+            self.fault = None
 
     def close(self) -> None:
         with self._lock:
@@ -108,30 +121,32 @@ class StoreFile:
             self._main = self._fallback = None
 
     def _writable(self) -> sqlite3.Connection | None:
-        if self.path is None or self.failed:
+        if self.path is None or self.fault:
             return None
         if self._main is None:
             _create(self.path)
-            self._main = _open(self.path)
+            self._main, self._inode = _open(self.path), _inode_of(self.path)
         return self._main
 
     def _readable(self) -> sqlite3.Connection | None:
-        if self._main is None and not self.failed and self.path and os.path.exists(self.path):
+        if self._main is None and not self.fault and self.path and os.path.exists(self.path):
             try:
-                self._main = _open(self.path)
+                self._main, self._inode = _open(self.path), _inode_of(self.path)
             except (sqlite3.Error, OSError) as error:
                 self._give_up(error)
         return self._main
 
     def _give_up(self, error: Exception) -> None:
-        if not self.failed:
-            self.failed = True
+        if not self.fault:
+            self.fault = _explain(error)
+        if self.fault != self._warned_of:
+            self._warned_of = self.fault
             log.warning(
-                "rejelly_nb can't use its store, %s: %s. The file is left as it is and work goes "
-                "on, but new replies, traces and usage last only until this process ends. To keep "
-                "them, set REJELLY_HOME to another folder, or mend this one and restart.",
+                "rejelly_nb can't use its store, %s: %s. The file is left as it is, and new "
+                "replies, traces and usage last only until this process ends. To keep them, "
+                "set REJELLY_HOME to another folder, or mend this one and restart.",
                 self.path or "a temporary file",
-                _explain(error),
+                self.fault,
             )
 
 
@@ -141,10 +156,19 @@ def _explain(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -> None:
+def _inode_of(path: Path) -> int:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return 0
+
+
+def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -> int | None:
+    rowid = None
     with connection:
         for statement in statements:
-            connection.execute(*statement)
+            rowid = connection.execute(*statement).lastrowid
+    return rowid
 
 
 def _create(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 from threading import RLock
@@ -36,32 +36,58 @@ class Journal:
         self._lock = RLock()  # sync tools book usage from their threads
         self._next_commit: list[Statement] = []
         self._next_flush: list[Statement] = []
-        self._spend: Statement | None = None
+        self._spend: Callable[[], Statement] | None = None
+        self._deletions = store.file.deletions
 
     def earlier_spend(self) -> tuple[Amount, Amount]:
-        """What earlier runs of this job spent, and what was in flight when they were killed."""
+        """What earlier runs of this job spent, and what they left unconfirmed."""
         query = "SELECT attempt, spent_nano_usd, held_nano_usd FROM jobs WHERE job = ?"
         runs = {attempt: spend for attempt, *spend in self.store.file.read(query, self.job)}
         spent = sum(spent for spent, _ in runs.values())
         return Amount(spent), Amount(sum(held for _, held in runs.values()))
 
-    def note_spend(self, attempt: str, spent: Amount, held: Amount) -> None:
-        row = self.job, attempt, spent.nano_usd, held.nano_usd
-        self._spend = "REPLACE INTO jobs VALUES (?, ?, ?, ?)", row
+    def follow_spend(self, read: Callable[[], tuple[int, int]]) -> None:
+        """Store with every commit what a new run of this job has spent and has unconfirmed."""
+        attempt = os.urandom(8).hex()
+        self._spend = lambda: (
+            "REPLACE INTO jobs VALUES (?, ?, ?, ?)",
+            (self.job, attempt, *read()),
+        )
 
     def note_usage(self, record: UsageRecord) -> None:
         with self._lock:
             self._next_commit.append(usage_statement(record))
 
+    def commit_sending(self, record: UsageRecord) -> Statement:
+        """Put a call in the ledger before it is sent, in case the process is killed.
+
+        Returns what to give `note_answered`, to take it out again.
+        """
+        rowid = self.commit(usage_statement(record))
+        query = "DELETE FROM usage WHERE rowid = ? AND time = ? AND run_id = ? AND estimated"
+        return query, (rowid, record["time"], record["run_id"])
+
+    def note_answered(self, removal: Statement) -> None:
+        with self._lock:
+            self._next_commit.append(removal)
+
+    @property
+    def was_deleted(self) -> bool:
+        return self.store.file.deletions != self._deletions
+
+    def fault(self) -> str | None:
+        """Why a later run would not find what this one commits, if it wouldn't."""
+        self.store.file.close_if_deleted()
+        return "it was deleted while the job ran" if self.was_deleted else self.store.file.fault
+
     def note_run(self, events: Sequence[Event], is_row: bool) -> None:
         self._next_flush += run_statements(events, is_row)
 
-    def commit(self, *statements: Statement) -> None:
+    def commit(self, *statements: Statement) -> int | None:
         with self._lock:
-            spend = [self._spend] if self._spend else []
-            due, self._next_commit = [*statements, *self._next_commit, *spend], []
-            if due:
-                self.store.file.write(*due)
+            spend = [self._spend()] if self._spend else []
+            due, self._next_commit = [*self._next_commit, *spend, *statements], []
+            return self.store.file.write(*due) if due else None
 
     def flush(self) -> None:
         """Commit, with the traces too."""
@@ -73,7 +99,7 @@ class Journal:
 
     def finish(self) -> None:
         """Close the job: its next run starts from no spend, and runs its tools again."""
-        arms = self.job, self.job + "~"
+        arms, self._spend = (self.job, self.job + "~"), None
         self.store.file.erase(
             ("DELETE FROM jobs WHERE job = ?", (self.job,)),
             ("DELETE FROM replies WHERE job != '' AND job BETWEEN ? AND ?", arms),
@@ -84,14 +110,14 @@ class RowReplies:
     """The stored replies and tool results of one row. `arm` sets apart the runs of `compare`.
 
     Each entry notes how far into its row it arrived, so that a reused row can still say how long
-    it takes when it is not reused.
+    it takes when it is not reused. `waited` gives the time to leave out, spent waiting for a cap.
     """
 
     serves_tools = True
 
-    def __init__(self, journal: Journal, salt: str, arm: str) -> None:
+    def __init__(self, journal: Journal, salt: str, arm: str, waited: Callable[[], float]) -> None:
         self._journal, self._salt, self._job = journal, salt, journal.job + arm
-        self._began = perf_counter()
+        self._began, self._waited = perf_counter(), waited
         self._stored = self._read()
 
     def reload(self) -> dict[str, Entry]:
@@ -108,11 +134,11 @@ class RowReplies:
     @property
     def seconds(self) -> float:
         """The row's time so far, as if nothing had been reused."""
-        return perf_counter() - self._began
+        return perf_counter() - self._waited() - self._began
 
     def get(self, key: str) -> Entry | None:
         entry, row_seconds = self._stored.get(key, (None, 0))
-        self._began = min(self._began, perf_counter() - row_seconds)
+        self._began -= max(0, row_seconds - self.seconds)
         return entry
 
     def put(self, key: str, entry: Entry) -> None:
@@ -135,16 +161,24 @@ async def open_journal(job: str, reuse: bool) -> AsyncIterator[Journal]:
             journal.finish()
         return
     store = open_store()
+    store.file.try_again()
     store.file.write()  # makes the folder, and finds out whether it can be used
-    if store.file.failed or store.file.path is None:
+    if store.file.fault or store.file.path is None:
         yield Journal(store, job, reuse)
         return
     path = store.file.path.with_suffix(f".{job}.lock")
     lock = FileLock(path, mode=0o600, blocking=False)
     await _take(lock)
+    journal = Journal(store, job, reuse)
     try:
-        yield Journal(store, job, reuse)
+        yield journal
     finally:
+        if journal.fault() and journal.was_deleted:
+            log.warning(
+                "%s was deleted while a job ran. The replies and usage that it had are lost, and "
+                "another run would pay for them again.",
+                store.file.path,
+            )
         with suppress(OSError):  # delete the lock file, or every job would leave one behind
             path.unlink()
         lock.release()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 
 from rejelly_nb import store
-from rejelly_nb.core.budget.account import Tally
-from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
+from rejelly_nb.core.budget.totals import Tally, UsageStats
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.run import ROW, Run
 from rejelly_nb.store.spool import Batch, Spool, batch_of
@@ -37,10 +37,11 @@ class Ledger:
             return {path: tally.read() for path, tally in list(self._totals.items())}
         totals: defaultdict[str, UsageStats] = defaultdict(UsageStats)
         for run in runs:
-            if run.kind == "job" and (usage := run.usage).count:
+            if run.kind != "job":
+                for record in USAGE.data_in(run.events):
+                    totals[record["path"]].add(record)
+            elif (usage := run.usage).count:
                 totals[run.name] = usage
-            for record in USAGE.data_in(run.events):
-                totals[record["path"]].add(record)
         return totals
 
     def records(self, history: bool = False) -> Iterator[Batch]:

@@ -28,6 +28,9 @@ class Recorder:
         elif self.stores_every_run:
             store.open_store().add_usage(event.data)
 
+    def writes_through(self, journal: "Journal") -> bool:
+        return _journal.get() is journal
+
     @contextmanager
     def through(self, journal: "Journal") -> Iterator[None]:
         """In this block, usage is stored in the same transactions as a job's replies."""

@@ -5,12 +5,14 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic_core import from_json
 
+from rejelly_nb.core.budget.lengths import WINDOW, ReplyLengths
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.replay import Entry, ReplaySource
@@ -33,6 +35,12 @@ _READ_USAGE = (
     f"SELECT {', '.join(_COLUMNS)}, rowid FROM usage"
     " WHERE rowid > ? AND (? IS NULL OR root_id = ?) ORDER BY rowid LIMIT 2000"
 )
+# Only recent rows are searched, so that a large ledger doesn't delay a first call.
+_READ_LENGTHS = (
+    "SELECT completion_tokens FROM usage"
+    " WHERE rowid > (SELECT max(rowid) FROM usage) - 50000 AND details = ? AND agent IS ?"
+    f" AND status = 'ok' AND NOT estimated ORDER BY rowid DESC LIMIT {WINDOW}"
+)
 _ADD_RUN = "REPLACE INTO runs VALUES ((SELECT coalesce(max(position), 0) FROM runs) + ?, ?, ?, ?)"
 _PRUNE_RUNS = "DELETE FROM runs WHERE position <= (SELECT max(position) FROM runs) - ?"
 
@@ -42,6 +50,15 @@ class Store:
 
     def __init__(self, path: Path | None) -> None:
         self.file = StoreFile(path)
+        self._lengths = lru_cache(1_024)(self._read_lengths)
+
+    def reply_lengths(self, record: UsageRecord) -> ReplyLengths:
+        """What is known of the replies to calls like this one. The caller adds to it."""
+        return self._lengths(record["agent"], dumps(record["details"]).decode())
+
+    def _read_lengths(self, agent: str | None, details: str) -> ReplyLengths:
+        newest_first = self.file.read(_READ_LENGTHS, details, agent and clean_text(agent))
+        return ReplyLengths(length for (length,) in reversed(newest_first))
 
     def add_usage(self, record: UsageRecord) -> None:
         self.file.write(usage_statement(record))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.llm.content import Content

@@ -12,7 +12,15 @@ from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.errors import SnapshotError
 
-_ENTRY_FIELDS = ("message", "finish_reason", "usage", "nano_usd", "content", "cut_chars")
+_ENTRY_FIELDS = (
+    "message",
+    "finish_reason",
+    "usage",
+    "nano_usd",
+    "other_models",
+    "content",
+    "cut_chars",
+)
 
 
 def dump_snapshot() -> dict[str, Any]:

@@ -29,7 +29,7 @@ COLUMNS = [
     *("time", "run_id", "cell", "agent", "path", "generation", "turn", "type", "provider"),
     *("model", "tool", "prompt_tokens", "completion_tokens", "total_tokens", "cache_read_tokens"),
     *("cache_write_tokens", "reasoning_tokens", "quantity", "unit", "cost_usd", "saved_usd"),
-    *("priced", "estimated", "reused", "status", "duration_s", "ttft_s"),
+    *("unconfirmed_usd", "priced", "estimated", "reused", "status", "duration_s", "ttft_s"),
 ]
 unpriced = echo.fork(id="mystery", model=MockModel("?", id="u", usage=Usage(5, 5), price=None))
 

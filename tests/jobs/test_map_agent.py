@@ -227,6 +227,7 @@ async def test_progress_is_reported_as_events_and_on_stderr(progress, capsys, mo
         "reused": 1,
         "concurrency": 16,
         "spent_nano_usd": 10**7,
+        "unconfirmed_nano_usd": 0,
         "saved_nano_usd": 10**7,
         "cap_nano_usd": 2 * 10**9,
         "seconds_left": None,

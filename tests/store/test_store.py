@@ -244,5 +244,5 @@ def test_processes_share_a_new_store_and_one_killed_mid_write_harms_nothing(home
     with closing(sqlite3.connect(home / "store.sqlite")) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         (replies,) = database.execute("SELECT count(*) FROM replies").fetchone()
-    calls = usage_frame(history=True).groupby("run_id").size()
+    calls = usage_frame(history=True).query("not estimated").groupby("run_id").size()
     assert (len(calls), calls.max()) == (replies, 1)

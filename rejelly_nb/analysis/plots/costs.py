@@ -16,7 +16,7 @@ from rejelly_nb.analysis.plots.canvas import (
     tidy,
 )
 from rejelly_nb.analysis.sources import Source
-from rejelly_nb.analysis.usage import as_usage_frame
+from rejelly_nb.analysis.usage import as_usage_frame, paid_tokens
 from rejelly_nb.core.values.wording import counted
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def plot_costs(source: Source | None = None, history: bool = False) -> "Figure":
     if usage.empty:
         raise ValueError("There is no usage to plot. Run an agent, or try history=True.")
     in_dollars = bool(usage["cost_usd"].sum() > 0)
-    amount = usage["cost_usd"].fillna(0) if in_dollars else usage["total_tokens"]
+    amount = usage["cost_usd"].fillna(0) if in_dollars else paid_tokens(usage, "total_tokens")
     spender = usage["model"].astype("string").fillna(usage["tool"].astype("string"))
     spender = spender.where(amount > 0) if amount.any() else spender
     spend = pd.DataFrame(

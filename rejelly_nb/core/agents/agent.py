@@ -11,7 +11,13 @@ from rejelly_nb.core.agents.sync import run_sync
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.middleware import Middleware, checked_middleware
 from rejelly_nb.core.runtime.context import AgentConfig
-from rejelly_nb.core.values.functions import check_options, innermost, name_of, signature_of
+from rejelly_nb.core.values.functions import (
+    check_options,
+    code_digest,
+    innermost,
+    name_of,
+    signature_of,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,7 +92,7 @@ def create_agent(
     if handler is None:
         return functools.partial(create_agent, **options)
     options.setdefault("id", name_of(handler))
-    return Agent(handler, AgentConfig(**options))
+    return Agent(handler, AgentConfig(**options, version=code_digest(handler)))
 
 
 def augment_agent(agent: Agent[P, R], middleware: Sequence[Middleware]) -> Agent[P, R]:

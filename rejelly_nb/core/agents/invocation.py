@@ -126,7 +126,7 @@ async def _generations(
     invocation, number = base.invocation, 1
     assert invocation
     while True:
-        if is_time_to_yield():
+        if is_time_to_yield() or base.is_cancelled():
             await asyncio.sleep(0)
         context = base.inside(f"{base.address}#{number}")
         context.draft = draft = Draft(number)

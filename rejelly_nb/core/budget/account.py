@@ -1,14 +1,18 @@
 """Accounts: where usage is booked and caps hold. They nest: kernel, job, run, agent."""
 
 import math
-from bisect import bisect_left
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
+from time import perf_counter
 from typing import NamedTuple
 
-from rejelly_nb.core.budget.admission import Admission, Claim, Hold, Reservation, WaitingLine, lock
-from rejelly_nb.core.budget.usage import Amount, UsageRecord, UsageStats, usd_to_nano
+from rejelly_nb.core.budget.admission import Admission, Hold, Reservation, Reservations, WaitingLine
+from rejelly_nb.core.budget.bounds import Room, choose_bound, least_useful_bound
+from rejelly_nb.core.budget.claim import Claim
+from rejelly_nb.core.budget.totals import Tally, UsageStats
+from rejelly_nb.core.budget.usage import Amount, UsageRecord, lock, usd_to_nano
 from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd, qualified_name
 from rejelly_nb.errors import BudgetExceededError, UnpricedModelError
 
@@ -39,38 +43,21 @@ class Cap(NamedTuple):
 
 
 NO_CAP = Cap()
-_MAX_WAITING = 64
-
-
-class Tally:
-    """Thread-safe running totals. Records are summed lazily, since most totals are never read."""
-
-    __slots__ = ("_totals", "_waiting")
-
-    def __init__(self) -> None:
-        self._waiting: list[UsageRecord] = []
-        self._totals: UsageStats | None = None
-
-    def add(self, record: UsageRecord) -> None:
-        self._waiting.append(record)
-        if len(self._waiting) > _MAX_WAITING:
-            self.read()
-
-    def read(self) -> UsageStats:
-        with lock:
-            self._totals = self._totals or UsageStats()
-            for record in (added := self._waiting[:]):
-                self._totals.add(record)
-            del self._waiting[: len(added)]
-            return self._totals.copy()
+_SHORTEST_WAIT_SECONDS = 0.001
 
 
 class Account:
     """Usage of one kernel, job, run or agent, and the cap on it.
 
     `gates` are further admissions that a call must pass before it is sent, such as a job's
-    throttle.
+    throttle. A job also sets `peers`, the number of its rows that can run at once.
     """
+
+    peers = 1
+    waited_s = 0.0  # for how long calls booked here were waiting for room under a cap
+    _waited_until = 0.0
+    _carried = _carried_unconfirmed = Amount()
+    _line: WaitingLine | None = None
 
     def __init__(
         self,
@@ -83,14 +70,19 @@ class Account:
         self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else (self,)
         self.listeners: list[Callable[[UsageRecord], None]] = []
         self._usage = Tally()
-        self._spent = self._held = Amount()
-        self._line: WaitingLine | None = None
-        self._calls_by_depth: dict[int, int] = {}  # of those in flight
+        self._held: dict[int, Amount] = {}  # by the depth of the calls that hold it
 
     @property
     def spent(self) -> Amount:
-        """All that counts against the cap, besides the calls in flight."""
-        return self._spent
+        """What has surely been used. The cap counts this and `unconfirmed`."""
+        with lock:
+            return self._usage.current().spent.plus(self._carried)
+
+    @property
+    def unconfirmed(self) -> Amount:
+        """The most that the calls with no final count can have used."""
+        with lock:
+            return self._usage.current().unconfirmed.plus(self._carried_unconfirmed)
 
     @property
     def waiting(self) -> bool:
@@ -102,36 +94,54 @@ class Account:
 
     def book(self, record: UsageRecord) -> None:
         """Add a record to this account and all above it."""
-        amount = Amount.of(record)
-        with lock:
-            for account in self.chain:
-                account._usage.add(record)
-                account._spent = account._spent.plus(amount)
-
-    def carry_over(self, amount: Amount) -> None:
-        """Count spending from elsewhere, such as an earlier run of a job, against this cap."""
-        with lock:
-            self._spent = self._spent.plus(amount)
-
-    def admissions(self) -> list[Admission]:
-        """The caps and gates that a call must pass. Their order is fixed, to prevent deadlock."""
-        caps: list[Admission] = []
-        gates: list[Admission] = []
         for account in self.chain:
-            if account.cap is not NO_CAP:
-                caps.append(account)
-            gates += account.gates
-        return caps + gates
+            account._usage.add(record)
+
+    def carry_over(self, spent: Amount, unconfirmed: Amount) -> None:
+        """Count spending from elsewhere, such as an earlier run of a job, against this cap."""
+        self._carried, self._carried_unconfirmed = spent, unconfirmed
+
+    def needs_claims(self) -> bool:
+        """Whether a call that is booked here has any cap or gate to pass."""
+        for account in self.chain:  # noqa: SIM110 (every call asks, and `any` is slower)
+            if account.cap is not NO_CAP or account.gates:
+                return True
+        return False
+
+    async def reserve(self, claim: Claim) -> Reservation:
+        """Pass every cap and then every gate. Their order is fixed, to prevent deadlock."""
+        reservations = Reservations()
+        try:
+            began = perf_counter()
+            for account in self.chain:
+                claim.peers = max(claim.peers, account.peers)
+                if account.cap is not NO_CAP:
+                    reservations.append(await account.admit(claim))
+            self._note_wait(began, perf_counter())
+            for account in self.chain:
+                for gate in account.gates:
+                    reservations.append(await gate.admit(claim))
+        except BaseException:
+            reservations.release()
+            raise
+        # This is settled first, so that the calls that are let in next know of this reply.
+        reservations.append(claim.lengths.expect())
+        return reservations
+
+    def _note_wait(self, began: float, ended: float) -> None:
+        if ended - began > _SHORTEST_WAIT_SECONDS:
+            for account in self.chain:  # waits that overlap count once
+                account.waited_s += ended - max(began, account._waited_until)
+                account._waited_until = ended
 
     def refuse_if_spent(self, make_claim: Callable[[], Claim]) -> None:
         """Raise now if no wait could make room for the call under every cap."""
         if capped := [account for account in self.chain if account.cap is not NO_CAP]:
             claim = make_claim()
             least = claim.amount(claim.least_output)
-            with lock:
-                for account in capped:
-                    if not account._fits(least.minus(account._held)):
-                        raise account._exceeded(least)
+            for account in capped:
+                if account._overrun(least) is not None:
+                    raise account._exceeded(least)
 
     async def admit(self, claim: Claim) -> Reservation:
         """Reserve the claim's worst case. If calls in flight leave no room for it, wait in line."""
@@ -141,63 +151,70 @@ class Account:
         return await self._line.join(claim, self._try_admit)
 
     def _try_admit(self, claim: Claim) -> Reservation | None:
-        worst = claim.amount(claim.output_tokens)
-        in_dollars = self.cap.nano_usd < math.inf
-        if in_dollars and not worst.nano_usd and claim.price(claim.output_tokens) is None:
-            raise UnpricedModelError(
-                f"{qualified_name(claim.provider, claim.model)} has no known price, so the dollar "
-                f"cap on {self.label} can't hold. Give it one, in dollars per million tokens: "
-                "OpenAIModel(..., price=Price(input=0.25, output=2))."
-            )
-        if not self._fits(worst):
-            if self._may_wait(claim):
-                return None
-            worst = self._shrink(claim)
-        claim.bounded |= self.cap.tokens < math.inf or (in_dollars and worst.nano_usd > 0)
-        self._held = self._held.plus(worst)
-        self._calls_by_depth[claim.depth] = self._calls_by_depth.get(claim.depth, 0) + 1
-        return Hold(partial(self._give_back, worst, claim.depth))
-
-    def _may_wait(self, claim: Claim) -> bool:
-        return any(calls for depth, calls in self._calls_by_depth.items() if depth >= claim.depth)
+        cap = self.cap
+        lowest, highest = claim.price(claim.least_output), claim.price(claim.output_tokens)
+        if cap.nano_usd < math.inf and highest is None:
+            raise self._unpriced(claim)
+        # Callers further out keep their room until this call ends. The others may give theirs back.
+        kept = others = Amount()
+        for depth, amount in self._held.items():
+            if depth < claim.depth:
+                kept = kept.plus(amount)
+            else:
+                others = others.plus(amount)
+        gone = self.spent.plus(self.unconfirmed).plus(kept)
+        bounds = cap.tokens < math.inf or (cap.nano_usd < math.inf and lowest != highest)
+        room = Room(
+            cap.nano_usd - gone.nano_usd, cap.tokens - gone.tokens, others, len(self._line or ())
+        )
+        bound = choose_bound(claim, room) if bounds else claim.output_tokens
+        worst = claim.amount(bound or least_useful_bound(claim))
+        taken = gone.plus(others).plus(worst)
+        if bound and all(map(operator.le, taken, cap)):
+            claim.output_tokens, claim.bounded = bound, claim.bounded or bounds
+            self._held[claim.depth] = self._held.get(claim.depth, Amount()).plus(worst)
+            return Hold(partial(self._give_back, worst, claim.depth))
+        if others.calls:
+            return None
+        if bounds and bound > claim.least_output and taken.calls <= cap.calls:
+            claim.output_tokens = max(claim.least_output, bound * 9 // 10)  # its price has steps
+            return self._try_admit(claim)
+        raise self._exceeded(worst.plus(kept))
 
     def _give_back(self, amount: Amount, depth: int) -> None:
         with lock:
-            self._calls_by_depth[depth] -= 1
-            self._held = self._held.minus(amount)
+            self._held[depth] = self._held[depth].minus(amount)
             if self._line:
                 self._line.advance(self._try_admit)
 
-    def _fits(self, amount: Amount) -> bool:
-        return self._overrun(amount) is None
-
-    def _overrun(self, amount: Amount) -> int | None:
-        """The index of the first limit that the amount would pass."""
-        for index, limit in enumerate(self.cap):
-            if self._spent[index] + self._held[index] + amount[index] > limit:
-                return index
-        return None
-
-    def _shrink(self, claim: Claim) -> Amount:
-        bounds = range(claim.least_output, claim.output_tokens + 1)
-        fitting = bisect_left(bounds, True, key=lambda bound: not self._fits(claim.amount(bound)))
-        if not fitting:
-            raise self._exceeded(claim.amount(claim.least_output))
-        claim.output_tokens = bounds[fitting - 1]
-        return claim.amount(claim.output_tokens)
+    def _overrun(self, needed: Amount) -> int | None:
+        """The index of the first limit that so much more would pass."""
+        total = self.spent.plus(self.unconfirmed).plus(needed)
+        return next((index for index, limit in enumerate(self.cap) if total[index] > limit), None)
 
     def _exceeded(self, needed: Amount) -> BudgetExceededError:
-        """The error for a call that needs more than is left."""
-        index = self._overrun(needed) or 0
+        index = self._overrun(needed) or int(self.cap.nano_usd == math.inf)
         kind = ("usd", "tokens", "calls")[index]
-        limit, spent = int(self.cap[index]), self.spent[index]
+        limit, spent, unconfirmed = int(self.cap[index]), self.spent[index], self.unconfirmed[index]
         show = format_usd if kind == "usd" else f"{{:,}} {kind}".format
+        facts = f"{show(spent)} spent"
+        if unconfirmed:
+            facts += f", up to {show(unconfirmed)} more in calls with no final count"
+        if kind != "calls":
+            facts += f", and the next call may need {show(needed[index])}"
         scale = NANO_PER_USD if kind == "usd" else 1
-        need = "" if kind == "calls" else f", and the next call may need {show(needed[index])}"
         return BudgetExceededError(
-            f"The cap of {show(limit)} on {self.label} is reached: {show(spent)} spent{need}. "
+            f"The cap of {show(limit)} on {self.label} is reached: {facts}. "
             "Raise the cap to go on.",
             kind,
             limit / scale,
             spent / scale,
+        )
+
+    def _unpriced(self, claim: Claim) -> UnpricedModelError:
+        name = qualified_name(claim.record["provider"], claim.record["model"] or "")
+        return UnpricedModelError(
+            f"{name} has no known price, so the dollar cap on {self.label} can't hold. "
+            "Give it one, in dollars per million tokens: "
+            "OpenAIModel(..., price=Price(input=0.25, output=2))."
         )

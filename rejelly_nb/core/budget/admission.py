@@ -2,40 +2,14 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from threading import RLock
 from typing import Protocol
 
-from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.core.budget.claim import Claim
+from rejelly_nb.core.budget.usage import UsageRecord, lock
 from rejelly_nb.errors import BudgetError
-
-# Sync tools book usage from their threads. A booking spans many accounts, so one lock serves all.
-lock = RLock()
-
-
-@dataclass(slots=True)
-class Claim:
-    """The most that one call may use. An account may lower `output_tokens` to `least_output`.
-
-    `price` gives the call's cost for a number of output tokens, or None if it is unknown.
-    `bounded` is set once a cap relies on the request being limited to `output_tokens`.
-    `depth` is the number of open requests that this one is made inside. They hold their room until
-    it ends, so a call never waits for one of a lesser depth.
-    """
-
-    provider: str
-    model: str
-    prompt_tokens: int
-    output_tokens: int
-    least_output: int
-    price: Callable[[int], int | None]
-    bounded: bool = False
-    depth: int = 0
-
-    def amount(self, output_tokens: int) -> Amount:
-        return Amount(self.price(output_tokens) or 0, self.prompt_tokens + output_tokens, 1)
 
 
 class Reservation(Protocol):
@@ -66,7 +40,9 @@ class Hold:
         self.give_back()
 
 
-class _Reservations(list[Reservation]):
+class Reservations(list[Reservation]):
+    """All that one call holds. They are given back in the opposite order."""
+
     def settle(self, record: UsageRecord) -> None:
         for reservation in reversed(self):
             reservation.settle(record)
@@ -74,18 +50,6 @@ class _Reservations(list[Reservation]):
     def release(self) -> None:
         for reservation in reversed(self):
             reservation.release()
-
-
-async def admit_to_all(admissions: Iterable[Admission], claim: Claim) -> Reservation:
-    """Pass each admission in turn. If one refuses, or the wait is cancelled, release them all."""
-    reservations = _Reservations()
-    try:
-        for admission in admissions:
-            reservations.append(await admission.admit(claim))
-    except BaseException:
-        reservations.release()
-        raise
-    return reservations
 
 
 @dataclass(slots=True)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from rejelly_nb.core.budget.usage import UsageRecord, UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import error_line
 from rejelly_nb.core.events.types import (

@@ -134,8 +134,9 @@ class TurnStart(TypedDict):
 class TurnEnd(SpanEnd, total=False):
     message: Message
     finish_reason: str
-    usage: dict[str, int]
+    usage: dict[str, float]
     nano_usd: int | None
+    other_models: bool
     key: str
     reused: bool
 
@@ -218,6 +219,7 @@ class JobProgress(TypedDict):
     seconds_left: float | None
     held_back: bool
     spent_nano_usd: int
+    unconfirmed_nano_usd: int
     saved_nano_usd: int
     cap_nano_usd: int | None
     concurrency: int

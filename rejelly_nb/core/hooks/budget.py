@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rejelly_nb.core.budget.account import Cap
-from rejelly_nb.core.budget.usage import UsageRecord, UsageStats, is_costs
+from rejelly_nb.core.budget.totals import UsageStats
+from rejelly_nb.core.budget.usage import UsageRecord, is_costs
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context, in_run, open_draft
+from rejelly_nb.core.runtime.threads import open_to_threads
 from rejelly_nb.core.values.json import copy_json
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
@@ -58,6 +60,8 @@ def equip_budget(
     account = context.invocation.account if context.invocation else context.account
     if (max_usd, max_tokens, max_calls) != (None, None, None):
         account.cap = account.cap.tightened(Cap.of(max_usd, max_tokens, max_calls))
+        if not context.invocation:
+            open_to_threads(context.run.run)
     elif on_update is None:
         raise HookError("equip_budget needs on_update, max_usd, max_tokens or max_calls.")
     if on_update is None:

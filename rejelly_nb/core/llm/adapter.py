@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from rejelly_nb.core.budget.usage import Costs, Usage, is_costs
 from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.core.llm.messages import Message
-from rejelly_nb.core.llm.options import OUTPUT_LIMIT_OPTIONS, StreamOptions
+from rejelly_nb.core.llm.options import OUTPUT_LIMIT_OPTIONS, StreamOptions, without_limit
 from rejelly_nb.core.llm.tokens import prompt_tokens
 from rejelly_nb.core.values.wording import qualified_name
 from rejelly_nb.errors import ModelConfigError
@@ -52,9 +52,13 @@ class ModelAdapter:
         """The most tokens that this prompt can be billed as."""
         return prompt_tokens(messages, options, worst=True)
 
-    def fingerprint(self) -> list[Any]:
-        """JSON for all that shapes a reply. A stored reply is reused only if this is unchanged."""
-        return [self.provider, self.id, self.settings]
+    def fingerprint(self, with_limit: bool = False) -> list[Any]:
+        """JSON for all that shapes a reply. A stored reply is reused only if this is unchanged.
+
+        A limit on the reply's length doesn't shape a reply that fits it, so it is left out.
+        """
+        settings = self.settings
+        return [self.provider, self.id, settings if with_limit else without_limit(settings)]
 
 
 def _metered(stream: Stream) -> Stream:

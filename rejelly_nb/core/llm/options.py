@@ -32,3 +32,9 @@ class StreamOptions:
 
 
 OUTPUT_LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+def without_limit(settings: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    if not settings or settings.keys().isdisjoint(OUTPUT_LIMIT_OPTIONS):
+        return settings
+    return {key: settings[key] for key in settings if key not in OUTPUT_LIMIT_OPTIONS} or None

@@ -1,6 +1,8 @@
 """Guessing token counts, before a server has given its own or when it gives none."""
 
+from base64 import b64decode
 from collections.abc import Sequence
+from io import BytesIO
 from typing import Any
 
 from rejelly_nb.core.budget.usage import Usage
@@ -9,11 +11,15 @@ from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import dumps
 
 _CHARS_PER_TOKEN = 4
-# Allowances for what a server adds to a prompt, and for images: (typical, worst case).
+# Allowances for what a server adds to a prompt: (typical, worst case).
 _TEMPLATE_TOKENS = (3, 64)
 _MESSAGE_TOKENS = (4, 8)
 _TOOL_PREAMBLE_TOKENS = (0, 600)
-_IMAGE_TOKENS = (1_000, 50_000)
+
+_TYPICAL_IMAGE_TOKENS = 1_000
+_SMALL_IMAGE_TOKENS = 2_500  # some servers scale every image up, or charge a flat amount
+_PIXELS_PER_TOKEN = 256  # no common model has smaller patches than 16 by 16
+_UNMEASURED_IMAGE_TOKENS = 50_000
 
 
 def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bool) -> int:
@@ -26,12 +32,27 @@ def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bo
             pieces.append(content)
         else:
             pieces += [part["text"] for part in content if part["type"] == "text"]
-            tokens += _IMAGE_TOKENS[worst] * sum(part["type"] == "image" for part in content)
+            for url in (part["image"]["url"] for part in content if part["type"] == "image"):
+                tokens += _most_image_tokens(url) if worst else _TYPICAL_IMAGE_TOKENS
         if len(message) > 2:
             pieces += [item for key, item in message.items() if key not in ("role", "content")]
     if options.tools:
         tokens += _TOOL_PREAMBLE_TOKENS[worst]
     return tokens + len(dumps(pieces)) // (1 if worst else _CHARS_PER_TOKEN)
+
+
+def _most_image_tokens(url: str) -> int:
+    from PIL import Image  # noqa: PLC0415 (it is slow to import, and most prompts have no image)
+
+    if not url.startswith("data:"):
+        return _UNMEASURED_IMAGE_TOKENS
+    try:
+        width, height = Image.open(BytesIO(b64decode(url.partition(",")[2]))).size
+    except Image.DecompressionBombError:
+        return 2**32 // _PIXELS_PER_TOKEN
+    except (OSError, ValueError):
+        return _UNMEASURED_IMAGE_TOKENS
+    return max(_SMALL_IMAGE_TOKENS, width * height // _PIXELS_PER_TOKEN)
 
 
 def estimate_output(options: StreamOptions, chars: int) -> int:

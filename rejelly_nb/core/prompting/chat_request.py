@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, partial
 from time import perf_counter
 from typing import cast
 
-from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import Usage, nano_usd
 from rejelly_nb.core.events.types import ModelCallEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name, own_limit
@@ -18,7 +18,7 @@ from rejelly_nb.core.llm.tokens import estimate_output, estimate_usage
 from rejelly_nb.core.runtime.request import Attempts, Request, Used
 from rejelly_nb.errors import ModelError, OutputTruncatedError, RefusalError, ToolChoiceError
 
-DEFAULT_BOUND = 16_384
+GENEROUS_BOUND = 128_000  # as much as any model writes today
 LEAST_BOUND = 16  # the Responses API refuses less
 
 
@@ -37,7 +37,7 @@ class ChatRequest(Request):
     `shown` is the reply as it leaves the model's middleware, which is what the trace shows.
     """
 
-    __slots__ = ("_own_limit", "messages", "options", "reply", "shown")
+    __slots__ = ("_may_call_others", "_own_limit", "messages", "options", "reply", "shown")
 
     def __init__(
         self,
@@ -45,10 +45,11 @@ class ChatRequest(Request):
         model: ModelAdapter,
         messages: Sequence[Message],
         options: StreamOptions,
+        may_call_others: bool = False,
     ) -> None:
         super().__init__(attempts, model)
         self.messages, self.options = messages, options
-        self._own_limit = own_limit(model, options)
+        self._own_limit, self._may_call_others = own_limit(model, options), may_call_others
 
     async def open(self, cut_at: int | None, shown: Reply | None = None) -> None:
         """Reserve and start the request. `cut_at` is a token limit that cut an earlier attempt."""
@@ -71,10 +72,10 @@ class ChatRequest(Request):
     def worst_case(self, cut_at: int | None) -> Claim:
         model = self.model
         prompt = model.max_prompt_tokens(self.messages, self.options)
-        bound = self._own_limit or (cut_at * 4 if cut_at else DEFAULT_BOUND)
+        bound = self._own_limit or max(GENEROUS_BOUND, 4 * (cut_at or 0))
         bound = min(bound, self._highest_bound() or bound)
 
-        @lru_cache(maxsize=4)
+        @cache
         def price(output: int) -> int | None:
             plain = cost_of(model, Usage(prompt, output))
             if plain is None:
@@ -83,13 +84,20 @@ class ChatRequest(Request):
             return max(nano_usd(plain), nano_usd(caching or {}))
 
         least = min(bound, cut_at + 1 if cut_at else LEAST_BOUND)
-        return Claim(model.provider, model.id, prompt, bound, least, price)
+        record = self.first_record(estimate_usage(self.messages, self.options, 0))
+        has_own_limit = self._own_limit is not None
+        return Claim(
+            record, prompt, bound, least, price, has_own_limit, self._may_call_others, cut_at
+        )
 
     def _used(self, error: BaseException | None) -> Used:
         reply, options = self.reply, self.options
         used = Used(reply.usage)
         if reply.usage is None and _may_be_billed(reply, error):
-            used = Used(estimate_usage(self.messages, options, reply.chars), estimated=True)
+            usage = estimate_usage(self.messages, options, reply.chars)
+            if isinstance(error, CutByCapError):
+                usage.completion_tokens = error.bound
+            used = Used(usage, estimated=True)
         # The stream broke off, so the server's last count may be too low.
         elif reply.usage and error and not reply.finish:
             written = max(reply.usage.completion_tokens, estimate_output(options, reply.chars))
@@ -120,10 +128,13 @@ class ChatRequest(Request):
 
     def _truncated(self, reply: Reply) -> ModelError:
         bound = self.max_tokens
-        # A reply that stopped far short of our limit was cut by the context window instead. If
-        # there is no token count and no text, assume that hidden reasoning used up the limit.
-        written = reply.usage.completion_tokens if reply.usage else reply.chars or bound
-        if bound and written and written * 2 > bound and self._can_write_more(bound):
+        # A reply that stopped far short of our limit was cut by the context window instead. With
+        # no token count, hidden reasoning may have used up the limit, unless that was generous.
+        if reply.usage:
+            written = reply.usage.completion_tokens
+        else:
+            written = reply.chars if bound and bound >= GENEROUS_BOUND else bound or 0
+        if bound and written * 2 > bound and self._can_write_more(bound):
             return CutByCapError(bound)
         return self._too_long()
 

@@ -5,24 +5,20 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from rejelly_nb.core.agents.missing_await import check_messages
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
 from rejelly_nb.core.events.spans import OpenSpan
 from rejelly_nb.core.events.types import TURN, TurnEnd, TurnStart
-from rejelly_nb.core.llm.adapter import ModelAdapter
+from rejelly_nb.core.llm.adapter import own_limit
 from rejelly_nb.core.llm.answer import AnswerType, answer_type
 from rejelly_nb.core.llm.content import text_of
-from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
-from rejelly_nb.core.llm.options import StreamOptions
-from rejelly_nb.core.llm.reply import Reply
+from rejelly_nb.core.llm.options import StreamOptions, without_limit
 from rejelly_nb.core.prompting.model_call import ModelCall
 from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.stored import entry_of, find_entry, serve
 from rejelly_nb.core.prompting.streaming import TurnStream
-from rejelly_nb.core.runtime.booking import book, new_record
-from rejelly_nb.core.runtime.replay import Entry
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
-from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import TurnBudgetExceededError
 
@@ -95,8 +91,12 @@ async def take_turn(
 ) -> Turn:
     context, prompt, model = runtime.context(), runtime.prompt, runtime.adapter
     number = prompt.turns = prompt.turns + 1
-    setup = _setup_of(runtime, options, answer)
-    key = context.address_of(runtime.history.digests[-1].encode() + setup)
+    setup, limit = _setup_of(runtime, options, answer, True), own_limit(model, options)
+    # A reply is stored under a key without its limit. Older stores have keys with the limit.
+    setups = (
+        dict.fromkeys([_setup_of(runtime, options, answer, False), setup]) if limit else [setup]
+    )
+    keys = [context.address_of(runtime.history.digests[-1].encode() + each) for each in setups]
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
     attempts = Attempts(context, number)
     start: TurnStart = {"turn": number, "provider": model.provider, "model": model.id}
@@ -104,13 +104,13 @@ async def take_turn(
     _describe_request(span, runtime, options, setup)
     with span:
         replay = context.run.replay
-        if entry := replay and replay.get(key):
-            entry = copy_json(entry)
-            _serve(attempts, model, entry, stream)
+        if found := replay and find_entry(replay, keys, limit):
+            key, entry = found
+            serve(attempts, model, entry, stream)
             span.result["reused"] = True
         else:
             call = ModelCall(attempts, model, runtime.history.messages, options, stream)
-            entry = _entry_of(await call.send(), attempts.records)
+            key, entry = keys[0], entry_of(await call.send(), model, attempts.records)
             if replay:
                 replay.put(key, entry)
         span.result.update(cast(TurnEnd, entry))
@@ -125,12 +125,15 @@ async def take_turn(
     return turn
 
 
-def _setup_of(runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None) -> bytes:
+def _setup_of(
+    runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None, with_limit: bool
+) -> bytes:
     """All that shapes a reply besides the messages."""
-    model, extra = runtime.adapter, options.additional_options
+    model = runtime.adapter
+    extra = options.additional_options if with_limit else without_limit(options.additional_options)
     return dumps(
         [
-            *model.fingerprint(),
+            *model.fingerprint(with_limit),
             [definition.interface.spec_digest for definition in runtime.tools_by_name.values()],
             answer and answer.digest,
             options.tool_choice,
@@ -162,41 +165,3 @@ def _describe_request(
         "tool_choice": options.tool_choice,
         "settings": preview(settings) if settings else {},
     }
-
-
-def _entry_of(reply: Reply, records: list[UsageRecord]) -> Entry:
-    """The reply as a replay entry. Usage is summed, as middleware may make several requests."""
-    tokens = dict.fromkeys(TOKEN_FIELDS, 0)
-    cost: int | None = 0
-    for record in records:
-        for name in TOKEN_FIELDS:
-            tokens[name] += record[name]
-        costs = record["costs"]
-        cost = None if cost is None or costs is None else cost + nano_usd(costs)
-    reason = reply.finish.reason if reply.finish else "stop"
-    return {
-        "message": reply.message(),
-        "finish_reason": "tool_calls" if reply.calls else reason,
-        "usage": tokens,
-        "nano_usd": cost,
-    }
-
-
-def _serve(
-    attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStream | None
-) -> None:
-    """Book a recorded reply at no cost, and play it to the stream's consumers."""
-    usage, message = Usage(**entry["usage"]), entry["message"]
-    record = new_record(attempts.context, model, usage, attempts.turn)
-    record["reused"], record["saved_nano_usd"] = True, entry["nano_usd"]
-    book(attempts.context, record)
-    attempts.records.append(record)
-    if stream:
-        stream.start()
-        if reasoning := message.get("reasoning"):
-            stream.add(Reasoning(reasoning))
-        if text := text_of(message["content"]):
-            stream.add(Text(text))
-        for index, made in enumerate(calls_of(message)):
-            stream.add(ToolCallChunk(index, made.id, made.name, made.arguments))
-        stream.add(usage)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
-from rejelly_nb.core.budget.account import Account, Tally
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.totals import Tally
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.llm.content import Content
 from rejelly_nb.core.middleware import Middleware
@@ -33,6 +34,7 @@ class AgentConfig:
     max_reborns: int = 100
     middleware: tuple[Middleware, ...] = ()
     is_copy: bool = False
+    version: str = ""  # changes with the code of its function
 
     def __post_init__(self) -> None:
         for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
@@ -150,6 +152,13 @@ class Context:
                 return True
             context = context.parent
         return False
+
+    def is_cancelled(self) -> bool:
+        """Whether this run, or one around it, has been told to stop."""
+        run: OpenRun | None = self.run
+        while run and not run.run.cancelled:
+            run = run.outer
+        return run is not None
 
     def check_alive(self) -> None:
         """Stop a thread or task that outlived its owner from starting anything new."""

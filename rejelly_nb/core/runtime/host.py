@@ -8,6 +8,8 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.lengths import ReplyLengths
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.runtime.replay import ReplaySource
 
@@ -48,6 +50,7 @@ class Host:
     session: Session | None = None
     real_models_allowed = True
     resolve_model: Callable[[str], ModelAdapter]
+    reply_lengths: Callable[[UsageRecord], ReplyLengths]
     show: Callable[[Any], dict[str, str]]
     save: Callable[["Run", str | PathLike[str]], None]
 

@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rejelly_nb.core.budget.admission import Claim, Reservation, admit_to_all
+from rejelly_nb.core.budget.admission import Reservation
+from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import Usage, UsageRecord
 from rejelly_nb.core.events.spans import OpenSpan, current_span, status_of
 from rejelly_nb.core.events.types import MODEL_CALL, ModelCallStart
@@ -16,6 +17,7 @@ from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.errors import ModelError, RealModelForbiddenError
 
 T = TypeVar("T")
@@ -95,12 +97,30 @@ class Request:
     If `max_tokens` is set after reserving, a cap relies on the reply being no longer.
     """
 
-    __slots__ = ("_attempts", "_outer_span", "_reservation", "max_tokens", "model", "span")
+    __slots__ = (
+        "_attempts",
+        "_claim",
+        "_outer_span",
+        "_reservation",
+        "max_tokens",
+        "model",
+        "span",
+    )
 
     def __init__(self, attempts: Attempts, model: ModelAdapter) -> None:
         self._attempts, self.model = attempts, model
         self.max_tokens: int | None = None
+        self._claim: Claim | None = None
         self._reservation: Reservation | None = None
+
+    def first_record(self, usage: Usage) -> UsageRecord:
+        """What a claim books if nothing is heard of the request after it was sent."""
+        context, model = self._attempts.context, self.model
+        record = new_record(context, model, usage, self._attempts.turn)
+        record["costs"], record["status"] = cost_of(model, usage), "cancelled"
+        version = context.invocation.config.version if context.invocation else ""
+        record["details"] = {"variant": digest(dumps([version, model.fingerprint()]))[:12]}
+        return record
 
     async def reserve(self, worst_case: Callable[[], Claim] | None) -> None:
         """Wait for room under every cap, and open the request's span."""
@@ -114,13 +134,20 @@ class Request:
             "model": model.id,
             "attempt": self._attempts.number,
         }
-        if worst_case and (admissions := context.account.admissions()):
-            claim = worst_case()
+        # A notebook always makes a claim, and so knows its replies' lengths when it gets a cap.
+        if worst_case and (host.session or context.account.needs_claims()):
+            claim = self._claim = worst_case()
             claim.depth = self._attempts.depth
-            self._reservation = await admit_to_all(admissions, claim)
-            start["reserved_nano_usd"] = claim.price(claim.output_tokens)
+            self._reservation = await reserve(context, claim)
+            if claim.bounded or claim.has_own_limit:
+                start["reserved_nano_usd"] = claim.price(claim.output_tokens)
             if claim.bounded:
                 self.max_tokens = start["max_tokens"] = claim.output_tokens
+        if worst_case and context.is_cancelled():
+            if self._reservation:
+                self._reservation.release()
+            await asyncio.sleep(0)  # the run's own cancellation usually arrives here
+            raise asyncio.CancelledError
         # This can't be a `with` block, since middleware may finish a stream in another task.
         self._outer_span, self.span = current_span.get(), OpenSpan(MODEL_CALL, start)
         current_span.set(self.span)
@@ -144,6 +171,10 @@ class Request:
             record["costs"], error = None, failure
             raise
         finally:
+            if self._claim and used.estimated:
+                record = self._claim.mark_unconfirmed(record)
+            elif self._claim:
+                record["details"] = self._claim.record["details"]
             book(context, record)
             self._attempts.records.append(record)
             self._attempts.open_requests -= 1
@@ -151,3 +182,9 @@ class Request:
             current_span.set(self._outer_span)
             if self._reservation:
                 self._reservation.settle(record)
+
+
+def reserve(context: Context, claim: Claim) -> Awaitable[Reservation]:
+    """Take a claim through every cap and gate, with what is known of its agent's replies."""
+    claim.lengths = host.reply_lengths(claim.record)
+    return context.account.reserve(claim)

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.bus import Event, EventBus
 from rejelly_nb.core.events.tree import Span, SpanTree
 from rejelly_nb.core.events.types import (
@@ -82,6 +82,7 @@ class Run:
         self.error: BaseException | None = None
         self.call: AgentCall | None = None
         self.options: RunOptions | None = None
+        self.cancelled = False  # whether it was told to stop, which it may not have done yet
         self.on_cancel: Callable[[], object] | None = None
 
     @classmethod
@@ -144,6 +145,7 @@ class Run:
 
     def cancel(self) -> None:
         """Stop the run, from any thread. Nothing happens if it has ended."""
+        self.cancelled |= self.status == "running"
         if on_cancel := self.on_cancel:
             on_cancel()
 

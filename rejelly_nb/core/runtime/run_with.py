@@ -8,7 +8,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from rejelly_nb.core.budget.account import NO_CAP, Account, Cap, Tally
+from rejelly_nb.core.budget.account import NO_CAP, Account, Cap
+from rejelly_nb.core.budget.totals import Tally
 from rejelly_nb.core.events.bus import EventBus, Subscriber
 from rejelly_nb.core.events.spans import OpenSpan, status_of
 from rejelly_nb.core.events.types import RUN, RunStart, ValueEnd
@@ -19,6 +20,7 @@ from rejelly_nb.core.runtime.models import default_model, to_adapter
 from rejelly_nb.core.runtime.replay import Replay, SnapshotSource
 from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions, TraceOptions
 from rejelly_nb.core.runtime.scope import with_layer
+from rejelly_nb.core.runtime.threads import close_to_threads, open_to_threads
 from rejelly_nb.core.tasks import Children
 from rejelly_nb.core.values.functions import check_options
 from rejelly_nb.core.values.preview import preview
@@ -57,6 +59,7 @@ class OpenRun:
         self.adopted: asyncio.Task[Any] | None = None
         self._calls = 0
         self._root: OpenRun | None = None
+        self.outer: OpenRun | None = None
         self._watch: AbstractContextManager[object] | None = None
 
     @property
@@ -89,6 +92,7 @@ class OpenRun:
         run.status = status_of(error) if error else self.span.result.get("status", "ok")
         run.error, run.on_cancel = error, None
         self.context.abandoned = True
+        close_to_threads(run)
         if self.adopted and (outer := self.context.parent):
             outer.children.tasks.discard(self.adopted)
         # Break the cycles, so that a run's events are freed with the last reference to it.
@@ -124,6 +128,8 @@ class OpenRun:
             _last_run = run
         self.span.__enter__()
         self._token = current.set(self.context)
+        if account.cap is not NO_CAP:
+            open_to_threads(run)
         return run
 
     def note_call(self, call: AgentCall, task: "asyncio.Task[Any]") -> None:
@@ -155,7 +161,7 @@ class OpenRun:
     def _inherit(self, outer: Context, task: "asyncio.Task[Any] | None") -> Context:
         outer.check_alive()
         outer.used_hooks = True
-        above = outer.run
+        above = self.outer = outer.run
         self._root, self.registry, self.providers = above.root, above.registry, above.providers
         self.cell, self.replay, self.depth = above.cell, above.replay, above.depth + 1
         self.interactive = above.interactive

@@ -5,7 +5,7 @@ from typing import Any
 
 from opentelemetry.trace import SpanKind
 
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import USAGE

@@ -19,7 +19,8 @@ import cloudpickle
 from distributed import Client, Queue
 
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.claim import Claim
+from rejelly_nb.core.budget.lengths import ReplyLengths
 from rejelly_nb.core.llm.adapter import ModelLike
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def portable_claim(claim: Claim) -> Claim:
     """A copy that can be pickled without its model. Its price is interpolated between the ends."""
     least, most = claim.least_output, claim.output_tokens
     price = partial(_interpolate, least, claim.price(least), most, claim.price(most))
-    return replace(claim, price=price)
+    return replace(claim, price=price, lengths=ReplyLengths())
 
 
 def _interpolate(

@@ -5,13 +5,15 @@ from contextlib import suppress
 from time import time
 from typing import Any
 
-from rejelly_nb.core.budget.admission import Claim, Reservation, admit_to_all
-from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.core.budget.admission import Reservation
+from rejelly_nb.core.budget.claim import Claim
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import describe_error, status_of
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import in_run
+from rejelly_nb.core.runtime.request import reserve
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetError
 from rejelly_nb.jobs.dask.link import Envelope, Link
@@ -83,7 +85,8 @@ class Relay:
 
     async def _admit(self, request_id: int, claim: Claim) -> None:
         try:
-            reservation = await admit_to_all(self._context.account.admissions(), claim)
+            self._place_in_job(claim.record)
+            reservation = await reserve(self._context, claim)
             self._in_flight[request_id] = claim, reservation
             answer: object = claim.output_tokens, claim.bounded
         except BudgetError as refusal:
@@ -124,15 +127,7 @@ class Relay:
             self._relay(Event(f"{kind}:end", time(), start.agent_id, start.trace, ending))
 
     def _book_lost_call(self, claim: Claim, error: BaseException) -> UsageRecord:
-        """Book a call whose worker was lost: its worst case on caps, an estimate in the ledger."""
-        record = new_record(self._context)
-        record["type"] = "model"
-        record["provider"], record["model"] = claim.provider, claim.model
-        record["prompt_tokens"], record["estimated"] = claim.prompt_tokens, True
-        least, worst = claim.price(claim.least_output), claim.price(claim.output_tokens)
-        record["costs"] = None if least is None else {"nano_usd": least}
+        record = claim.mark_unconfirmed(claim.record)
         record["status"] = status_of(error)
-        for account in self._context.account.chain:
-            account.carry_over(Amount((worst or 0) - (least or 0)))
         book(self._context, record)
         return record

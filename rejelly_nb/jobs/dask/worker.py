@@ -12,7 +12,8 @@ import cloudpickle
 from distributed import get_client, secede
 
 from rejelly_nb.core.budget.account import Account
-from rejelly_nb.core.budget.admission import Claim, Reservation
+from rejelly_nb.core.budget.admission import Reservation
+from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import OpenSpan, current_span, error_text

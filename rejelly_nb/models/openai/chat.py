@@ -120,6 +120,7 @@ class ChatReader(Reader):
 
     def add(self, chunk: dict[str, Any]) -> None:
         if usage := chunk.get("usage"):
+            self.silent_steps += usage != self.usage
             self.usage = usage
         if not (choices := chunk.get("choices")):
             if chunk.get("object") == "error":
@@ -155,6 +156,7 @@ class ChatReader(Reader):
             self._add_detail(detail, shown=bool(thought))
         if extra := delta.get("extra_content"):
             self._kept["extra_content"] = extra
+        self.silent_steps += bool(extra or delta.get("reasoning_details"))
         if refusal := delta.get("refusal"):
             self.refusal.append(str(refusal))
 

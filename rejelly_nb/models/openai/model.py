@@ -30,6 +30,7 @@ _APIS = {
 _FREE = Price(0, 0)
 _MAX_ADJUSTMENTS = 12
 _RETRIES_IF_NEVER_REACHED = 1
+_GPT_4O_MINI_IMAGE_TOKENS = 50_000  # it counts an image as 33 times the tokens that gpt-4o does
 
 # aiohttp and the price list take longer to import than all the rest, so they wait for a call.
 _load = cache(import_module)
@@ -130,6 +131,15 @@ class OpenAIModel(ModelAdapter):
         is_own = find_endpoint(self.provider, self._base_url).own_server
         return _FREE if is_own and not self.id.endswith((":cloud", "-cloud")) else None
 
+    def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
+        tokens = super().max_prompt_tokens(messages, options)
+        if "gpt-4o-mini" in self.id:
+            contents = (message["content"] for message in messages)
+            parts = [part for each in contents if not isinstance(each, str) for part in each]
+            images = [part for part in parts if part["type"] == "image"]
+            tokens += _GPT_4O_MINI_IMAGE_TOKENS * len(images)
+        return tokens
+
     def calculate_cost(self, usage: Usage) -> Costs | None:
         if self.price is None and usage.cost_usd is not None:
             return {"nano_usd": usd_to_nano(usage.cost_usd)}
@@ -194,9 +204,11 @@ class OpenAIModel(ModelAdapter):
                 retries = min(retries, _RETRIES_IF_NEVER_REACHED)
             return fault.to_error(name, negotiation.endpoint, self.timeout, retries)
         error = fault.to_error(name, negotiation.endpoint, key, retries)
-        if fault.status not in (400, 422) or isinstance(error, ModelConfigError):
-            return error
-        if change := negotiation.adjust(request, fault.message):
+        is_invalid = fault.status in (400, 422) and not isinstance(error, ModelConfigError)
+        change = negotiation.fit_allowance(request, fault.message)
+        if is_invalid and not change:
+            change = negotiation.adjust(request, fault.message)
+        if change:
             return RequestAdjustedError(
                 f"{name} refused the request, which is sent again {change}: {fault.message:.300}",
                 status=fault.status,
@@ -204,7 +216,7 @@ class OpenAIModel(ModelAdapter):
                 retry_after=0,
             )
         # Nothing is left to adjust, so forget what we learned: it may be wrong.
-        if type(error) is ModelError:
+        if is_invalid and type(error) is ModelError:
             self._negotiations.pop(negotiation.endpoint.url, None)
         return error
 

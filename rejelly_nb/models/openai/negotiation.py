@@ -1,7 +1,7 @@
 """Building a request that a server accepts, and adjusting it when the server rejects it."""
 
+import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 from rejelly_nb.core.llm.content import Part, join_content, text_of
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
+from rejelly_nb.core.llm.tokens import prompt_tokens
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.http.endpoint import Endpoint
 from rejelly_nb.models.http.errors import OVERFLOW
+from rejelly_nb.models.openai.allowance import Allowance
 from rejelly_nb.models.openai.strict_schema import enforceable
 from rejelly_nb.models.presets import SchemaMode
 
@@ -32,6 +34,7 @@ _FORMAT_REFUSED = re.compile(
 _FIELD_REFUSED = re.compile("unsupported|not supported|not permitted|unrecognized|unknown", re.I)
 _LIMIT_NAMED = re.compile(r"max_?(completion_|output_?|new_)?tokens", re.IGNORECASE)
 _LEAST_OUTPUT_LIMIT = 256
+_OVERFLOWS_KEPT = 10_000
 
 
 @dataclass(slots=True)
@@ -63,8 +66,9 @@ class Negotiation:
     without: frozenset[str] = frozenset()
     schema_modes: dict[bytes, SchemaMode] = field(default_factory=dict)
     output_limit: int | None = None
-    # Counts the requests that must be resent without our token limit.
-    overflowing: Counter[str] = field(default_factory=Counter)
+    # For recent prompts, a token limit of ours that is more than the context window has room for.
+    overflowing: dict[str, int] = field(default_factory=dict)
+    allowance: Allowance | None = None
     reached: bool = False
 
     def request(
@@ -84,10 +88,21 @@ class Negotiation:
         request.limit = own_limit
         if (bound := options.max_tokens) and (own_limit is None or bound < own_limit):
             request.limit, request.limit_is_ours = bound, True
-            if self.overflowing and (key := _fingerprint(request)) in self.overflowing:
-                self.overflowing -= Counter([key])
+            if self.overflowing and self.overflowing.get(_fingerprint(request), math.inf) <= bound:
                 request.limit, request.limit_is_ours = own_limit, False
+            elif self.allowance and not self.allowance.has_expired:
+                request.limit = min(bound, self.allowance.longest_reply(_prompt_size(request)))
         return request
+
+    def fit_allowance(self, request: WireRequest, error_text: str) -> str | None:
+        """Learn from a refusal of our limit by the user's plan or balance, like `adjust`."""
+        if not (request.limit and request.limit_is_ours):
+            return None
+        size = _prompt_size(request)
+        if (allowance := Allowance.stated_in(error_text, size, request.limit)) is None:
+            return None
+        self.allowance = allowance
+        return f"for at most {allowance.longest_reply(size):,} tokens"
 
     def _ask_for_schema(self, request: WireRequest, options: StreamOptions) -> None:
         dialect, schema = self.endpoint.dialect, dumps(options.schema)
@@ -134,7 +149,10 @@ class Negotiation:
             return None
         if OVERFLOW.search(error_text):
             # The context window has less room left than our limit, so it is safe to send no limit.
-            self.overflowing[_fingerprint(request)] += 1
+            key = _fingerprint(request)
+            self.overflowing[key] = min(limit, self.overflowing.get(key, limit))
+            if len(self.overflowing) > _OVERFLOWS_KEPT:
+                del self.overflowing[next(iter(self.overflowing))]
             return "bounded by the context window"
         stated = [number for number in numbers if _LEAST_OUTPUT_LIMIT <= number < limit]
         if (lower := max(stated, default=limit // 2)) < _LEAST_OUTPUT_LIMIT:
@@ -143,8 +161,13 @@ class Negotiation:
         return f"for at most {lower:,} tokens"
 
 
+def _prompt_size(request: WireRequest) -> int:
+    options = StreamOptions(request.json_schema, request.tools)
+    return prompt_tokens(request.messages, options, worst=False)
+
+
 def _fingerprint(request: WireRequest) -> str:
-    return digest(dumps([request.messages, request.tools, request.limit]))
+    return digest(dumps([request.messages, request.tools]))
 
 
 def _with_schema(messages: Sequence[Message], schema: bytes, has_tools: bool) -> list[Message]:

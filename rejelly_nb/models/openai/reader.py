@@ -15,6 +15,7 @@ class Reader(ABC):
     """Turns a stream's JSON into events. The deltas between two `drain`s become one event.
 
     `finish` is set once the server has said why the reply ended; `done` once nothing can follow.
+    `silent_steps` counts the signs of work that give no event, such as hidden reasoning.
     """
 
     def __init__(self, request: WireRequest) -> None:
@@ -27,6 +28,7 @@ class Reader(ABC):
         self.usage: Any = None
         self.finish: str | None = None
         self.done = False
+        self.silent_steps = 0
         self._think_tags = ThinkTags()
         self._has_calls = False
 

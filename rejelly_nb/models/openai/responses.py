@@ -116,6 +116,7 @@ class ResponsesReader(Reader):
             self._streamed.add(source)
 
     def _open_item(self, item: dict[str, Any]) -> None:
+        self.silent_steps += 1
         if item["type"] == "message":
             # Treat commentary as reasoning, since it would corrupt the answer if it were joined to
             # it.

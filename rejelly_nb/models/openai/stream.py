@@ -39,9 +39,11 @@ async def read_reply(
                     f"The server sent over {MAX_STREAM_BYTES >> 20} MB, and was cut off.",
                     billable=True,
                 )
+            steps = reader.silent_steps
             reader.read(decoder.feed(block))
             if events := reader.drain():
                 yield events
+            if events or reader.silent_steps > steps:
                 deadline = monotonic() + timeout
             elif monotonic() > deadline:
                 raise BrokenConnection("stalled", stalled=True)

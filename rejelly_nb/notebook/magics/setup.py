@@ -24,6 +24,7 @@ from rejelly_nb.notebook.compiler.flags import (
     split_code,
 )
 from rejelly_nb.notebook.magics.base import SessionMagics
+from rejelly_nb.render.format import unconfirmed_text
 
 
 def _cap(text: str) -> Cap:
@@ -134,7 +135,10 @@ class SetupMagics(SessionMagics):
             self.shell.display_pub.publish(magics.kernel_budget(account))
         else:
             cap = "No cap" if flags.cap is NO_CAP else f"Cap: {format_usd(flags.cap.nano_usd)}"
-            print(f"{cap}. This kernel has spent {format_usd(account.spent.nano_usd)}.")
+            spent = format_usd(account.spent.nano_usd)
+            if unconfirmed := account.unconfirmed.nano_usd:
+                spent += unconfirmed_text(format_usd(unconfirmed))
+            print(f"{cap}. This kernel has spent {spent}.")
 
     @no_var_expand
     @line_magic

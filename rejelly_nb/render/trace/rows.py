@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rejelly_nb.core.budget.usage import UsageStats
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.values.wording import counted

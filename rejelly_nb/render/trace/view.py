@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from threading import RLock
 from time import time
 
-from rejelly_nb.core.budget.account import Account, Tally
-from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.totals import Tally
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.tree import Span, SpanTree
 from rejelly_nb.core.events.types import JobProgress
 from rejelly_nb.core.runtime.run import Run
@@ -150,9 +151,7 @@ def _end_of(run: Run) -> float:
 
 
 def _span_gauges(holder: Span, label: str, spender: Span) -> list[Gauge]:
-    usage = spender.usage
-    spent = Amount(usage.nano_usd, usage.total_tokens, usage.call_count)
-    return cap_gauges(label, holder.data.get("cap") or {}, spent)
+    return cap_gauges(label, holder.data.get("cap") or {}, spender.usage)
 
 
 def _alerts(roots: list[Span], reports: list[JobProgress], statuses: Counter[str]) -> list[str]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rejelly_nb import create_agent, equip_budget, record_tool_usage, run_with
 from rejelly_nb.core.budget.account import Account, Cap
-from rejelly_nb.core.budget.admission import Claim
+from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.errors import (
     BudgetExceededError,
     ModelConfigError,
@@ -77,18 +77,22 @@ async def test_a_free_model_is_not_bounded_even_by_a_cap_of_zero(server):
 
 
 async def test_a_reply_cut_by_our_bound_is_asked_again_with_a_higher_one(server):
-    server.default = words(17_000)
-    run = await ask(server.model(price=Price(1, 1)), budget=1)
-    assert run.value.data == words(17_000)
-    assert [request.limit for request in server.requests] == [16_384, 65_536]
-    assert [row["completion_tokens"] for row in rows(run)] == [16_384, 17_000]
+    server.script(*["OK"] * 20, words(17_000), words(17_000))
+    async with run_with(model=server.model(price=Price(1, 1)), budget=1) as run:
+        for _ in range(21):
+            result = await chat()
+    assert result.data == words(17_000)
+    assert [request.limit for request in server.requests[-2:]] == [4_096, 128_000]
+    assert [row["completion_tokens"] for row in rows(run)[-2:]] == [4_096, 17_000]
 
 
 async def test_it_is_not_paid_for_twice_when_the_model_can_write_no_more(server):
-    server.script(words(17_000), Fail(400, "max_tokens is too large: 65536. At most 16384."))
+    server.script("OK", words(5_000), Fail(400, "max_tokens is too large: 128000. At most 4096."))
+    model = server.model(price=Price(1, 1))
+    await ask(model, budget=1)
     with pytest.raises(OutputTruncatedError, match="own token limit"):
-        await ask(server.model(price=Price(1, 1)), budget=1)
-    assert len(server.requests) == 2
+        await ask(model, budget=1)
+    assert len(server.requests) == 3
 
 
 async def test_without_money_for_that_the_cap_ends_the_run(server, api):
@@ -196,7 +200,7 @@ async def test_nested_caps_all_hold_and_never_deadlock(outer, groups, max_tokens
 
 
 def claim_of_80_tokens():
-    return Claim("mock", "m", 0, 80, 80, lambda tokens: None)
+    return Claim({}, 0, 80, 80, lambda tokens: None)
 
 
 async def test_room_freed_on_one_thread_wakes_a_call_on_another():

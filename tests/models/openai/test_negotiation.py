@@ -12,10 +12,18 @@ from openai.types.chat import ChatCompletionChunk, completion_create_params
 from openai.types.responses import ResponseStreamEvent, response_create_params
 from pydantic import BaseModel, Field, TypeAdapter
 
-from rejelly_nb import create_agent, equip_instruction, equip_tool, run_with, tool_content
-from rejelly_nb.errors import ModelConfigError, ModelError, ToolChoiceError
+from rejelly_nb import (
+    create_agent,
+    equip_instruction,
+    equip_tool,
+    map_agent,
+    run_with,
+    tool_content,
+)
+from rejelly_nb.errors import ContextOverflowError, ModelConfigError, ModelError, ToolChoiceError
 from rejelly_nb.models import OpenAIModel, Price
 from rejelly_nb.policy import create_agent_policy, execute_turn
+from tests.jobs.agents import echo
 from tests.models.helpers import add, answer, ask, attempts
 from tests.support.openai_server import Fail, Say, chat_events, responses_events
 
@@ -263,12 +271,12 @@ async def test_a_refused_limit_field_is_swapped_and_never_dropped(server):
 @pytest.mark.parametrize(
     ("text", "limits"),
     [
-        ("max_tokens is too large: {}. This model supports at most 4096.", [16384, 4096, 4096]),
-        ("max_tokens above 4096 is not supported", [16384, 4096, 4096]),
-        ("Invalid max_tokens value", [16384, 8192, 4096, 4096]),
+        ("max_tokens is too large: {}. This model supports at most 4096.", [128_000, 4096]),
+        ("max_tokens above 4096 is not supported", [128_000, 4096]),
+        ("Invalid max_tokens value", [128_000, 64_000, 32_000, 16_000, 8000, 4000]),
         (
             "This model's maximum context length is 4096 tokens. You asked for {} more.",
-            [16384, None, 16384, None],
+            [128_000, None],
         ),
     ],
 )
@@ -277,12 +285,42 @@ async def test_a_cap_works_on_a_model_that_cannot_write_as_much_as_its_bound(ser
     model = server.model(price=Price(1, 1))
     async with run_with(budget=1):
         assert [await answer(model), await answer(model)] == ["OK", "OK"]
-    assert [request.limit for request in server.requests] == limits
+    *first, second = [request.limit for request in server.requests]
+    assert first == limits
+    assert second is None or second <= 4096
+
+
+@pytest.mark.parametrize(
+    ("status", "text"),
+    [
+        (413, "Request too large on tokens per minute (TPM): Limit 6000, Requested {total}."),
+        (429, "Request too large on tokens per min (TPM): Limit 6000, Requested {total}."),
+        (402, "You requested up to {limit} tokens, but can only afford 5000."),
+    ],
+)
+async def test_our_bound_is_lowered_to_what_a_plan_or_a_balance_allows(server, status, text):
+    def reply(request):
+        total = len(request.prompt) // 2 + request.limit
+        refusal = Fail(status, text.format(total=total, limit=request.limit))
+        return refusal if total > 6000 else "word " * 2000
+
+    server.default = reply
+    prompts = [f"{number} " + "x" * 100 * (number + 1) for number in range(18)]
+    out = await map_agent(echo, prompts, model=server.model(price=Price(1, 1)), budget=0.2)
+    assert out.run_status.eq("ok").all()
+    assert len(server.requests) <= len(prompts) + 5
+
+
+async def test_a_prompt_that_is_too_long_for_the_plan_by_itself_is_an_error(server):
+    server.default = lambda r: Fail(413, f"Limit 6000, Requested {7000 + r.limit}.")
+    with pytest.raises(ContextOverflowError, match="Shorten the prompt"):
+        await ask(server.model(price=Price(1, 1)), budget=1)
+    assert len(server.requests) == 1
 
 
 async def test_many_equal_requests_each_get_past_a_small_context_window(server):
     refusal = Fail(400, "max_tokens exceeds the context length")
-    server.default = lambda request: refusal if request.limit else "OK"
+    server.default = lambda request: refusal if (request.limit or 0) > 8000 else "OK"
     model = server.model(price=Price(1, 1))
     await asyncio.gather(*(ask(model, budget=1) for _ in range(30)))
     assert len(server.requests) == 60

@@ -1,0 +1,74 @@
+"""A turn's reply as it is stored, and serving one that was."""
+
+from typing import Any
+
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
+from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of
+from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
+from rejelly_nb.core.llm.messages import calls_of
+from rejelly_nb.core.llm.reply import Reply
+from rejelly_nb.core.prompting.streaming import TurnStream
+from rejelly_nb.core.runtime.booking import book, new_record
+from rejelly_nb.core.runtime.replay import Entry, Replay
+from rejelly_nb.core.runtime.request import Attempts
+from rejelly_nb.core.values.json import copy_json
+
+
+def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> Entry:
+    """There are several records if middleware made several requests."""
+    tokens: dict[str, Any] = dict.fromkeys(TOKEN_FIELDS, 0)
+    cost: int | None = 0
+    for record in records:
+        for name in TOKEN_FIELDS:
+            tokens[name] += record[name]
+        costs = record["costs"]
+        cost = None if cost is None or costs is None else cost + nano_usd(costs)
+    if reply.usage and reply.usage.cost_usd is not None:
+        tokens["cost_usd"] = reply.usage.cost_usd
+    reason = reply.finish.reason if reply.finish else "stop"
+    entry = {
+        "message": reply.message(),
+        "finish_reason": "tool_calls" if reply.calls else reason,
+        "usage": tokens,
+        "nano_usd": cost,
+    }
+    if len(records) > 1 or (records[0]["provider"], records[0]["model"]) != (
+        model.provider,
+        model.id,
+    ):
+        entry["other_models"] = True
+    return entry
+
+
+def find_entry(replay: Replay, keys: list[str], limit: int | None) -> tuple[str, Entry] | None:
+    """The first stored reply that fits the user's limit, and its key."""
+    for key in keys:
+        entry = replay.get(key)
+        if entry and (not limit or key != keys[0] or _tokens_written(entry) <= limit):
+            return key, copy_json(entry)
+    return None
+
+
+def _tokens_written(entry: Entry) -> int:
+    return int(entry["usage"].get("completion_tokens", 0))
+
+
+def serve(attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStream | None) -> None:
+    """Book a stored reply at no cost, and play it to the stream's consumers."""
+    usage, message = Usage(**entry["usage"]), entry["message"]
+    record = new_record(attempts.context, model, usage, attempts.turn)
+    today = None if entry.get("other_models") else cost_of(model, usage)
+    record["reused"] = True
+    record["saved_nano_usd"] = entry["nano_usd"] if today is None else nano_usd(today)
+    book(attempts.context, record)
+    attempts.records.append(record)
+    if stream:
+        stream.start()
+        if reasoning := message.get("reasoning"):
+            stream.add(Reasoning(reasoning))
+        if text := text_of(message["content"]):
+            stream.add(Text(text))
+        for index, made in enumerate(calls_of(message)):
+            stream.add(ToolCallChunk(index, made.id, made.name, made.arguments))
+        stream.add(usage)
