@@ -3,7 +3,11 @@
 from rejelly_nb.core.prompting.policy import PromptRuntime, create_agent_policy
 from rejelly_nb.core.prompting.tool_round import execute_tools
 from rejelly_nb.core.prompting.turn import execute_turn
-from rejelly_nb.core.prompting.validation import execute_validated_turn, execute_validation
+from rejelly_nb.core.prompting.validation import (
+    execute_validated_turn,
+    execute_validation,
+    parse_reply,
+)
 
 __all__ = [
     "PromptRuntime",
@@ -12,4 +16,5 @@ __all__ = [
     "execute_turn",
     "execute_validated_turn",
     "execute_validation",
+    "parse_reply",
 ]

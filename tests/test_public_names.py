@@ -23,7 +23,7 @@ BY_MODULE = {
     "Text Reasoning ToolCallChunk Extra Usage Finish StreamOptions",
     ".middleware": "retry timeout require_approval",
     ".policy": "create_agent_policy execute_turn execute_tools execute_validation "
-    "execute_validated_turn",
+    "execute_validated_turn parse_reply",
     ".tracing": "Run Span Event EventBus get_event_bus dump_snapshot restore_snapshot diff_runs "
     "load_run",
     ".widgets": "TraceWidget BudgetWidget",

@@ -9,10 +9,9 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.tools import Tool as SingleInputTool
 from langchain_core.utils.function_calling import convert_to_openai_function
 
-from rejelly_nb.core.llm.content import Part, ToolContent, to_part
+from rejelly_nb.core.llm.content import MAX_RESULT_CELLS, Part, ToolContent, to_part
+from rejelly_nb.core.llm.data import Encoder
 from rejelly_nb.core.tools.definition import Tool, tool
-from rejelly_nb.core.values.convert import to_plain
-from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ExternalToolError, ToolDefinitionError
 from rejelly_nb.integrations._names import safe_name
 
@@ -116,4 +115,4 @@ def _part_of(block: Any) -> Part:
             return to_part(f"[Left out: {kind} data, which a model can't be sent.]")
         case {"type": "non_standard", "value": value}:
             block = value
-    return to_part(dumps(to_plain(block)).decode())
+    return to_part(Encoder(MAX_RESULT_CELLS).json(block))

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from rejelly_nb.core.budget.usage import Costs, Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter
-from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.content import MAX_RESULT_CELLS, text_of
+from rejelly_nb.core.llm.data import Encoder
 from rejelly_nb.core.llm.events import Finish, ModelEvent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
@@ -18,8 +19,6 @@ from rejelly_nb.core.llm.tokens import estimate_usage, prompt_tokens
 from rejelly_nb.core.middleware import settle
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.host import host
-from rejelly_nb.core.values.convert import to_plain
-from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.price import Price
 
@@ -201,7 +200,7 @@ class MockModel(ModelAdapter):
 
 
 def _json(value: Any) -> str:
-    return dumps(to_plain(value)).decode()
+    return Encoder(MAX_RESULT_CELLS).json(value)
 
 
 @contextmanager

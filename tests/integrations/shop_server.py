@@ -65,7 +65,7 @@ def make_shop(folder):
 
     @shop.resource("docs://terms", mime_type="application/pdf")
     def terms() -> bytes:
-        return b"%PDF"
+        return b"%PDF-1.7"
 
     @shop.prompt()
     def apologise(days: int) -> str:

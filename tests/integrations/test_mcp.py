@@ -5,7 +5,7 @@ import re
 
 import pytest
 from mcp import Client, types
-from mcp.server import Server
+from mcp.server import MCPServer, Server
 
 from rejelly_nb import (
     create_agent,
@@ -198,3 +198,47 @@ async def test_resources_and_prompts_are_there_on_request(shop):
 async def test_what_is_not_a_server_is_refused(server, error, message):
     with pytest.raises(error, match=message):
         await told(server)
+
+
+async def test_structured_content_goes_with_the_text_unless_it_repeats_it():
+    server = MCPServer("counts")
+
+    @server.tool()
+    def summary() -> types.CallToolResult:
+        said = types.TextContent(type="text", text="Found one.")
+        return types.CallToolResult(content=[said], structured_content={"ids": [7]})
+
+    @server.tool()
+    def names() -> list[str]:
+        return ["a", "1"]
+
+    @server.tool()
+    def sizes() -> dict[str, int]:
+        return {"a": 1}
+
+    request = await told(server, [calls_tool(name) for name in ("summary", "names", "sizes")])
+    contents = [said["content"] for said in request.messages[-3:]]
+    assert contents == ['Found one.\n{"ids":[7]}', "a\n1", '{"a":1}']
+
+
+async def test_a_servers_instructions_come_with_its_tools():
+    server = MCPServer("shop", instructions="Ids start with A.")
+    server.tool(name="ping")(lambda: "pong")
+    system = (await told(server, namespace="shop")).messages[0]
+    assert system["role"] == "system"
+    assert system["content"].endswith("shop_* tools says:\nIds start with A.")
+    for options in ({"tools": []}, {"instructions": False}):
+        assert (await told(server, **options)).messages[0]["role"] == "user"
+
+
+async def test_the_model_can_list_and_read_resources(shop):
+    @shop.resource("orders://{id}")
+    def order(id: str) -> str:
+        return f"Order {id}"
+
+    reads = [calls_tool("shop_read_resource", uri=uri) for uri in ("orders://7", "docs://logo")]
+    calls = [calls_tool("shop_list_resources"), *reads]
+    request = await told(shop, calls, namespace="shop", tools=[], resources=True)
+    listing, text, [image] = (said["content"] for said in request.messages[-3:])
+    assert '"uri":"docs://returns"' in listing and '"uri_template":"orders://{id}"' in listing
+    assert (text, image["type"]) == ("Order 7", "image")

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 
-from rejelly_nb.core.llm.find_json import json_candidates
+from rejelly_nb.core.llm.find_json import embedded_json, opening_json
+from rejelly_nb.core.llm.typed import JsonType
 from rejelly_nb.core.values.functions import cached_by_spelling
-from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.core.values.json import clean_text, digest, dumps, same_json
 from rejelly_nb.errors import InvalidSchemaError
 
 WRAPPER_KEY = "value"
 _MAX_FAULTS = 20
+_NO_JSON = "The reply holds no complete, valid JSON."
+_SEVERAL = "The reply holds several different JSON values. Give only the answer."
 
 
 def describe_faults(error: ValidationError) -> list[str]:
@@ -48,8 +51,7 @@ class AnswerType:
     def __init__(self, annotation: Any) -> None:
         self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
         try:
-            self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            schema = self.adapter.json_schema()
+            self._type = JsonType(annotation)
         except Exception as error:  # pydantic raises many kinds of error for a non-type
             reason = str(error).partition("\n")[0]
             raise InvalidSchemaError(
@@ -57,6 +59,7 @@ class AnswerType:
                 f"{reason}\nPass a type such as a BaseModel, list[str] or int; "
                 "the text of a prompt goes in equip_instruction()."
             ) from None
+        self.adapter, schema = self._type.adapter, self._type.schema
         if list(schema) == ["$defs", "$ref"]:  # a recursive model
             schema = {
                 **schema["$defs"][schema["$ref"].rpartition("/")[2]],
@@ -73,31 +76,50 @@ class AnswerType:
 
     def read(self, text: str) -> Validation:
         """Find the JSON in a reply that is of this type."""
-        rejected: tuple[int, Validation] | None = None
-        for candidate in json_candidates(text):
+        text = clean_text(text)
+        verdict = self._validate(text)
+        if verdict.failure_type != "parse":
+            return verdict
+        opening = opening_json(text)
+        if opening and (opening[0] == "{" or self.wrapped):
+            verdict = self._validate(opening)
+            # Even a faulty object is the answer: what follows it may be an example that fits.
+            if verdict.failure_type != "parse" or opening[0] == "{":
+                return verdict
+        return self._amid_prose(text) or self._bare_word(text.strip())
+
+    def _amid_prose(self, text: str) -> Validation | None:
+        """The one value that fits. If none does, the faults of the longest."""
+        accepted: tuple[Any, Validation] | None = None
+        rejected: Validation | None = None
+        for candidate in sorted(embedded_json(text), key=len, reverse=True):
             verdict = self._validate(candidate)
             if verdict.success:
-                return verdict
-            if verdict.failure_type == "schema" and (not rejected or len(candidate) > rejected[0]):
-                rejected = len(candidate), verdict
-        if rejected:
-            return rejected[1]
-        word = text.strip()
+                data = self.unwrap(from_json(candidate))
+                if accepted and not same_json(data, accepted[0]):
+                    return Validation(None, (_SEVERAL,), "parse")
+                accepted = data, verdict
+            elif verdict.failure_type == "schema":
+                rejected = rejected or verdict
+        return accepted[1] if accepted else rejected
+
+    def _bare_word(self, word: str) -> Validation:
+        """The model may have left out the quotes."""
         if self.wrapped and word.replace(" ", "").replace("_", "").replace("-", "").isalnum():
-            bare = self._validate(dumps(word).decode())  # the model may have left out the quotes
+            bare = self._validate(dumps(word).decode())
             if bare.success:
                 return bare
-        return Validation(None, ("The reply holds no complete, valid JSON.",), "parse")
+        return Validation(None, (_NO_JSON,), "parse")
 
     def _validate(self, candidate: str) -> Validation:
         try:
             data = from_json(candidate, allow_inf_nan=False)
         except ValueError:
-            return Validation(failure_type="parse")
+            return Validation(None, (_NO_JSON,), "parse")
         inner, issues = self.unwrap(data), None
         for reading in (candidate,) if inner is data else (dumps(inner), candidate):
             try:
-                return Validation(self.adapter.validate_json(reading))
+                return Validation(self._type.read(reading))
             except ValidationError as error:
                 issues = issues or tuple(describe_faults(error))
         return Validation(inner, issues or (), "schema")

@@ -1,7 +1,6 @@
 """Finding JSON in a reply, in time linear in its length."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +10,9 @@ from rejelly_nb.core.values.json import clean_text
 
 _MAX_FALSE_STARTS = 16
 _FENCE = re.compile(r"^[ \t]*+```.*+$", re.MULTILINE)
+_LEAD = re.compile(r"\s*+(?:```\w*+\s*+)?")
+_CITATION = re.compile(r"\[\d++\][ :]*+\w")
+_SCALAR_LINE = re.compile(r'(?:-?\d++(?:\.\d++)?|true|false|null|"[^"\n]*+")(?=[ \t\r]*+\n)')
 _LONGEST_NUMBER = 64
 _BRACKET = re.compile(r"[\[{]")
 _UNFINISHED_NUMBER = re.compile(r"[\[:,]\s*(-?\d[\d.eE+-]*)\Z")
@@ -19,21 +21,25 @@ _OPENER = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"\[\]{]|true|false|null)')
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
-def json_candidates(text: str) -> Iterator[str]:
-    """Yield what may be the answer: all the text, then fenced blocks, then values amid prose.
+def opening_json(text: str) -> str | None:
+    """The value that a reply begins with, bare or in a code fence. It may be malformed."""
+    lead = _LEAD.match(text)
+    start = lead.end() if lead else 0
+    if _OPENER.match(text, start):
+        end = None if _CITATION.match(text, start) else _end_of_value(text, start)
+        return text[start:end] if end else None
+    scalar = _SCALAR_LINE.match(text, start)
+    return scalar[0] if scalar else None
 
-    Later ones come first, as an example tends to precede the answer. But amid prose, arrays come
-    last and by length, as a short one is often a citation: [1]. Nothing inside another value is
-    offered, and nothing at all from a reply that breaks off in the middle of one.
+
+def embedded_json(text: str) -> list[str]:
+    """What may be JSON amid prose: each different fenced block and bracketed value.
+
+    Nothing inside another value is offered, and nothing at all from a reply that breaks off in
+    the middle of one.
     """
-    text = clean_text(text)
-    yield text
     embedded = _embedded(text)
-    if embedded is not None:
-        yield from reversed(_FENCE.split(text)[1::2])
-        yield from (value for value in reversed(embedded) if value[0] == "{")
-        arrays = (value for value in reversed(embedded) if value[0] == "[")
-        yield from sorted(arrays, key=len, reverse=True)
+    return [] if embedded is None else list(dict.fromkeys(_FENCE.split(text)[1::2] + embedded))
 
 
 def partial_json(text: str) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
-from rejelly_nb.core.llm.content import Content, refuse_coroutine, to_content
+from rejelly_nb.core.llm.content import Content, to_content
+from rejelly_nb.core.llm.data import refuse_coroutine
 from rejelly_nb.core.values.json import clean_text, copy_json, digest, dumps
 from rejelly_nb.errors import InvalidMessageHistoryError
 
@@ -64,6 +65,8 @@ def to_message(value: Any) -> Message:
     if isinstance(value, str):
         return {"role": "user", "content": to_content(value)}
     if not isinstance(value, _MAPPINGS) or value.get("role") not in _ROLES:
+        if isinstance(value, _MAPPINGS) and value.get("role") == "developer":  # OpenAI's name
+            return to_message({**value, "role": "system"})
         refuse_coroutine(value)
         raise InvalidMessageHistoryError(
             f"{value!r:.80} is not a message: it needs a `role` ({', '.join(_ROLES)}) "

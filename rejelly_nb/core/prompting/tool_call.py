@@ -15,8 +15,9 @@ from pydantic_core import from_json
 from rejelly_nb.core.events.spans import OpenSpan, describe_error
 from rejelly_nb.core.events.types import TOOL_CALL, ToolCallEnd, ToolCallStart
 from rejelly_nb.core.llm.answer import describe_faults
-from rejelly_nb.core.llm.content import Content, result_content
+from rejelly_nb.core.llm.content import MAX_RESULT_CELLS, Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
+from rejelly_nb.core.llm.tables import fetched
 from rejelly_nb.core.middleware import is_fatal, run_chain
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.tools.definition import Tool, to_tool
@@ -104,7 +105,7 @@ async def _recorded_or_run(
     context = _tool_context(outer, key)
     current.set(context)
     try:
-        value = await _run(definition, _validated(definition, call.arguments))
+        value = await _run(definition, _validated(definition, call.arguments), for_model=True)
     finally:
         current.set(outer)
     result["content"], cut = result_content(value)
@@ -123,37 +124,35 @@ def _tool_context(outer: Context, address: str) -> Context:
 
 
 def _validated(definition: Tool, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    validator = definition.interface.parameters.adapter.validator
     try:
-        if isinstance(arguments, str):
-            valid = validator.validate_json(arguments)
-        else:
-            valid = validator.validate_python(arguments)
+        valid = definition.interface.parameters.validate(arguments)
     except ValidationError as error:
         faults = "; ".join(describe_faults(error))
         raise ToolArgumentsError(f"Invalid arguments for {definition.name}: {faults}") from None
     return valid if type(valid) is dict else dict(iter(valid))
 
 
-def _run(definition: Tool, arguments: dict[str, Any]) -> Awaitable[Any]:
+def _run(definition: Tool, arguments: dict[str, Any], for_model: bool = False) -> Awaitable[Any]:
     ctx = ToolContext(definition.name, arguments, definition)
-    return run_chain(definition.middleware, ctx, partial(_handle, definition, ctx))
+    return run_chain(definition.middleware, ctx, partial(_handle, definition, ctx, for_model))
 
 
-async def _handle(definition: Tool, ctx: ToolContext) -> Any:
+async def _handle(definition: Tool, ctx: ToolContext, for_model: bool) -> Any:
     interface, kwargs = definition.interface, dict(ctx.input)
     positional = interface.parameters.positional
     args = [kwargs.pop(name) for name in positional if name in kwargs]
     if interface.is_async or not definition.thread:
         value = definition.handler(*args, **kwargs)
     else:
-        value = await _in_thread(definition, args, kwargs)
+        value = await _in_thread(definition, args, kwargs, for_model)
     while hasattr(value, "__await__"):  # repeats if an async tool returned `child(x)` unawaited
         value = await value
     return value
 
 
-async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
+async def _in_thread(
+    definition: Tool, args: list[Any], kwargs: dict[str, Any], for_model: bool
+) -> Any:
     outer = current.get()
     # The thread gets its own context, so that a timeout can abandon it without affecting a retry.
     context = outer and outer.inside(outer.address)
@@ -163,7 +162,8 @@ async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) 
     def work() -> Any:
         current.set(context)
         try:
-            return definition.handler(*args, **kwargs)
+            value = definition.handler(*args, **kwargs)
+            return fetched(value, MAX_RESULT_CELLS) if for_model else value
         except StopIteration as error:  # asyncio can't set this exception on a future
             raise RuntimeError("the tool raised StopIteration") from error
 

@@ -15,6 +15,17 @@ from rejelly_nb.core.values.json import clean_text, is_numpy_scalar
 from rejelly_nb.errors import AttemptsExhaustedError, HookError
 
 
+def parse_reply(text: str, schema: Any) -> Validation:
+    """Read a reply as a type, without the agent's validators: for a turn that is not the answer.
+
+    verdict = parse_reply((await execute_turn(runtime, schema=Plan)).text, Plan)
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"parse_reply takes text, such as turn.text, not {type(text).__name__}.")
+    answer = to_answer_type(schema)
+    return answer.read(text) if answer else Validation(text)
+
+
 async def execute_validation(
     runtime: PromptRuntime, text: str, *, schema: Any = None
 ) -> Validation:
@@ -24,8 +35,7 @@ async def execute_validation(
     """
     context, prompt = runtime.context(), runtime.prompt
     prompt.validated = True
-    answer = to_answer_type(schema)
-    verdict = answer.read(text) if answer else Validation(text)
+    verdict = parse_reply(text, schema)
     if verdict.success and prompt.draft.validators:
         results = [await settle(check(verdict.data)) for check in prompt.draft.validators]
         if issues := tuple(filter(None, map(_issue_of, results))):

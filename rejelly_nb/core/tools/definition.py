@@ -14,10 +14,10 @@ from typing_extensions import ParamSpec, TypeVar
 
 from rejelly_nb.core.llm.options import ToolSpec
 from rejelly_nb.core.middleware import Middleware, checked_middleware
+from rejelly_nb.core.tools.docstrings import read_docstring
 from rejelly_nb.core.tools.parameters import (
     Parameters,
     explicit_parameters,
-    read_docstring,
     signature_parameters,
 )
 from rejelly_nb.core.values.functions import check_options, code_digest, innermost, name_of

@@ -1,4 +1,4 @@
-"""A tool's parameters and description, read from its signature and docstring."""
+"""A tool's parameters, read from its signature and docstring."""
 
 import inspect
 from collections.abc import Callable
@@ -7,18 +7,18 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, NotRequired, cast, get_type_hints
 
-import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, with_config
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, with_config
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
+from rejelly_nb.core.llm.typed import JsonType
+from rejelly_nb.core.tools.docstrings import read_docstring
 from rejelly_nb.core.values.functions import cached_by_spelling, innermost, signature_of
 from rejelly_nb.core.values.json import copy_json
 from rejelly_nb.core.values.secrets import is_secret_name
 from rejelly_nb.errors import ToolDefinitionError
 
-_OPEN_OBJECT = TypeAdapter(dict[str, Any])
+_OPEN_OBJECT = JsonType(dict[str, Any])
 _SIMPLE = (str, int, float, bool)
 _EMPTY = inspect.Parameter.empty
 
@@ -26,27 +26,27 @@ _EMPTY = inspect.Parameter.empty
 @dataclass(frozen=True, slots=True)
 class Parameters:
     schema: dict[str, Any]
-    adapter: TypeAdapter[Any]
+    json_type: JsonType
     positional: tuple[str, ...] = ()  # those that can't be passed by name
 
+    def validate(self, arguments: str | dict[str, Any]) -> Any:
+        """Check a model's JSON, or a caller's Python values."""
+        if isinstance(arguments, str):
+            return self.json_type.read(arguments)
+        return self.json_type.adapter.validator.validate_python(arguments)
 
-class _WithoutTitles(GenerateJsonSchema):
-    """Leaves titles out of the schema. They repeat the names, and cost tokens on every turn."""
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-def _from_adapter(adapter: TypeAdapter[Any], positional: tuple[str, ...] = ()) -> Parameters:
-    schema = adapter.json_schema(schema_generator=_WithoutTitles)
-    schema.pop("title", None)
-    return Parameters(schema, adapter, positional)
+def _from_type(annotation: Any, positional: tuple[str, ...] = ()) -> Parameters:
+    arguments = JsonType(annotation, titles=False)  # they repeat the names, on every turn
+    arguments.schema.pop("title", None)
+    return Parameters(arguments.schema, arguments, positional)
 
 
 def explicit_parameters(given: type[BaseModel] | dict[str, Any]) -> Parameters:
     """A pydantic model is enforced. A JSON schema is passed on, for the tool itself to enforce."""
     if isinstance(given, dict):
-        return Parameters(copy_json(given, "parameters"), _OPEN_OBJECT)
+        schema = copy_json(given, "parameters")
+        return Parameters(schema, _OPEN_OBJECT.shown_as(schema))
     if not (isinstance(given, type) and issubclass(given, BaseModel)):
         raise ToolDefinitionError(
             f"parameters must be a pydantic model or a JSON schema, not {given!r:.60}."
@@ -56,17 +56,7 @@ def explicit_parameters(given: type[BaseModel] | dict[str, Any]) -> Parameters:
 
 @lru_cache(maxsize=512)
 def _model_parameters(model: type[BaseModel]) -> Parameters:
-    return _from_adapter(TypeAdapter(model))
-
-
-@lru_cache(maxsize=1024)
-def read_docstring(doc: str | None) -> tuple[str, dict[str, str | None]]:
-    """Split a docstring into the tool's description and those of its parameters."""
-    parsed = docstring_parser.parse(doc or "")
-    described = {param.arg_name: param.description for param in parsed.params}
-    if not described:
-        return inspect.cleandoc(doc or ""), {}
-    return (parsed.description or "").strip(), described
+    return _from_type(model)
 
 
 class _Field(NamedTuple):
@@ -127,7 +117,7 @@ def _build(shape: tuple[tuple[_Field, ...], bool, str | None]) -> Parameters:
     config = with_config(ConfigDict(extra="allow" if is_open else "forbid"))
     arguments = config(TypedDict("Arguments", types))  # type: ignore[operator]
     positional = tuple(field.name for field in fields if field.positional)
-    return _from_adapter(TypeAdapter(arguments), positional)
+    return _from_type(arguments, positional)
 
 
 def _field_type(field: _Field, description: str | None) -> Any:

@@ -56,6 +56,10 @@ class McpConnection:
     async def list_resources(self) -> list[types.Resource]:
         return await self._list("resources", self.client.list_resources)
 
+    async def list_resource_templates(self) -> list[types.ResourceTemplate]:
+        fetch = self.client.list_resource_templates
+        return await self._list("resource_templates", fetch, capability="resources")
+
     async def read_resource(self, uri: str) -> list[Part]:
         """Its text and images, ready for `equip_instruction`."""
         async with self._asking(f"read {uri}"):
@@ -71,10 +75,12 @@ class McpConnection:
             prompt = await self.client.get_prompt(name, texts)
         return [{"role": said.role, "content": [part_of(said.content)]} for said in prompt.messages]
 
-    async def _list(self, kind: str, fetch: Callable[..., Awaitable[Any]]) -> list[Any]:
+    async def _list(
+        self, kind: str, fetch: Callable[..., Awaitable[Any]], capability: str | None = None
+    ) -> list[Any]:
         items: list[Any] = []
         async with self._asking(f"list its {kind}"):
-            if getattr(self.client.server_capabilities, kind) is None:
+            if getattr(self.client.server_capabilities, capability or kind) is None:
                 return items
             cursor, fetch = None, partial(fetch, cache_mode="refresh")
             for _ in range(MAX_PAGES):

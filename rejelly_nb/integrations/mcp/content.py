@@ -1,13 +1,16 @@
 """Converting MCP content into parts that a model can be sent."""
 
 from base64 import b64decode
+from contextlib import suppress
 from typing import Any
 
 from mcp import types
 
-from rejelly_nb.core.llm.content import IMAGE_TYPES, Part, ToolContent, image_part, text_of, to_part
-from rejelly_nb.core.values.json import dumps
-from rejelly_nb.errors import ExternalToolError
+from rejelly_nb.core.llm.content import Part, ToolContent, text_of, to_part
+from rejelly_nb.core.llm.files import decode_text
+from rejelly_nb.core.llm.images import IMAGE_TYPES, Picture, read_picture
+from rejelly_nb.core.values.json import dumps, parse_json
+from rejelly_nb.errors import ExternalToolError, InvalidContentError
 
 Block = types.ContentBlock | types.TextResourceContents | types.BlobResourceContents
 
@@ -25,17 +28,43 @@ def part_of(block: Block) -> Part:
     return to_part(block.model_dump_json(exclude_none=True))
 
 
-def _binary(data: str, media_type: str | None) -> Part:
-    if media_type in IMAGE_TYPES:
-        return image_part(b64decode(data), media_type)
+def _binary(encoded: str, media_type: str | None) -> Part:
+    data = b64decode(encoded)
+    if media_type and media_type.startswith("image/"):
+        with suppress(InvalidContentError):
+            return to_part(read_picture(data, "The image"))
+        if media_type in IMAGE_TYPES:  # the model's server may read what Pillow can't
+            return to_part(Picture(data, media_type))
+    if text := decode_text(data):
+        return to_part(text)
     return to_part(f"[Left out: {media_type or 'binary'} data, which a model can't be sent.]")
 
 
 def value_of(result: types.CallToolResult) -> Any:
     """Text, or parts if there is an image. A result that reports an error raises it."""
     parts = ToolContent(map(part_of, result.content))
-    if not parts and result.structured_content is not None:
-        parts.append(to_part(dumps(result.structured_content).decode()))
+    structured = result.structured_content
+    if structured is not None and not _is_repeated(structured, result.content):
+        parts.append(to_part(dumps(structured).decode()))
     if result.is_error:
         raise ExternalToolError(text_of(parts) or "The tool failed, and gave no reason.")
     return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+
+
+def _is_repeated(structured: Any, blocks: list[types.ContentBlock]) -> bool:
+    """Whether the text already says it, as servers are told to do for older clients."""
+    texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
+    values = list(map(_parsed, texts))
+    if structured in values:
+        return True
+    # The Python SDK wraps a value that is not an object, and gives a list as a block an item.
+    if not (texts and isinstance(structured, dict) and list(structured) == ["result"]):
+        return False
+    return structured["result"] in (texts, values, *texts, *values)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return parse_json(text.encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return text

@@ -7,6 +7,7 @@ from functools import partial
 from mcp import types
 
 from rejelly_nb.core.hooks.resource import equip_resource
+from rejelly_nb.core.hooks.system import equip_system
 from rejelly_nb.core.hooks.tool import equip_tool
 from rejelly_nb.core.middleware import Middleware
 from rejelly_nb.core.runtime.context import open_draft
@@ -15,6 +16,7 @@ from rejelly_nb.errors import McpToolNotFoundError
 from rejelly_nb.integrations._names import safe_name
 from rejelly_nb.integrations.mcp.connection import DEFAULT_TIMEOUT, McpConnection
 from rejelly_nb.integrations.mcp.launch import ServerLike, connect, key_of, to_target
+from rejelly_nb.integrations.mcp.resources import resource_tools
 
 
 async def equip_mcp(
@@ -22,12 +24,17 @@ async def equip_mcp(
     *,
     namespace: str | None = None,
     tools: str | Sequence[str] | None = None,
+    resources: bool = False,
+    instructions: bool = True,
     middleware: Sequence[Middleware] = (),
     expose: str | None = None,
     refresh: bool = False,
     timeout: float | None = None,
 ) -> McpConnection:
     """Offer the model an MCP server's tools: all, or those named in `tools`.
+
+    `resources=True` adds two tools, which list and read its resources. The server's own
+    instructions join the system prompt, unless `instructions=False`.
 
     `server` is a command, an HTTP URL or a connected client. What this opens lasts across reborn,
     and closes when the agent ends. With `expose="name"`, a sub-agent can pass
@@ -46,7 +53,8 @@ async def equip_mcp(
     listed = {found.name: found for found in await connection.list_tools(refresh)}
     prefix = f"{namespace}_" if namespace else ""
     taken = {prefix + name for name in listed}
-    for found in _chosen(listed, tools, connection.label):
+    chosen = _chosen(listed, tools, connection.label)
+    for found in chosen:
         taken.add(name := safe_name(prefix + found.name, taken))
         definition = tool(
             partial(connection.call_tool, found.name),
@@ -55,6 +63,12 @@ async def equip_mcp(
             parameters={"properties": {}, **found.input_schema},  # some servers require the key
         )
         equip_tool(definition, middleware)
+    if resources:
+        for definition in resource_tools(connection, prefix, taken):
+            equip_tool(definition, middleware)
+    if instructions and (chosen or resources) and (advice := connection.client.instructions):
+        which = f"the {safe_name(prefix)}* tools" if prefix else "tools"
+        equip_system(f"An MCP server that gives you {which} says:\n{advice}")
     return connection
 
 

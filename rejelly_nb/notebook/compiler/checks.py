@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Container
 from inspect import iscoroutine
 
 from IPython.core.error import UsageError
@@ -10,6 +10,12 @@ from IPython.core.interactiveshell import ExecutionResult
 
 _LINE_MAGIC_OVER_A_BODY = re.compile(
     r"(?:\s*#.*\n)*\s*%agent\b.*\n(?:.*\n)*?(?:return\b|equip_(?:system|instruction|tool)\()"
+)
+_PLACEHOLDER = re.compile(
+    r"""\{%[-+]?\s*raw\b.*?(?:endraw|\Z) | \{\{.*?(?:\}\}|\Z)     # Jinja's own
+      | (?:\\[A-Za-z]+|[_^])(?:\{[^{}]*\})+                       # LaTeX, as in \frac{x}{y}
+      | \{ (?P<value> (?P<name>\w+) (?:\.\w+|\[[^][{}]*\])* ) (?:![rs]|:[,.][\w.%]*)? \}""",
+    re.DOTALL | re.VERBOSE,
 )
 _MAY_BE_NONE = re.compile(r"\b(None|Optional|Any|object|NoReturn|Never)\b")
 _AWAIT_HINT = "An `await` is missing. For many rows at once, use `await map_agent(agent, data)`."
@@ -35,11 +41,13 @@ def check_body(body: ast.Module, returns: ast.expr | None) -> None:
             raise UsageError(f"%%agent: it should give {promised}, but has no `return`.")
 
 
-def check_placeholders(template: str, unused_parameters: Iterable[str]) -> None:
-    for name in unused_parameters:
-        if f"{{{name}}}" in template:
+def check_placeholders(template: str, unused_names: Container[str]) -> None:
+    """Refuse `{text}`, written as in an f-string, where `text` has a value that is never sent."""
+    for found in _PLACEHOLDER.finditer(template):
+        if found["name"] and found["name"] in unused_names:
             raise UsageError(
-                f"%%prompt: {{{name}}} would be sent as typed. Write {{{{ {name} }}}}."
+                f"%%prompt: {found[0]} would be sent as typed. Write {{{{ {found['value']} }}}}. "
+                "If you do mean the braces, put them between {% raw %} and {% endraw %}."
             )
 
 

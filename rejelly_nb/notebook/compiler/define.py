@@ -5,6 +5,7 @@ import symtable
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from inspect import ismodule
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -48,7 +49,18 @@ def define_prompt(shell: InteractiveShell, header: Header, template: str) -> Age
     if not template.strip():
         raise UsageError("%%prompt: the cell has no text. Put the prompt below this line.")
     with _syntax_errors(lines_above=0):
-        return _define(shell, header, header.name or "prompt", prompt_body(header, template))
+        body = prompt_body(header, template, _variables(shell))
+        return _define(shell, header, header.name or "prompt", body)
+
+
+def _variables(shell: InteractiveShell) -> list[str]:
+    """The names of the scope, and of the user's own values."""
+    own = (
+        name
+        for name, value in shell.user_ns.items()
+        if name not in shell.user_ns_hidden and not (callable(value) or ismodule(value))
+    )
+    return [*shell.meta.rejelly.scope, *own]
 
 
 @contextmanager

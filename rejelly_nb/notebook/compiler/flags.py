@@ -16,7 +16,9 @@ from IPython.core.error import UsageError
 UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 _FLAG_OR_COMMENT = re.compile(r"(?:^|(?<=\s))[-–—]-?[A-Za-z]|#")
-_PIECE = re.compile(r""""[^"]*"|'[^']*'|\s+|.""")
+_PIECE = re.compile(r""""(?:\\.|[^"\\])*+"|"[^"]*"|'[^']*'|\s+|.""")
+_ESCAPE_OR_JINJA = re.compile(r"""\\([nt"\\])|\{\{.*?\}\}|\{%.*?%\}""")
+_ESCAPES = {"n": "\n", "t": "\t", '"': '"', "\\": "\\"}
 _DOLLARS = re.compile(r"\$?(\d{1,3}(,\d{3})+\.?\d*|\d[\d_]*\.?\d*(e-?\d+)?|\.\d+)", re.IGNORECASE)
 
 
@@ -82,6 +84,11 @@ def dollars(text: str) -> float:
     if math.isinf(amount):
         raise argparse.ArgumentTypeError(f"{text!r} is too large.")
     return amount
+
+
+def unescaped(text: str) -> str:
+    """Read the common escapes as Python does. Inside its own tags, Jinja reads them."""
+    return _ESCAPE_OR_JINJA.sub(lambda found: _ESCAPES.get(found[1], found[0]), text)
 
 
 def at_least(least: int) -> Callable[[str], int]:

@@ -16,6 +16,7 @@ from rejelly_nb.notebook.compiler.flags import (
     dollars,
     is_expression,
     split_code,
+    unescaped,
 )
 
 _SIGNATURE = re.compile(r"(?:(?:async\s+)?def\s+)?(\w*)\s*(.*?):?", re.DOTALL)
@@ -31,7 +32,7 @@ def _flags(magic: str) -> Flags:
 
 
 AGENT_FLAGS = _flags("%%agent")
-PROMPT_FLAGS = _flags("%%prompt").add("--tools").add("--system")
+PROMPT_FLAGS = _flags("%%prompt").add("--tools").add("--system", type=unescaped)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import ast
 import io
 import textwrap
+from collections.abc import Iterable
 
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
@@ -93,12 +94,12 @@ def _translate(magic: str, line: str) -> str | None:
     return None
 
 
-def prompt_body(header: Header, template: str) -> str:
+def prompt_body(header: Header, template: str, variables: Iterable[str]) -> str:
     """The body of the agent that a `%%prompt` cell defines."""
     definition, flags = header.definition, header.flags
     parameters = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
     whole = f"{template}\n{flags.system or ''}"
-    check_placeholders(whole, set(parameters).difference(template_names(whole)))
+    check_placeholders(whole, {*parameters, *variables}.difference(template_names(whole)))
     statements = []
     if flags.system:
         statements.append(f"equip_system({_rendering(flags.system, parameters)})")

@@ -47,12 +47,34 @@ NOISE = st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join)
         'Sure:\n```json\n{"x": 1}\n```\nAnything else?',
         'It is {"x": 1}, I think.',
         'Given {"y": 5}, I get {"x": 1} and not {"x": "two"}.',
-        'For example {"x": 0}. My answer: {"x": 1}',
+        '{"x": 1}\nFormat used: {"x": 0}',
+        '```json\n{"x": 1}\n```\nor else {"x": 0}, or {"x":',
+        'So {"x": 1}. Again: { "x":1 }',
+        '[1] says {"x": 1}',
         'On [0, 1) with {braces}: {"x": 1, "note": "} ``` ["}',
     ],
 )
 async def test_the_candidate_that_validates_wins(reply):
     assert (await asker.fork(model=MockModel(reply), max_retries=0)(schema=Point)).x == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "schema", "fault"),
+    [
+        ('For example {"x": 0}. My answer: {"x": 1}', Point, "several different"),
+        ('Like {"x": 0}:\n```json\n{"x": 1}\n```', Point, "several different"),
+        ("[1] gives [4, 5]", list[int], "several different"),
+        ('{"x": "one"} in the format {"x": 0}', Point, "valid integer"),
+        ('{"x": 1,} in the format {"x": 0}', Point, "no complete"),
+    ],
+)
+async def test_an_example_is_never_taken_for_the_answer(reply, schema, fault):
+    with pytest.raises(errors.AttemptsExhaustedError, match=fault):
+        await asker.fork(model=MockModel(reply), max_retries=0)(schema=schema)
+
+
+async def test_a_number_on_the_first_line_is_the_answer():
+    assert await asker.fork(model=MockModel('42\nFormat: {"value": 0}'))(schema=int) == 42
 
 
 @pytest.mark.parametrize("reply", ['{"value": [4, 5]}, see [1]', "[4, 5], see [1]"])

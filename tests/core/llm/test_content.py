@@ -10,7 +10,15 @@ from matplotlib.figure import Figure
 from PIL import Image
 from pydantic import BaseModel
 
-from rejelly_nb import create_agent, equip_instruction, errors, prompt_agent, tool, tool_content
+from rejelly_nb import (
+    create_agent,
+    equip_instruction,
+    errors,
+    prompt_agent,
+    prompt_chat,
+    tool,
+    tool_content,
+)
 from rejelly_nb.testing import calls_tool
 from tests.core.support import asker, events, tool_replies
 
@@ -54,8 +62,8 @@ async def test_a_string_never_reads_a_file(model, tmp_path):
     ("part", "message"),
     [
         ({"type": "video", "video": {"url": "a.mp4"}}, "Video"),
-        (Path("a.mp4"), "Video"),
-        (Path("a.txt"), "read_text"),
+        (Path("a.txt"), "a.txt does not exist"),
+        (Path(), "is not a file"),
         ({"a": 1}, "json.dumps"),
         (float("nan"), "float"),
         (pd.DataFrame({"a": range(30_000)}), "30,000 cells"),
@@ -128,3 +136,21 @@ async def test_a_result_that_cannot_be_converted_is_an_error_for_the_model(model
     cyclic.append(cyclic)
     assert "contains itself" in await told(model, cyclic)
     assert "2,000,000 cells" in await told(model, np.zeros(2_000_000))
+
+
+async def test_a_history_in_openais_form_is_taken(model, agent):
+    image = {"url": "https://example.com/a.png", "detail": "low"}
+    history = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "image_url", "image_url": image}]},
+    ]
+
+    @agent
+    async def chat():
+        await prompt_chat(history)
+
+    await chat()
+    assert list(model.calls[0].messages) == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "image", "image": image}]},
+    ]

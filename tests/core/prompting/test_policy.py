@@ -18,6 +18,7 @@ from rejelly_nb.policy import (
     execute_turn,
     execute_validated_turn,
     execute_validation,
+    parse_reply,
 )
 from rejelly_nb.testing import MockModel, calls_tool
 from tests.core.support import (
@@ -118,3 +119,19 @@ async def test_a_policy_that_skips_the_validators_gets_a_warning(model, caplog):
     assert not caplog.text
     await carry_out(model, execute_turn, validator=bool)
     assert "skipped the validators" in caplog.text
+
+
+async def test_a_side_turn_is_parsed_without_the_agents_validators(model, agent):
+    @create_agent_policy
+    async def plan_first(runtime):
+        plan = parse_reply((await execute_turn(runtime, schema=list[str])).text, list[str])
+        return plan.data, (await execute_validated_turn(runtime, schema=int)).data
+
+    @agent
+    async def solve():
+        equip_instruction("Go.")
+        expect_validator(lambda number: number > 0)
+        return await plan_first()
+
+    model.sequence('First: ["add"]', 3)
+    assert await solve() == (["add"], 3)

@@ -242,3 +242,25 @@ async def test_call_tool_runs_middleware_returns_the_raw_value_and_raises():
         with pytest.raises(errors.ToolArgumentsError):
             await call_tool(search)
     assert [span.status for span in run.trace.find("tool:call")] == ["ok", "error"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "rest"),
+    [
+        (
+            "Args:\n    city: Its name,\n\n        in full.\n",
+            "Returns:\n    Kelvin.\n\nNote: cached.",
+        ),
+        (
+            "Parameters\n----------\ncity : str\n    Its name\n",
+            "Returns\n-------\nint\n    Kelvin.",
+        ),
+        (":param city: Its name,\n    in full.\n:type city: str", ":returns: Kelvin."),
+    ],
+)
+def test_a_description_has_all_of_the_docstring_but_the_parameters(parameters, rest):
+    def heat(city: str): ...
+
+    heat.__doc__ = f"The temperature.\n\n{parameters}\n{rest}"
+    assert tool(heat).description == f"The temperature.\n\n{rest}"
+    assert tool(heat).parameters["properties"]["city"]["description"].startswith("Its name")

@@ -56,3 +56,18 @@ def test_a_name_of_pythons_or_jinjas_own_is_not_taken_for_a_value(kernel):
     assert "function or class `estimate`" in kernel.attempt("%%prompt\n{{ estimate }}").error
     kernel.run("%%prompt ask(namespace)\n{% for _ in range(2) %}{{ namespace }}{% endfor %}")
     assert kernel.eval("%agent ask('ab')") == "'abab'"
+
+
+def test_escapes_in_the_system_prompt_are_read_as_in_python(kernel):
+    kernel.run(r"""%%prompt --system "one\ntwo \"2\" C:\\new \d {{ 'a\\n' }}" """ + "\nHi")
+    system = kernel.run("print(echo.calls[-1].messages[0]['content'], end='')").stdout
+    assert system == 'one\ntwo "2" C:\\new \\d a\\n'
+
+
+def test_a_variable_in_single_braces_is_pointed_out_before_any_call(kernel):
+    kernel.run("text = row = 'x'\n%equip_scope company='Acme'")
+    for name in ("text", "company", "row['a'].b"):
+        assert f"Write {{{{ {name} }}}}" in kernel.attempt(f"%%prompt\nOn {{{name}}}").error
+    assert kernel.eval("len(echo.calls)") == "0"
+    kernel.run("%%prompt\n{% raw %}{text}{% endraw %} {other} \\frac{text}{row}")
+    assert sent(kernel) == "{text} {other} \\frac{text}{row}"
