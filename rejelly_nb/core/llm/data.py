@@ -40,6 +40,7 @@ from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 
 MAX_PICTURES = 100
 _SIMPLE = (str, int, date, time, timedelta, Decimal, UUID)
+_COLUMN_TYPES = ("dtype", "ExtensionDtype", "DataType", "DuckDBPyType")  # they print as names
 _ADDRESS = re.compile(r"<[^<>]* at 0x[0-9a-fA-F]+>")
 
 
@@ -228,6 +229,8 @@ def _fields_of(value: Any) -> tuple[Iterable[Any], Iterable[Any]] | None:
         return _fields_of(vars(value))
     if isinstance(value, Sequence) and hasattr(kind, "_fields"):  # a named tuple, or SQLAlchemy's
         return value._fields, value  # type: ignore[attr-defined]
+    if library_of(value) == "pyarrow" and kind.__name__ == "Schema":
+        return value.names, value.types
     if kind.__name__ in ("Row", "Record", "DictRow") and hasattr(kind, "keys"):
         return value.keys(), value
     if hasattr(kind, "__attrs_attrs__") and not has_own_text(value):
@@ -242,6 +245,8 @@ def _fields_of(value: Any) -> tuple[Iterable[Any], Iterable[Any]] | None:
 def has_own_text(value: Any) -> bool:
     """Whether its class words it as text. A container's text is a summary, so it doesn't count."""
     kind: Any = type(value)
+    if any(base.__name__ in _COLUMN_TYPES for base in kind.__mro__):
+        return True
     if kind.__str__ in (object.__str__, BaseModel.__str__) or isinstance(value, type):
         return False
     if library_of(value) == "numpy":

@@ -1,6 +1,7 @@
 """Pictures as a viewer shows them, in a format that model servers take."""
 
 import io
+import math
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -114,8 +115,7 @@ def _as_shown(image: "Image") -> "Image":
 def _in_eight_bits(image: "Image") -> "Image":
     """Scale the values, as Pillow's own conversion makes all above 255 white."""
     wide = image if image.mode == "F" else image.convert("I").convert("F")
-    extrema: Any = wide.getextrema()
-    low, high = extrema
+    low, high = _range_of(wide)
     if image.mode.startswith("I;16") and high >= 2**15:
         low, high = 0, 2**16 - 1
     elif low >= 0 and high <= 255:
@@ -124,6 +124,14 @@ def _in_eight_bits(image: "Image") -> "Image":
         low = min(low, 0)
     scale = 255 / ((high - low) or 1)
     return wide.point(lambda value: value * scale + (0.5 - low * scale)).convert("L")
+
+
+def _range_of(image: "Image") -> tuple[float, float]:
+    extrema: Any = image.getextrema()
+    if not all(map(math.isfinite, extrema)):  # a raster marks missing data with NaN
+        values = list(filter(math.isfinite, memoryview(image.tobytes()).cast("f")))
+        extrema = min(values, default=0), max(values, default=0)
+    return extrema[0], extrema[1]
 
 
 def _on_a_background(image: "Image") -> "Image":

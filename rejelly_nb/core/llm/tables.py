@@ -41,7 +41,8 @@ def without_style(value: Any) -> Any:
         return value
     height, width = value.data.shape
     rows = sorted(set(range(height)).difference(value.hidden_rows))
-    return value.data.iloc[rows, sorted(set(range(width)).difference(value.hidden_columns))]
+    columns = sorted(set(range(width)).difference(value.hidden_columns))
+    return value.data.iloc[rows if len(rows) < height else slice(None), columns]
 
 
 def read_table(value: Any, limit: int) -> Table | None:

@@ -51,6 +51,7 @@ def test_the_type_comes_from_the_bytes(saved, name, written, expected):
         (np.array([[0, 2048, 4095]], "uint16"), "a.tiff"),
         (np.array([[-1000, 0, 1000]], "int32"), "a.tiff"),
         (np.array([[0, 0.5, 1]], "float32"), "a.tiff"),
+        (np.array([[np.nan, 500, 1000]], "float32"), "a.tiff"),
     ],
 )
 def test_deep_greys_are_scaled_and_not_clipped(saved, values, name):
