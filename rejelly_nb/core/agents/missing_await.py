@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from rejelly_nb.core.llm.content import text_of
-from rejelly_nb.core.llm.data import refuse_coroutine
+from rejelly_nb.core.llm.content import refuse_coroutine, text_of
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.errors import MissingAwaitError

@@ -1,4 +1,4 @@
-from rejelly_nb.core.llm.data import refuse_coroutine
+from rejelly_nb.core.llm.content import refuse_coroutine
 from rejelly_nb.core.runtime.context import open_draft
 from rejelly_nb.core.values.json import clean_text
 from rejelly_nb.errors import InvalidContentError

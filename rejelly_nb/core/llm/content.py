@@ -3,14 +3,13 @@
 import base64
 import re
 from collections.abc import Iterable, Mapping
+from inspect import iscoroutine
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from rejelly_nb.core.llm.data import Encoder, refuse_coroutine
-from rejelly_nb.core.llm.files import NO_VIDEO, read_file
-from rejelly_nb.core.llm.images import Picture, is_picture, to_picture
+from rejelly_nb.core import llm
 from rejelly_nb.core.values.json import clean_text
-from rejelly_nb.errors import InvalidContentError
+from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
@@ -65,7 +64,7 @@ def _to_parts(values: Iterable[Any]) -> list[Part]:
 
 
 def is_file_or_picture(value: Any) -> bool:
-    return isinstance(value, Path) or is_picture(value)
+    return isinstance(value, Path) or llm.images.is_picture(value)
 
 
 def to_part(value: Any) -> Part:
@@ -75,13 +74,13 @@ def to_part(value: Any) -> Part:
     if isinstance(value, Mapping):
         return _from_dict(value)
     if isinstance(value, Path):
-        return to_part(read_file(value))
-    picture = value if isinstance(value, Picture) else to_picture(value)
+        return to_part(llm.files.read_file(value))
+    picture = value if isinstance(value, llm.images.Picture) else llm.images.to_picture(value)
     return image_part(picture.data, picture.media_type)
 
 
 def _from_table(value: Any) -> list[Part]:
-    encoder = Encoder(MAX_FRAME_CELLS)
+    encoder = llm.data.Encoder(MAX_FRAME_CELLS)
     if text := encoder.table_text(value):
         return list(map(to_part, [text, *encoder.pictures]))
     refuse_coroutine(value)
@@ -89,6 +88,12 @@ def _from_table(value: Any) -> list[Part]:
         f"A model can't be sent {value!r:.60} ({type(value).__name__}). Pass text, an image, "
         "a figure, the Path of an image or a text file, a small table, or a list of these."
     )
+
+
+def refuse_coroutine(value: object) -> None:
+    if iscoroutine(value):
+        value.close()
+        raise MissingAwaitError(f"An `await` is missing before {value.__name__}(...).")
 
 
 def _from_dict(part: Mapping[str, Any]) -> Part:
@@ -108,7 +113,7 @@ def _from_dict(part: Mapping[str, Any]) -> Part:
                 {"type": "image", "image": {"url": url, "detail": part.get("detail")}}
             )
         case {"type": "video"}:
-            raise InvalidContentError(NO_VIDEO)
+            raise InvalidContentError(llm.files.NO_VIDEO)
     raise InvalidContentError(
         f"{part!r:.80} is not a content part. Use {{'type': 'text', 'text': …}} or "
         "{'type': 'image', 'image': {'url': …}}; to send data, pass json.dumps(data)."
@@ -125,12 +130,12 @@ def image_part(data: bytes, media_type: str) -> ImagePart:
 def result_content(value: Any) -> tuple[Content, int]:
     """A tool's result as the model gets it, and how many characters were cut from it."""
     if isinstance(value, Path):
-        value = read_file(value)
+        value = llm.files.read_file(value)
     if isinstance(value, str):
         return _cut(clean_text(str.__str__(value)), MAX_TOOL_RESULT_CHARS)
     if isinstance(value, ToolContent):
         return _cut_parts(value)
-    encoder = Encoder(MAX_RESULT_CELLS)
+    encoder = llm.data.Encoder(MAX_RESULT_CELLS)
     try:
         text = encoder.json(value)
     except RecursionError:

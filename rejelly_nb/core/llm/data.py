@@ -24,6 +24,7 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from rejelly_nb.core.llm.content import refuse_coroutine
 from rejelly_nb.core.llm.files import begins_as_image, decode_text
 from rejelly_nb.core.llm.images import Picture, is_picture, read_picture, to_picture
 from rejelly_nb.core.llm.tables import (
@@ -36,7 +37,7 @@ from rejelly_nb.core.llm.tables import (
 from rejelly_nb.core.llm.typed import is_numbered, mentions_numbered_enum
 from rejelly_nb.core.values.convert import dataclass_fields, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
-from rejelly_nb.errors import InvalidContentError, MissingAwaitError
+from rejelly_nb.errors import InvalidContentError
 
 MAX_PICTURES = 100
 _SIMPLE = (str, int, date, time, timedelta, Decimal, UUID)
@@ -288,12 +289,6 @@ def _refusal(value: Any) -> InvalidContentError:
     if kind.endswith(("GroupBy", "Resampler", "Rolling")):
         advice = "Aggregate it first, as with .sum() or .agg(...)."
     return InvalidContentError(f"A model can't be sent a value of type {kind} whole. {advice}")
-
-
-def refuse_coroutine(value: object) -> None:
-    if inspect.iscoroutine(value):
-        value.close()
-        raise MissingAwaitError(f"An `await` is missing before {value.__name__}(...).")
 
 
 @lru_cache(maxsize=512)

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
-from rejelly_nb.core.llm.content import Content, to_content
-from rejelly_nb.core.llm.data import refuse_coroutine
+from rejelly_nb.core.llm.content import Content, refuse_coroutine, to_content
 from rejelly_nb.core.values.json import clean_text, copy_json, digest, dumps
 from rejelly_nb.errors import InvalidMessageHistoryError
 

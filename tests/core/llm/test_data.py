@@ -62,7 +62,9 @@ def db():
 
 
 def alchemy(db):
-    return sa.create_engine("sqlite://", creator=lambda: db, poolclass=sa.StaticPool).connect()
+    return sa.create_engine(
+        "sqlite://", creator=lambda: db, poolclass=sa.StaticPool, pool_reset_on_return=None
+    ).connect()
 
 
 def with_row_factory(db):

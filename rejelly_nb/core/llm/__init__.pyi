@@ -1,0 +1,3 @@
+from . import data as data
+from . import files as files
+from . import images as images
