@@ -64,6 +64,8 @@ def to_message(value: Any) -> Message:
     if isinstance(value, str):
         return {"role": "user", "content": to_content(value)}
     if not isinstance(value, _MAPPINGS) or value.get("role") not in _ROLES:
+        if isinstance(value, _MAPPINGS) and value.get("role") == "developer":  # OpenAI's name
+            return to_message({**value, "role": "system"})
         refuse_coroutine(value)
         raise InvalidMessageHistoryError(
             f"{value!r:.80} is not a message: it needs a `role` ({', '.join(_ROLES)}) "
