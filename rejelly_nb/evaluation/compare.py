@@ -10,7 +10,7 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.evaluation.comparison import Comparison
 from rejelly_nb.evaluation.scoring import Score, measure_arm, score_failures, score_rows
-from rejelly_nb.jobs.inputs import Columns, Rows, as_pandas
+from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import (
     DEFAULT_CONCURRENCY,
@@ -19,6 +19,7 @@ from rejelly_nb.jobs.options import (
     model_label,
     with_model,
 )
+from rejelly_nb.jobs.tables import as_pandas
 from rejelly_nb.store.journal import open_journal
 
 if TYPE_CHECKING:

@@ -1,12 +1,10 @@
 """Converting one DataFrame cell into an agent's argument, undoing pandas' type coercions."""
 
 import inspect
-import re
-import unicodedata
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,13 +12,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.errors import JobInputError
+from rejelly_nb.jobs.declared import converter_to, options_of
+from rejelly_nb.jobs.spellings import read_digits
 
 OMITTED: Any = object()
 """Stands for a missing cell whose parameter has a default."""
 
 _EXACT_FLOATS = 2**53
-# This doesn't match "1,250", since many countries read that comma as a decimal point.
-_GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
 _adapter = cache(TypeAdapter[Any])
 
 
@@ -32,28 +30,49 @@ def typed_signature(agent: Agent[..., Any]) -> inspect.Signature:
         return agent.signature
 
 
-def options_of(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+class Arguments(NamedTuple):
+    """A row's arguments. The agent gets `typed`, and its stored replies are found by `plain`.
+
+    So declaring a type for a parameter costs nothing where the request stays the same.
+    """
+
+    plain: dict[str, Any]
+    typed: dict[str, Any]
 
 
-def reader_of(agent: Agent[..., Any], name: str, column: Hashable) -> Callable[[Any], Any]:
-    parameter = typed_signature(agent).parameters[name]
-    options = options_of(parameter.annotation)
-    kind, *others = [option for option in options if option is not NoneType] or [None]
-    converts = not others and kind in (str, int, float, bool)
+class Reader:
+    """Reads the cells of one column for one parameter."""
 
-    def read(cell: Any) -> Any:
+    def __init__(self, agent: Agent[..., Any], name: str, column: Hashable) -> None:
+        self._agent_id, self._column = agent.id, column
+        self._parameter = parameter = typed_signature(agent).parameters[name]
+        self._options = options_of(parameter.annotation)
+        kind, *others = [option for option in self._options if option is not NoneType] or [None]
+        self._scalar = kind if not others and kind in (str, int, float, bool) else None
+        self._converter = None if self._scalar else converter_to(parameter.annotation)
+        self.converts = self._converter is not None
+
+    def plain(self, cell: Any) -> Any:
         value = cell.item() if isinstance(cell, np.number | np.bool_ | np.str_) else cell
         is_blank = isinstance(value, str) and not value.strip()
         if not is_blank and pd.isna(value) is not True:
-            return _convert(value, kind, column) if converts else value
-        if parameter.default is not parameter.empty:
+            return _convert(value, self._scalar, self._column) if self._scalar else value
+        if self._parameter.default is not self._parameter.empty:
             return OMITTED
-        if NoneType in options:
+        if NoneType in self._options:
             return None
-        raise JobInputError(f"{column!r} is missing in this row, and {agent.id} needs it.")
+        raise JobInputError(
+            f"{self._column!r} is missing in this row, and {self._agent_id} needs it."
+        )
 
-    return read
+    def declared(self, value: Any) -> Any:
+        """A value from `plain`, as the parameter's type."""
+        try:
+            return self._converter(value) if self._converter else value
+        except ValueError as error:
+            raise JobInputError(
+                f"{self._column!r} is {value!r:.200} in this row, which {error}."
+            ) from None
 
 
 def _convert(value: Any, kind: type, column: Hashable) -> Any:
@@ -71,16 +90,10 @@ def _convert(value: Any, kind: type, column: Hashable) -> Any:
         return str(value) if isinstance(value, int | float) else value
     try:
         return _adapter(kind).validate_python(
-            _plain_digits(value) if isinstance(value, str) else value
+            read_digits(value) if isinstance(value, str) else value
         )
     except ValidationError:
         raise JobInputError(
             f"{column!r} is {value!r:.60} in this row, which is no {kind.__name__}. Mend the "
             "value, or read the file with its decimal= and thousands= marks."
         ) from None
-
-
-def _plain_digits(text: str) -> str:
-    wide = (unicodedata.decomposition(char).startswith("<wide>") for char in text)
-    text = (unicodedata.normalize("NFKC", text) if all(wide) else text).strip()
-    return text.replace(",", "") if _GROUPED_NUMBER.fullmatch(text) else text

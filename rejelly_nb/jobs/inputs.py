@@ -12,24 +12,15 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import digest, dumps, library_of
 from rejelly_nb.errors import JobInputError
-from rejelly_nb.jobs.arguments import OMITTED, reader_of
+from rejelly_nb.jobs.arguments import OMITTED, Arguments, Reader
+from rejelly_nb.jobs.declared import takes_one_value
+from rejelly_nb.jobs.items import spread
+from rejelly_nb.jobs.tables import as_pandas
 
 Columns = Mapping[str, Hashable]
 
 _MEMORY_ADDRESS = re.compile(rb" at 0x[0-9a-fA-F]+")
 _SHOWN_COLUMNS = 20
-
-
-def as_pandas(data: Iterable[Any]) -> "pd.DataFrame | pd.Series[Any]":
-    if isinstance(data, pd.DataFrame | pd.Series):
-        return data
-    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
-        raise JobInputError(
-            f"data must be a DataFrame, a Series or a list of rows, not {data!r:.60}."
-        )
-    if hasattr(data, "columns"):  # iterating over another library's table would give its columns
-        raise JobInputError(f"Convert this {type(data).__name__} to a pandas DataFrame first.")
-    return pd.Series(list(data), dtype=object)
 
 
 class Rows:
@@ -48,9 +39,10 @@ class Rows:
         data = as_pandas(data)
         self.index = data.index
         self._cells = {
-            name: (column.array.copy(), reader_of(agent, name, column.name))
+            name: (column.array.copy(), Reader(agent, name, column.name))
             for name, column in _match(agent, data, columns or {}).items()
         }
+        self._converters = {n: r.declared for n, (_, r) in self._cells.items() if r.converts}
         self.salts: dict[int, str] = {}
         self.sizes: dict[int, int] = {}
         self.faults: dict[int, str] = {}
@@ -59,9 +51,13 @@ class Rows:
     def __len__(self) -> int:
         return len(self.index)
 
-    def arguments(self, position: int) -> dict[str, Any]:
-        values = {name: read(cells[position]) for name, (cells, read) in self._cells.items()}
-        return {name: value for name, value in values.items() if value is not OMITTED}
+    def arguments(self, position: int) -> Arguments:
+        values = {name: read.plain(cells[position]) for name, (cells, read) in self._cells.items()}
+        plain = {name: value for name, value in values.items() if value is not OMITTED}
+        if not self._converters:
+            return Arguments(plain, plain)
+        typed = {name: to(plain[name]) for name, to in self._converters.items() if name in plain}
+        return Arguments(plain, plain | typed)
 
     def index_of(self, positions: Sequence[int]) -> "pd.Index[Any]":
         """The labels of these rows, which are in order."""
@@ -75,7 +71,7 @@ class Rows:
         seen: Counter[str] = Counter()
         for position in range(len(self)):
             try:
-                content = b"".join(map(_content, self.arguments(position).items()))
+                content = b"".join(map(_content, self.arguments(position).plain.items()))
             except JobInputError as error:
                 self.faults[position] = f"{type(error).__name__}: {error}"
                 continue
@@ -110,7 +106,7 @@ def _match(
             f"takes: {', '.join(parameters) or 'nothing'}. It was given {columns!r:.200}."
         )
     if isinstance(data, pd.Series):
-        data, columns = _as_table(agent.id, data, list(parameters), required, columns)
+        data, columns = _as_table(agent.id, data, parameters, columns)
     found = {name: _find(data, columns.get(name, name)) for name in parameters}
     matched = {name: column for name, column in found.items() if column is not None}
     wanted = [*required, *columns] or ([] if matched else list(parameters)[:1])
@@ -131,31 +127,28 @@ def _match(
 
 
 def _as_table(
-    agent_id: str, items: "pd.Series[Any]", names: list[str], required: list[str], columns: Columns
+    agent_id: str, items: "pd.Series[Any]", parameters: dict[str, Parameter], columns: Columns
 ) -> tuple[pd.DataFrame, Columns]:
-    """Dict items match parameters by name, and tuples by position. Any other is one argument."""
-    if items.empty or not names:
+    """Items that are rows spread over the parameters. Any other is one argument."""
+    if items.empty or not parameters:
         return pd.DataFrame(index=items.index), columns
-    if all(isinstance(item, Mapping) for item in items):
-        table = pd.DataFrame([dict(item) for item in items], index=items.index, dtype=object)
-        if columns or len(required) > 1 or _find(table, [*required, *names][0]) is not None:
+    required = [name for name, p in parameters.items() if p.default is p.empty]
+    first = [*columns, *required, *parameters][0]
+    if (table := spread(agent_id, items, parameters, first)) is not None:
+        # A dict that doesn't name the one parameter is its value, if the parameter can take one.
+        is_row = columns or len(required) > 1 or takes_one_value(parameters[first].annotation)
+        if is_row or _find(table, first) is not None:
             return table, columns
-    if len(required) <= 1:
-        label, parameter = items.name or "item", [*columns, *required, *names][0]
-        return items.to_frame(label), {parameter: label}
-    if all(isinstance(item, tuple | list) and len(item) <= len(names) for item in items):
-        table = pd.DataFrame([list(item) for item in items], index=items.index, dtype=object)
-        return table.set_axis(names[: table.shape[1]], axis=1), columns
-    raise JobInputError(
-        f"{agent_id} needs {', '.join(required)}, so each row must give them all: "
-        "pass a DataFrame, or a list of dicts or tuples."
-    )
+    label = items.name if isinstance(items.name, str) else "item"
+    return items.to_frame(label), {first: label}
 
 
 def _find(frame: pd.DataFrame, wanted: Hashable) -> "pd.Series[Any] | None":
     """The column or index level of this name. Failing that, case and punctuation are ignored."""
     labels = [*frame.columns, *frame.index.names]
-    places = [place for place, label in enumerate(labels) if label == wanted]
+    # A set compares hashes first, whereas `==` with a label of pd.NA is neither true nor false.
+    exact = {wanted} if isinstance(wanted, Hashable) else set()
+    places = [place for place, label in enumerate(labels) if label in exact]
     if not places:
         plain = _folded(wanted)
         places = [place for place, label in enumerate(labels) if plain and _folded(label) == plain]

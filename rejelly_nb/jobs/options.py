@@ -43,7 +43,7 @@ def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., An
 
 def model_label(agent: Agent[..., Any]) -> str:
     """The name of the agent's model. Resolving it finds a wrong name before anything is spent."""
-    if (model := agent.config.model or enclosing_model()) is None:
+    if (model := agent.config.model or enclosing_model() or agent.config.default_model) is None:
         return ""  # its sub-agents may have models of their own
     outer = current.get()
     return model_name(outer.run.resolve(model) if outer else to_adapter(model))

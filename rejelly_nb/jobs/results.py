@@ -13,7 +13,8 @@ from pydantic import BaseModel, RootModel
 from rejelly_nb.analysis.columns import text_column, typed_column
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.values.json import clean_text, library_of
-from rejelly_nb.jobs.arguments import options_of, typed_signature
+from rejelly_nb.jobs.arguments import typed_signature
+from rejelly_nb.jobs.declared import options_of
 from rejelly_nb.jobs.row import Outcome
 
 MAX_FIELDS = 200

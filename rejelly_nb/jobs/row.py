@@ -8,15 +8,21 @@ from typing import Any
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.events.spans import error_text
 from rejelly_nb.core.events.types import TOOL_CALL, USAGE, JobRows, Status
+from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.jobs.arguments import Arguments
 from rejelly_nb.store.journal import RowReplies
 
-RowCall = Callable[[dict[str, Any], RowReplies], Awaitable[Any]]
+RowCall = Callable[[Arguments, RowReplies], Awaitable[Any]]
 """Gets a row's answer from its arguments. It is called inside the row's own run."""
 
 
-async def call_agent(agent: Agent[..., Any], arguments: dict[str, Any]) -> Any:
-    bound = BoundArguments(agent.signature, arguments)
+async def call_agent(agent: Agent[..., Any], arguments: Arguments) -> Any:
+    if arguments.plain is not arguments.typed:
+        plain = BoundArguments(agent.signature, dict(arguments.plain))
+        plain.apply_defaults()
+        in_run("map_agent").keyed_by = plain.arguments
+    bound = BoundArguments(agent.signature, arguments.typed)
     return await agent(*bound.args, **bound.kwargs)
 
 

@@ -4,9 +4,11 @@ from io import StringIO
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
-from rejelly_nb import create_agent, map_agent
+from rejelly_nb import compare, create_agent, estimate, map_agent
 from rejelly_nb.errors import JobInputError
 from tests.jobs.agents import cent_model, echo
 
@@ -135,3 +137,92 @@ async def test_data_that_does_not_fit_is_refused_before_anything_is_spent(data, 
 async def test_an_option_out_of_range_is_refused(option):
     with pytest.raises(ValueError, match="must be a"):
         await map_agent(echo, ["a"], **option)
+
+
+@create_agent
+async def translate(text: str, language: str = "en") -> str:
+    return f"{text} in {language}"
+
+
+@create_agent
+async def untyped(text, language="en"):
+    return f"{text} in {language}"
+
+
+@pytest.mark.parametrize("agent", [translate, untyped])
+@pytest.mark.parametrize(
+    "data",
+    [
+        [("a", "de"), ("b",), None],
+        [("a", "de"), "b", np.nan],
+        [{"text": "a", "language": "de"}, {"text": "b"}, None],
+        list(pd.DataFrame({"language": ["de", None, None], "text": ["a", "b", None]}).itertuples()),
+    ],
+)
+async def test_items_fill_optional_parameters_and_a_missing_one_fails_alone(agent, data):
+    out = await map_agent(agent, data)
+    assert list(out.value[:2]) == ["a in de", "b in en"]
+    assert "'text' is missing" in out.run_error[2]
+
+
+async def test_a_tuple_goes_whole_to_a_parameter_that_takes_one():
+    @create_agent
+    async def locate(point: tuple[int, int], unit: str = "km"):
+        return sum(point)
+
+    assert (await map_agent(locate, [(1, 2)])).value[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [([("a", "de", 1)], "doesn't fit"), ([{"body": "a"}], "no column 'text'")]
+)
+async def test_an_item_that_does_not_fit_never_becomes_the_text(data, cause):
+    with pytest.raises(JobInputError, match=cause):
+        await map_agent(translate, data)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pl.DataFrame,
+        pl.LazyFrame,
+        pa.table,
+        pa.record_batch,
+        lambda columns: pa.table(columns).to_reader(),
+    ],
+)
+async def test_another_librarys_frame_is_taken_with_its_integers_whole(frame):
+    out = await map_agent(describe, frame({"order_id": [2**60 + 1, None], "count": [1, 2]}))
+    assert out.value[0] == f"'{2**60 + 1}' 1 'none'"
+    assert "'order_id' is missing" in out.run_error[1]
+
+
+@pytest.mark.parametrize("column", [pl.Series, pa.array, lambda cells: pa.chunked_array([cells])])
+async def test_another_librarys_column_is_taken(column):
+    assert list((await map_agent(translate, column(["a"]))).value) == ["a in en"]
+
+
+async def test_a_polars_frame_is_estimated_and_scored_and_shares_replies_with_pandas():
+    columns, model = {"text": ["a", "b"], "label": ["A", "x"]}, cent_model()
+    assert (await estimate(echo, pl.DataFrame(columns), model=model)).cost_usd == pytest.approx(
+        0.02
+    )
+    result = await compare(
+        echo, pl.DataFrame(columns), model=model, score=lambda row, answer: answer == row.label
+    )
+    assert list(result.table.score) == [0.5]
+    await map_agent(echo, pd.DataFrame(columns), model=model)
+    assert len(model.calls) == 2
+
+
+async def test_a_missing_label_is_passed_over():
+    frame = pd.DataFrame([["x", "a"]], columns=pd.Index([pd.NA, "text"], dtype="string"))
+    for data in (frame, pd.Series(["a"], name=pd.NA)):
+        assert list((await map_agent(translate, data)).value) == ["a in en"]
+
+
+async def test_answers_line_up_with_their_rows_on_a_repeated_index():
+    tickets = pd.concat([pd.DataFrame({"text": [*"ab"]}), pd.DataFrame({"text": [*"cd"]})])
+    out = await map_agent(echo, tickets, model=cent_model())
+    joined = pd.concat([tickets, out], axis=1)
+    assert list(joined.text + joined.value) == ["aA", "bB", "cC", "dD"]

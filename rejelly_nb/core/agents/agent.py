@@ -20,6 +20,7 @@ R = TypeVar("R")
 class AgentOptions(TypedDict, total=False):
     id: str
     model: ModelLike | None
+    default_model: ModelLike | None
     max_retries: int
     max_turn_steps: int
     max_reborns: int

@@ -24,8 +24,7 @@ from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.runtime.memory import take_memory_changes
 from rejelly_nb.core.tasks import Children, is_time_to_yield
-from rejelly_nb.core.values.json import dumps
-from rejelly_nb.core.values.preview import preview
+from rejelly_nb.core.values.preview import call_key, preview
 from rejelly_nb.errors import (
     HookError,
     MaxDepthExceededError,
@@ -75,12 +74,15 @@ async def invoke(
 ) -> Any:
     invocation = _new_invocation(agent, parent, bound.arguments)
     arguments = preview(bound.arguments)
-    base = parent.inside(parent.address_of(dumps([agent.id, arguments])))
+    keyed_by = arguments if parent.keyed_by is None else preview(parent.keyed_by)
+    base = parent.inside(parent.address_of(call_key(agent.id, keyed_by)))
     base.invocation, base.account, base.draft = invocation, invocation.account, None
     base.scope, base.children, base.in_tool = scope, Children(), False
     base.task = asyncio.current_task()
     if agent.config.model is not None:
         base.model = agent.config.model
+    elif base.model is None:
+        base.model = agent.config.default_model
     span = OpenSpan(AGENT, AgentStart(name=agent.id, path=invocation.path, arguments=arguments))
     span.agent_id = agent.id
     with span:

@@ -21,7 +21,7 @@ from rejelly_nb.core.middleware import is_fatal, run_chain
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.values.json import dumps
-from rejelly_nb.core.values.preview import preview
+from rejelly_nb.core.values.preview import call_key, preview
 from rejelly_nb.errors import ToolArgumentsError, ToolThreadError
 
 MAX_THREADS = 1024
@@ -51,7 +51,7 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
         return await _run(definition, _validated(definition, arguments))
     outer.check_alive()
     shown = preview(arguments)
-    context = _tool_context(outer, outer.address_of(dumps([definition.name, shown])))
+    context = _tool_context(outer, outer.address_of(call_key(definition.name, shown)))
     with OpenSpan(TOOL_CALL, ToolCallStart(name=definition.name, arguments=shown)) as span:
         current.set(context)
         try:

@@ -33,6 +33,7 @@ class AgentConfig:
     max_reborns: int = 100
     middleware: tuple[Middleware, ...] = ()
     is_copy: bool = False
+    default_model: ModelLike | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
@@ -107,6 +108,8 @@ class Context:
     used_hooks: bool = False
     abandoned: bool = False
     occurrences: dict[str, int] = field(default_factory=dict)
+    # In a job's row, its cells before they got their declared types. They address its agent.
+    keyed_by: Mapping[str, Any] | None = None
 
     def inside(self, address: str) -> "Context":
         """A child context with this address, and otherwise the same fields."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.core.values.secrets import seal, unseal
 from rejelly_nb.errors import SnapshotError
 
 SNAPSHOT_VERSION = 1
@@ -77,11 +77,12 @@ class Replay:
     depth: int
 
     def get(self, key: str) -> Entry | None:
-        return self.source.get(relative_key(key, self.depth))
+        entry = self.source.get(key := relative_key(key, self.depth))
+        return entry and unseal(entry, key)
 
     def put(self, key: str, entry: Entry) -> None:
-        if scrub(entry) is entry:  # a secret must not be stored, and masking would alter the entry
-            self.source.put(relative_key(key, self.depth), entry)
+        key = relative_key(key, self.depth)
+        self.source.put(key, seal(entry, key))
 
     def discard(self, keys: Iterable[str]) -> None:
         self.source.discard([relative_key(key, self.depth) for key in keys])

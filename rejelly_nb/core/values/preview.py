@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, plain_key, to_plain
-from rejelly_nb.core.values.json import SCALARS, clean_text, library_of
-from rejelly_nb.core.values.secrets import is_secret_name, mask, scrub
+from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
+from rejelly_nb.core.values.secrets import MASK, is_secret_name, mask, note_url, scrub
 
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
@@ -27,10 +27,34 @@ def preview(value: Any) -> Any:
     return _Preview().of(value, 0)
 
 
+def call_key(name: str, arguments: Any) -> bytes:
+    """Identify a call by the preview of its arguments.
+
+    Whatever is named like a token is left out, secret or not, so that stored replies keep their
+    addresses when our idea of a secret changes.
+    """
+    key = dumps([name, arguments])
+    return dumps([name, _without_tokens(arguments)]) if b'token":' in key.lower() else key
+
+
+def _without_tokens(shown: Any) -> Any:
+    if isinstance(shown, list):
+        return list(map(_without_tokens, shown))
+    if not isinstance(shown, dict):
+        return shown
+    return {
+        name: MASK
+        if is_secret_name(name) and not isinstance(item, bool | None)
+        else _without_tokens(item)
+        for name, item in shown.items()
+    }
+
+
 @lru_cache(maxsize=4096)
-def _label(key: str) -> tuple[str, bool]:
+def _label(key: str) -> tuple[str, bool, bool]:
+    """The key as it is shown, whether it may name a secret, and whether it may name a URL."""
     name = clean_text(key[:200])
-    return name, is_secret_name(name)
+    return name, is_secret_name(name), name.lower().endswith(("url", "uri", "dsn"))
 
 
 class _Preview:
@@ -85,7 +109,9 @@ class _Preview:
             if self.values <= 0:
                 shown["…"] = f"{len(value) - len(shown):,} more"
                 break
-            name, is_secret = _label(key if type(key) is str else plain_key(key))
+            name, is_secret, is_url = _label(key if type(key) is str else plain_key(key))
+            if is_url and isinstance(item, str):
+                note_url(item)
             shown[name] = self.of(mask(name, item) if is_secret else item, depth)
         return shown
 

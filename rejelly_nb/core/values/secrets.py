@@ -2,60 +2,90 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.core.values.recognise import (
+    embedded_secrets,
+    is_distinctive,
+    is_secret,
+    secrets_in_variable,
+)
+from rejelly_nb.core.values.recognise import is_secret_name as is_secret_name
 
 T = TypeVar("T")
 
 MASK = "••••••"
-_SECRET_NAME = re.compile(
-    r"(api|access|private|secret)[-_]?key$|passw(or)?d|passphrase|secret$|credentials?$"
-    r"|authorization$|(^|[-_])token$|(access|auth|api|bearer|refresh|session)token$",
-    re.IGNORECASE,
-)
 _MAX_SEEN = 64
+_MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{6,}", re.DOTALL)
 
 _keys: tuple[str, ...] = ()
 _seen: tuple[str, ...] = ()  # bounded, as a job may bring a new password with every row
 # Like `_seen`, but for this task and its subtasks, so that other runs can't evict its secrets.
 _seen_here: ContextVar[tuple[str, ...]] = ContextVar("rejelly_secrets", default=())
-
-
-def _distinctive(value: object) -> bool:
-    """Whether the value is unusual enough to mask everywhere. A dummy key may be a common word."""
-    if not isinstance(value, str) or len(value) > 4096:
-        return False
-    return len(value) >= 20 or (len(value) >= 8 and not value.isalpha() and not value.isdigit())
+# How to show each key that is a phrase with a weak password in it.
+_phrases: dict[str, str] = {}
+# Comparing the dict behind `os.environ` with a copy is a hundred times faster than reading it.
+_environment: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
+_environment_read: dict[Any, Any] = {}
 
 
 def register_secret(key: str) -> None:
     """From now on, replace this key wherever it turns up in a trace or an error."""
+    if is_distinctive(key):
+        _add_key(key)
+
+
+def _add_key(key: str) -> None:
     global _keys
-    if _distinctive(key) and key not in _keys:
+    if key not in _keys:
         _keys = (*_keys, key)
 
 
-@lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
+def _read_environment() -> None:
+    """Learn the secrets of the variables that are new or changed."""
+    global _environment_read
+    present = dict(_environment)
+    for name, value in present.items() - _environment_read.items():
+        for secret in secrets_in_variable(name := os.fsdecode(name), os.fsdecode(value)):
+            if len(secret) >= 20 or is_distinctive(secret) or _MIXED.match(secret):
+                _add_key(secret)
+                continue
+            # It may be an ordinary word, so it is masked only where it stands as a password.
+            for form in (":{}@", "password={}", name + "={}", f"'{name}': '{{}}'"):
+                phrase = form.replace("{}", secret)
+                _phrases[phrase] = form.replace("{}", MASK)
+                _add_key(phrase)
+    _environment_read = present
 
 
 def mask(name: str, value: Any) -> Any:
     """Hide a value that is stored under a name such as `api_key`, here and in later text."""
-    global _seen
-    if value is None or isinstance(value, bool) or not is_secret_name(name):
+    if not is_secret(name, value):
         return value
     if type(value) is dict:  # such as a `credentials` dict that holds a `password`
         for key, item in value.items():
             mask(str(key), None if type(item) is dict else item)
-    elif _distinctive(value):
-        _seen = _with_latest(_seen, value)
-        _seen_here.set(_with_latest(_seen_here.get(), value))
+    else:
+        _remember(value)
     return MASK
+
+
+def note_url(url: str) -> None:
+    """Hide the password of a URL or a connection string in later text."""
+    if "@" in url:
+        for secret in embedded_secrets(url):
+            _remember(secret)
+
+
+def _remember(secret: Any) -> None:
+    global _seen
+    if is_distinctive(secret):
+        _seen = _with_latest(_seen, secret)
+        _seen_here.set(_with_latest(_seen_here.get(), secret))
 
 
 def _with_latest(seen: tuple[str, ...], secret: str) -> tuple[str, ...]:
@@ -63,19 +93,48 @@ def _with_latest(seen: tuple[str, ...], secret: str) -> tuple[str, ...]:
 
 
 def _known() -> Collection[str]:
+    if _environment != _environment_read:
+        _read_environment()
     return {*_keys, *_seen, *_seen_here.get()} if _seen else _keys
+
+
+def _secrets_in(value: Any) -> list[str]:
+    """The known secrets in a JSON value, longest first, as one may contain another."""
+    if not (known := _known()):
+        return []
+    encoded = dumps(value)
+    found = [secret for secret in known if encoded.find(_as_in_json(secret)) >= 0]
+    return sorted(found, key=len, reverse=True) if found else found
 
 
 def scrub(value: T) -> T:
     """Return a JSON value without known secrets: the same object, if it holds none."""
-    if not (_keys or _seen):
+    if not (found := _secrets_in(value)):
         return value
-    encoded = dumps(value)
-    for secret in (known := _known()):
-        if encoded.find(_as_in_json(secret)) >= 0:
-            longest_first = sorted(known, key=len, reverse=True)  # one secret may contain another
-            return _replace(value, longest_first)  # type: ignore[no-any-return]
-    return value
+    return _replace(value, {s: _phrases.get(s, MASK) for s in found})  # type: ignore[no-any-return]
+
+
+def seal(entry: dict[str, Any], key: str) -> dict[str, Any]:
+    """An entry for the store, with a mark in the place of each secret. `unseal` undoes it."""
+    if not (marks := {secret: _mark(secret, key) for secret in _secrets_in(entry)}):
+        return entry
+    return {**_replace(entry, marks), "sealed": list(marks.values())}
+
+
+def unseal(entry: dict[str, Any], key: str) -> dict[str, Any] | None:
+    """The entry as it was, or None if this process doesn't know its secrets."""
+    if "sealed" not in entry:
+        return entry
+    secrets = {_mark(secret, key): secret for secret in _known()}
+    if not secrets.keys() >= set(entry["sealed"]):
+        return None
+    opened: dict[str, Any] = _replace(entry, secrets)
+    del opened["sealed"]
+    return opened
+
+
+def _mark(secret: str, key: str) -> str:
+    return MASK + digest(dumps([key, secret]))
 
 
 @lru_cache(maxsize=256)
@@ -83,17 +142,15 @@ def _as_in_json(secret: str) -> bytes:
     return dumps(secret)[1:-1]
 
 
-def _replace(value: Any, secrets: list[str]) -> Any:
+def _replace(value: Any, changes: Mapping[str, str]) -> Any:
     if isinstance(value, dict):
-        return {_replace(key, secrets): _replace(item, secrets) for key, item in value.items()}
+        return {_replace(key, changes): _replace(item, changes) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_replace(item, secrets) for item in value]
+        return [_replace(item, changes) for item in value]
     if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, MASK)
+        for old, new in changes.items():
+            value = value.replace(old, new)
     return value
 
 
-for _name, _value in os.environ.items():
-    if _name.upper().endswith(("_API_KEY", "_TOKEN")):
-        register_secret(_value)
+_read_environment()

@@ -19,6 +19,7 @@ from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.errors import ClusterError, WorkerLostError
+from rejelly_nb.jobs.arguments import Arguments
 from rejelly_nb.jobs.dask.link import Link, Plan, on_client, pack
 from rejelly_nb.jobs.dask.relay import Relay
 from rejelly_nb.jobs.dask.worker import serve
@@ -72,7 +73,7 @@ class Cluster:
         await cancel_and_wait([self._watching])
         await self._drop_all(ClusterError("The job has ended."))
 
-    async def call(self, arguments: dict[str, Any], replies: RowReplies) -> Any:
+    async def call(self, arguments: Arguments, replies: RowReplies) -> Any:
         """Run a row. If its worker dies, go on elsewhere from its stored replies."""
         for _ in range(2):
             with suppress(WorkerLostError):
@@ -84,7 +85,7 @@ class Cluster:
             finally:
                 self._reserved = None
 
-    async def _try(self, worker: _Worker, arguments: dict[str, Any], replies: RowReplies) -> Any:
+    async def _try(self, worker: _Worker, arguments: Arguments, replies: RowReplies) -> Any:
         number = next(self._numbers)
         relay = worker.relays[number] = Relay(worker.link, number, replies)
         try:

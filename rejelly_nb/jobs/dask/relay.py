@@ -14,6 +14,7 @@ from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetError
+from rejelly_nb.jobs.arguments import Arguments
 from rejelly_nb.jobs.dask.link import Envelope, Link
 from rejelly_nb.store.journal import RowReplies
 
@@ -32,7 +33,7 @@ class Relay:
         self._open_spans: dict[str, Event] = {}
         self._over = False
 
-    async def run(self, arguments: dict[str, Any]) -> Any:
+    async def run(self, arguments: Arguments) -> Any:
         trace = self._context.run.span.trace
         self._link.send("run", self._number, (arguments, self._replies.reload(), trace))
         try:

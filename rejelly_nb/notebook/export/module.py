@@ -5,7 +5,6 @@ import builtins
 import inspect
 import pprint
 import re
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,14 +15,13 @@ from IPython.core.error import UsageError
 import rejelly_nb
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import model_name
-from rejelly_nb.core.values.secrets import MASK, is_secret_name, scrub
+from rejelly_nb.core.values.secrets import MASK, scrub
 from rejelly_nb.notebook.compiler.define import PROVIDED, Definition, definitions
-from rejelly_nb.notebook.compiler.flags import UNREADABLE
 from rejelly_nb.notebook.export.history import Statement, bindings, names_read_by
+from rejelly_nb.notebook.export.values import describe, importable_from, literal
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.format import one_line, printable
 
-_MAX_LITERAL_CHARS = 20_000
 _VARIABLE = re.compile(r"(\w+) \(")  # matches a variable's entry in `_Module.missing`
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
@@ -32,11 +30,12 @@ _templates = jinja2.Environment(
 
 def export_agent(session: NotebookSession, name: str, file: str, force: bool) -> str:
     """Write the module, and say what was written and what could not be."""
-    if not isinstance(agent := session.shell.user_ns.get(name), Agent):
+    if not isinstance(session.shell.user_ns.get(name), Agent):
         raise UsageError(f"%agent_export: {name} is not an agent. `%agent` lists them.")
     module = _Module(session)
     module.need(name)
-    model = module.default_model() if agent.config.model is None else None
+    without_model = module.agents_without_model()
+    model = module.default_model() if without_model else None
     scope = module.scope()
     if variables := [found[1] for what in module.missing if (found := _VARIABLE.match(what))]:
         module.need("rejelly_nb")
@@ -48,6 +47,7 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
         missing=missing,
         variables=variables,
         model=model,
+        without_model=without_model,
         scope=scope,
     )
     path = Path(file).expanduser()
@@ -58,8 +58,13 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
         raise UsageError(f"%agent_export: {path} exists. Add --force to overwrite it.") from None
     except OSError as error:
         raise UsageError(f"%agent_export: can't write {path}: {error.strerror}.") from None
-    advice = f" It can't carry these, so supply them: {', '.join(missing)}."
-    return f"Wrote {path}.{advice if missing else ''}"
+    said = [f"Wrote {path}."]
+    if module.copied:
+        copied = printable(", ".join(module.copied))
+        said.append(f"It holds a copy of this data, so check it before you share it: {copied}.")
+    if missing:
+        said.append(f"It can't carry these, so supply them: {', '.join(missing)}.")
+    return " ".join(said)
 
 
 class _Module:
@@ -72,6 +77,7 @@ class _Module:
         self._imports: dict[str, None] = {}
         self._provided: set[str] = set()
         self.blocks: list[str] = []
+        self.copied: list[str] = []
         self.missing = [f"the resource {key!r}" for key in session.providers]
 
     def need(self, name: str) -> None:
@@ -104,9 +110,12 @@ class _Module:
             self._add_statement(statement)
 
     def _export_value(self, name: str, value: Any) -> None:
-        if home := _importable_from(name, value):
+        if home := importable_from(name, value):
             self._imports[f"from {home} import {name}"] = None
-        elif source := _literal(name, value) or self._list_of_names(value):
+        elif source := literal(name, value):
+            self._add(f"{name} = {source}")
+            self.copied.append(describe(name, value))
+        elif source := self._list_of_names(value):
             self._add(f"{name} = {source}")
         else:
             self.missing.append(f"{name} ({type(value).__name__})")
@@ -147,6 +156,17 @@ class _Module:
         if source not in self.blocks:
             self.blocks.append(source.rstrip())
 
+    def agents_without_model(self) -> list[str]:
+        """The names of the exported agents that the notebook's model serves."""
+        values = {name: self._namespace.get(name) for name in sorted(self._seen)}
+        return [
+            name
+            for name, value in values.items()
+            if isinstance(value, Agent)
+            and value.config.model is None
+            and not {f"{name} (Agent)", f"what `{name}` holds"} & set(self.missing)
+        ]
+
     def default_model(self) -> str | None:
         model = self._session.model
         if model is None or isinstance(model, str):
@@ -160,11 +180,12 @@ class _Module:
         return None
 
     def scope(self) -> str | None:
-        whole = {key: v for key, v in self._session.scope.items() if _literal(key, v)}
+        whole = {key: v for key, v in self._session.scope.items() if literal(key, v)}
         self.missing += [f"the scope's {key!r}" for key in self._session.scope if key not in whole]
         if not whole:
             return None
         self.need("rejelly_nb")
+        self.copied += [describe(f"the scope's {key!r}", value) for key, value in whole.items()]
         return pprint.pformat(whole, width=92, sort_dicts=False)
 
     def imports(self) -> list[str]:
@@ -182,13 +203,6 @@ def _can_repeat(statements: list[Statement], name: str, value: Any) -> bool:
     if all(each.is_import for each in statements):
         return True
     return _is_code(value) and not statements[0].builds_on(name)
-
-
-def _importable_from(name: str, value: Any) -> str | None:
-    """The module of a class or function that came by `import *` or `%run`."""
-    home = getattr(value, "__module__", "__main__") if callable(value) else "__main__"
-    found = home != "__main__" and getattr(sys.modules.get(home), name, None) is value
-    return home if found else None
 
 
 def _decorated(definition: Definition, decorator: str, budget_hook: str) -> str:
@@ -212,25 +226,3 @@ def _is_code(value: Any) -> bool:
 
 def _is_adapter(value: Any) -> bool:
     return inspect.isroutine(getattr(type(value), "stream", None)) and hasattr(value, "provider")
-
-
-def _literal(name: str, value: Any) -> str | None:
-    """Source for small, plain data with no secret in it."""
-    if is_secret_name(name) or type(value).__module__ != "builtins":
-        return None
-    try:
-        source = repr(value)
-        if len(source) > _MAX_LITERAL_CHARS or ast.literal_eval(source) != value:
-            return None
-    except UNREADABLE:
-        return None
-    return None if _holds_secret(value) else pprint.pformat(value, width=92, sort_dicts=False)
-
-
-def _holds_secret(value: Any) -> bool:
-    if isinstance(value, dict):
-        named = (item and is_secret_name(str(key)) for key, item in value.items())
-        return any(named) or _holds_secret(list(value.items()))
-    if isinstance(value, list | tuple | set):
-        return any(map(_holds_secret, value))
-    return scrub(text := str(value)) != text

@@ -1,7 +1,9 @@
 import asyncio
+import os
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from rejelly_nb import (
     equip_scope,
     equip_trace_attr,
     last_run,
+    map_agent,
     record_tool_usage,
     run_with,
 )
@@ -93,3 +96,109 @@ leak.run_sync()
 print(last_run().events[-1].data["value"] == "\\u2022" * 6)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
+
+
+@create_agent
+async def quote(text):
+    return text
+
+
+async def traced(text):
+    await quote(text)
+    return events("agent:end")[0].data["value"]
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("AWS_SECRET_ACCESS_KEY", "{}"),
+        ("DB_PASSWORD", "{}"),
+        ("PGPASSWORD", "{}"),
+        ("SMTP_PASS", "{}"),
+        ("STRIPE_KEY", "{}"),
+        ("OPENAI_API_KEY_2", "{}"),
+        ("DATABASE_URL", "postgresql://ann:{}@localhost/shop"),
+        ("SQL_CONNECTION", "Server=localhost;Pwd={};Database=shop"),
+    ],
+)
+async def test_a_variable_is_masked_as_soon_as_it_is_set_or_changed(monkeypatch, name, form):
+    monkeypatch.setenv(name, "")
+
+    @create_agent
+    async def connect(parts):
+        os.environ[name] = form.format("".join(parts))
+        raise OSError(f"Refused {''.join(parts)}.")
+
+    for _ in range(2):
+        with pytest.raises(OSError):
+            await connect(list(f"a1{uuid.uuid4().hex}"))
+        assert events("agent:end")[0].data["error"]["message"] == "Refused ••••••."
+
+
+async def test_a_password_that_is_a_word_is_masked_only_where_it_is_a_password(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "mysql://ann:marmalade@localhost")
+    said = await traced("No marmalade at mysql://ann:marmalade@localhost")
+    assert said == "No marmalade at mysql://ann:••••••@localhost"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("SORT_KEY", "customer_id"),
+        ("DB_PASSWORD_FILE", "secrets/db-password.txt"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", __file__),
+        ("TOKENIZERS_PARALLELISM", "not-at-all"),
+    ],
+)
+async def test_a_variable_that_is_no_secret_is_shown(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert await traced(value) == value
+
+
+async def test_the_password_in_a_url_that_is_an_argument_is_masked():
+    await quote({"database_url": f"redis://:{uuid.uuid4()}@localhost"})
+    assert events("agent:end")[0].data["value"] == {"database_url": "redis://:••••••@localhost"}
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        {"token": "ETH"},
+        {"token": "internationalization"},
+        {"token": "COVID-19-related"},
+        {"token": 50256},
+        {"token": "0x" + "a1" * 20},
+        {"from_token": "USDC"},
+        {"eos_token": "<|endoftext|>"},
+        {"page_token": "CiAKGjBpNDd2Nmp2Zml2cXRwYjBpOXA"},
+    ],
+)
+async def test_a_token_that_is_no_secret_is_shown(shown):
+    assert await traced(shown) == shown
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("token", "ghp_16C7e42F292c6912E7710c838347Ae178B4a"),
+        ("token", "hf_QzLmNwRtYuBvCxKdJfHgSaPoIeWqZn"),
+        ("slack_token", "my-bot-key"),
+        ("access_token", "abc"),
+    ],
+)
+async def test_a_token_that_is_a_secret_is_masked(name, value):
+    assert await traced({name: value}) == {name: "••••••"}
+
+
+async def test_a_reply_that_quotes_a_secret_is_reused_without_being_stored(secret):
+    @create_agent
+    async def login(password: str):
+        return await ask("Log in.")
+
+    model = MockModel(f"I used {secret}.")
+    for _ in range(2):
+        assert (await map_agent(login, [secret], model=model)).value[0] == f"I used {secret}."
+    assert len(model.calls) == 1
+    files = [path for path in Path(os.environ["REJELLY_HOME"]).rglob("*") if path.is_file()]
+    stored = b"".join(path.read_bytes() for path in files)
+    assert b"I used" in stored and secret[4:].encode() not in stored

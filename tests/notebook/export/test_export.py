@@ -28,7 +28,10 @@ def run_in_fresh_process(kernel, code):
 def test_an_exported_module_runs_in_a_fresh_process(kernel):
     for cell in NOTEBOOK:
         kernel.run(cell)
-    assert kernel.run("%agent_export triage desk.py").stdout == "Wrote desk.py.\n"
+    assert kernel.run("%agent_export triage desk.py").stdout == (
+        "Wrote desk.py. It holds a copy of this data, so check it before you share it: "
+        "LIMITS (1 item), the scope's 'company'.\n"
+    )
     code = "import desk; print(desk.triage.run_sync('x'), desk.triage.config.max_retries)"
     assert run_in_fresh_process(kernel, code) == "('billing', 'Acme') 1\n"
     source = (kernel.folder / "desk.py").read_text()
@@ -74,3 +77,38 @@ def test_a_secret_deep_in_data_is_left_behind(kernel):
     kernel.run("%%agent deep()\nrows, loop")
     assert "loop (list), rows (list)" in kernel.run("%agent_export deep").stdout
     assert "hunter2" not in (kernel.folder / "deep.py").read_text()
+
+
+def test_a_live_history_is_named_as_copied_and_a_database_url_is_left_behind(kernel):
+    kernel.run("history, token, url = [], 'ETH', 'postgres://ann:swordfish@localhost/shop'")
+    kernel.run("history += [{'role': 'user', 'content': 'My card is 4242.'}] * 2")
+    kernel.run("%%agent support()\nhistory, token, url")
+    said = kernel.run("%agent_export support").stdout
+    assert "share it: history (2 items), token." in said and "supply them: url (str)" in said
+    assert "swordfish" not in (kernel.folder / "support.py").read_text()
+
+
+def test_what_came_by_a_star_is_imported_by_its_public_path(kernel):
+    kernel.run("from rejelly_nb.models import *\nfrom rejelly_nb.policy import *")
+    kernel.run("from pandas import *")
+    kernel.run("%%agent uses()\nMockModel, Usage, execute_turn, DataFrame")
+    kernel.run("%agent_export uses")
+    assert {
+        "from pandas import DataFrame",
+        "from rejelly_nb.models import Usage",
+        "from rejelly_nb.policy import execute_turn",
+        "from rejelly_nb.testing import MockModel",
+    } <= set((kernel.folder / "uses.py").read_text().splitlines())
+
+
+def test_a_child_has_the_notebooks_model_unless_its_caller_has_another(kernel):
+    kernel.run("usual = MockModel('usual')")
+    kernel.run("%model usual")
+    kernel.run("%%prompt child()\nHello")
+    kernel.run("%%agent parent()\nawait child()")
+    kernel.run("%agent_export parent family.py")
+    code = (
+        "from family import *; other = parent.fork(model=MockModel('other'));"
+        "print(child.run_sync(), parent.run_sync(), other.run_sync())"
+    )
+    assert run_in_fresh_process(kernel, code) == "usual usual other\n"

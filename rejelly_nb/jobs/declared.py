@@ -1,0 +1,192 @@
+"""A cell's value as the type that its parameter declares."""
+
+import ast
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from inspect import Parameter
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from uuid import UUID
+
+import numpy as np
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import SchemaError, from_json
+
+from rejelly_nb.jobs import spellings
+
+Converter = Callable[[Any], Any]
+"""Raises a `ValueError` whose message completes "This value…"."""
+
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_DATA = (str, int, float, Decimal, date, np.ndarray, *_CONTAINERS)
+_SINGLE = (str, int, float, Decimal, date, time, timedelta, Path, UUID, Enum, NoneType)
+_UNCHECKED = (Any, object, Parameter.empty, Iterable, Iterator, Generator)
+_READERS: dict[Any, Converter] = {
+    int: spellings.read_digits,
+    float: spellings.read_digits,
+    Decimal: spellings.read_digits,
+    date: spellings.read_date,
+    datetime: spellings.read_datetime,
+    time: spellings.read_time,
+    timedelta: spellings.read_duration,
+}
+
+
+def options_of(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def kind_of(annotation: Any) -> Any:
+    """The class that an annotation stands for, such as `list` for `list[str]`."""
+    annotation = _bare(annotation)
+    return get_origin(annotation) or annotation
+
+
+def takes_one_value(annotation: Any) -> bool:
+    """Whether it declares text, a number or the like, so that a dict or a tuple can't be meant."""
+    kinds = map(kind_of, options_of(_bare(annotation)))
+    return all(k is Literal or (isinstance(k, type) and issubclass(k, _SINGLE)) for k in kinds)
+
+
+def _bare(annotation: Any) -> Any:
+    if get_origin(annotation) is Annotated:
+        return _bare(get_args(annotation)[0])
+    inner = getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None)
+    return _bare(inner) if inner else annotation  # a NewType, or an alias made with `type`
+
+
+def converter_to(annotation: Any) -> Converter | None:
+    """None if the annotation says nothing that can be checked."""
+    options = [option for option in options_of(annotation) if option is not NoneType]
+    if len(options) == 1 and len(options_of(_bare(options[0]))) > 1:
+        return converter_to(_bare(options[0]))
+    if not options or any(isinstance(o, str) or kind_of(o) in _UNCHECKED for o in options):
+        return None
+    try:
+        targets = [_Target(option) for option in options]
+    except (PydanticUserError, SchemaError, NameError):  # such as a protocol
+        return None
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, _DATA) or any(target.holds(value) for target in targets):
+            return value
+        errors = []
+        for target in targets:
+            try:
+                return target.convert(value)
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    return convert
+
+
+class _Target:
+    """One type that a parameter takes."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._annotation, self._kind = annotation, kind_of(annotation)
+        self._choices = _choices_of(_bare(annotation))
+        # Inside a tuple, since an adapter takes no config for a model or a dataclass itself.
+        config = ConfigDict(arbitrary_types_allowed=True)
+        self._adapter = TypeAdapter(tuple[annotation], config=config)
+        self._adapter.rebuild()
+
+    def holds(self, value: Any) -> bool:
+        """Whether the value is of this very type already."""
+        if self._annotation is date:
+            return type(value) is date
+        return self._annotation is self._kind and self._is_of_kind(value)
+
+    def convert(self, value: Any) -> Any:
+        try:
+            return self._validated(value)
+        except ValidationError as error:
+            if isinstance(value, (*_CONTAINERS, np.ndarray)) and self._is_of_kind(value):
+                return value  # as in a direct call, a list needn't have just the declared items
+            problem = error.errors()[0]
+            where = "".join(f"{step}: " for step in problem["loc"][1:])
+            name = getattr(self._kind, "__name__", self._kind)
+            said = "is not allowed" if self._choices else f"is no {name}"
+            advice = ", or write it as JSON" if self._kind in _CONTAINERS else ""
+            raise ValueError(f"{said} ({where}{problem['msg']}). Mend the value{advice}") from None
+
+    def _is_of_kind(self, value: Any) -> bool:
+        with suppress(TypeError):  # a TypedDict or a Literal can't be asked
+            return isinstance(value, self._kind)
+        return False
+
+    def _validated(self, value: Any) -> Any:
+        try:
+            return self._validate(self._prepared(value))
+        except ValidationError:
+            if not (isinstance(value, str) and value.lstrip().startswith(("[", "{", "("))):
+                raise
+            return self._validate(_parsed(value.strip()))
+
+    def _validate(self, value: Any) -> Any:
+        [result] = self._adapter.validate_python((value,))
+        return list(map(_existing, result)) if self._annotation == list[Path] else result
+
+    def _prepared(self, value: Any) -> Any:
+        """The value in a spelling that pydantic reads, and reads rightly."""
+        kind = self._kind
+        if isinstance(value, np.ndarray):  # a list that came from Parquet
+            return value if kind is np.ndarray else value.tolist()
+        if isinstance(value, datetime):
+            return spellings.day_of(value) if kind is date else value
+        if not isinstance(value, str | int | float) or isinstance(value, Enum):
+            return value
+        text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        if self._choices:
+            return self._choices.get(text, self._choices.get(_folded(text), value))
+        if self._annotation is Path:
+            return spellings.read_path(text)
+        if kind is str:
+            return text
+        if isinstance(value, str) or kind in (date, datetime, time, timedelta):
+            # As text, since pydantic would take a number for seconds since 1970.
+            return _READERS.get(kind, str.strip)(text)
+        return value
+
+
+def _existing(path: Path) -> Path:
+    try:
+        return spellings.read_path(str(path))
+    except ValueError as error:
+        raise ValueError(f"has {str(path)!r}, which {error}") from None
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or a Python literal, which is how `to_csv` writes a list or a dict."""
+    with suppress(ValueError):
+        return from_json(text)
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        # Python would join the items of NumPy's ['a' 'b'] into one.
+        if not re.search(r"""['"]\s+['"]""", text):
+            return ast.literal_eval(text)
+    raise ValueError("is not valid JSON. Mend the value")
+
+
+def _choices_of(annotation: Any) -> dict[str, Any]:
+    """The members of an Enum or a Literal, by each spelling that means only one of them."""
+    if get_origin(annotation) is Literal:
+        exact = {str(getattr(item, "value", item)): item for item in get_args(annotation)}
+    elif isinstance(annotation, type) and issubclass(annotation, Enum):
+        values = {str(member.value): member for member in annotation}
+        exact = {str(member): member for member in annotation} | {**annotation.__members__} | values
+    else:
+        return {}
+    meanings: dict[str, list[Any]] = {}
+    for text, member in exact.items():
+        meanings.setdefault(_folded(text), []).append(member)
+    return {text: found[0] for text, found in meanings.items() if len(set(found)) == 1} | exact
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.replace("_", " ").split()).casefold()
