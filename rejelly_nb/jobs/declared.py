@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -10,7 +11,7 @@ from enum import Enum
 from inspect import Parameter
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 from uuid import UUID
 
 import numpy as np
@@ -69,8 +70,10 @@ def converter_to(annotation: Any) -> Converter | None:
         return None
     try:
         targets = [_Target(option) for option in options]
-    except (PydanticUserError, SchemaError, NameError):  # such as a protocol
-        return None
+    except (PydanticUserError, SchemaError, NameError):
+        # Pydantic can't check a protocol or, on Python 3.11, a `typing.TypedDict`.
+        kind = dict if is_typeddict(options[0]) else kind_of(options[0])
+        return converter_to(kind) if kind in _CONTAINERS else None
 
     def convert(value: Any) -> Any:
         if not isinstance(value, _DATA) or any(target.holds(value) for target in targets):
@@ -125,7 +128,8 @@ class _Target:
         try:
             return self._validate(self._prepared(value))
         except ValidationError:
-            if not (isinstance(value, str) and value.lstrip().startswith(("[", "{", "("))):
+            is_structure = isinstance(value, str) and value.lstrip().startswith(("[", "{", "("))
+            if not is_structure or takes_one_value(self._annotation):
                 raise
             return self._validate(_parsed(value.strip()))
 
@@ -189,4 +193,4 @@ def _choices_of(annotation: Any) -> dict[str, Any]:
 
 
 def _folded(text: str) -> str:
-    return " ".join(text.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", text).replace("_", " ").split()).casefold()

@@ -1,7 +1,7 @@
 """The items of a list or a Series as the rows of a table."""
 
 import sqlite3
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any
 
@@ -20,7 +20,7 @@ def spread(
     must_spread = len(required) > 1 or takes_one_value(annotation)
     may_spread = annotation is Parameter.empty and len(names) > 1
     sequences = (tuple, list) if must_spread else (tuple,) if may_spread else ()
-    records: list[dict[Hashable, Any]] = []
+    records: list[dict[Any, Any]] = []
     found = False
     for item in items:
         if (record := _by_name(item, required or [first], bool(sequences))) is not None:
@@ -40,7 +40,7 @@ def spread(
     return pd.DataFrame(records, index=items.index, dtype=object) if found else None
 
 
-def _by_name(item: Any, wanted: list[str], tuples_too: bool) -> dict[Hashable, Any] | None:
+def _by_name(item: Any, wanted: list[str], tuples_too: bool) -> dict[Any, Any] | None:
     if isinstance(item, Mapping) or (tuples_too and isinstance(item, sqlite3.Row)):
         return dict(item)
     if tuples_too and set(wanted) <= set(getattr(item, "_fields", ())):

@@ -17,6 +17,7 @@ _DECIMAL_POINT = re.compile(r"[-+]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,}|([ '’]\
 _DECIMAL_COMMA = re.compile(
     r"[-+]?(\d{1,3}(([. '’]\d{3})+,\d+|(\.\d{3}){2,})|\d+,(\d\d?|\d{4,})|0,\d+)"
 )
+_ACCOUNTING = re.compile(r"\((\d[\d.,' ]*)\)|(\d[\d.,' ]*)-")  # (3.25) and 3.25- are negative
 _WIDE = re.compile("[\uff01-\uff5e]+")
 _YEAR = re.compile(r"(?<!\d)\d{4}(?!\d)")
 _CLOCK = re.compile(r"\d\d?(:\d\d){1,2}(\.\d+)? ?([ap]\.?m\.?)?|\d\d? ?[ap]\.?m\.?", re.IGNORECASE)
@@ -27,6 +28,8 @@ _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 def read_digits(text: str) -> str:
     """A number without its grouping marks, and with a decimal point."""
     text = _narrow(text).replace("\N{MINUS SIGN}", "-")
+    if negative := _ACCOUNTING.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
     if _DECIMAL_POINT.fullmatch(text):
         return re.sub("[, '’]", "", text)
     if _DECIMAL_COMMA.fullmatch(text):
@@ -48,7 +51,10 @@ def read_datetime(text: str) -> datetime:
             for default, dayfirst in zip(_DEFAULTS, orders, strict=True)
         )
     except (parser.ParserError, OverflowError):
-        raise ValueError("is no date. Write it as 2026-03-25") from None
+        advice = "Write it as 2026-03-25"
+        if re.fullmatch(r"\d{5}(\.\d+)?", text):
+            advice = 'For days from Excel, use pd.to_datetime(…, unit="D", origin="1899-12-30")'
+        raise ValueError(f"is no date. {advice}") from None
     if first.year != second.year or f"{first.year}" not in _YEAR.findall(text):
         raise ValueError(
             "has no year of four digits. Convert the column with pd.to_datetime(…, format=…)"
@@ -75,7 +81,12 @@ def day_of(moment: datetime) -> date:
 
 def read_time(text: str) -> time | str:
     text = _narrow(text)
-    return parser.parse(text).time() if _CLOCK.fullmatch(text) else text
+    if _CLOCK.fullmatch(text):
+        with suppress(ValueError):
+            return parser.parse(text).time()
+    if re.fullmatch(r"[\d.]+", text):
+        raise ValueError("is a number. Write a time as 14:30")
+    return text
 
 
 def read_duration(text: str) -> timedelta | str:
@@ -83,7 +94,10 @@ def read_duration(text: str) -> timedelta | str:
     if re.fullmatch(r"[-+]?[\d.,]+(:\d+)?", text):
         raise ValueError("has no unit. Convert the column with pd.to_timedelta(…, unit=…)")
     # Pydantic reads ISO 8601, in which pandas would take months for minutes.
-    return text if "P" in text[:2] else pd.Timedelta(text).to_pytimedelta()
+    if "P" not in text[:2]:
+        with suppress(ValueError):
+            return pd.Timedelta(text).to_pytimedelta()
+    return text
 
 
 def read_path(text: str) -> Path:

@@ -204,9 +204,8 @@ async def test_another_librarys_column_is_taken(column):
 
 async def test_a_polars_frame_is_estimated_and_scored_and_shares_replies_with_pandas():
     columns, model = {"text": ["a", "b"], "label": ["A", "x"]}, cent_model()
-    assert (await estimate(echo, pl.DataFrame(columns), model=model)).cost_usd == pytest.approx(
-        0.02
-    )
+    guess = await estimate(echo, pl.DataFrame(columns), model=model)
+    assert guess.cost_usd == pytest.approx(0.02)
     result = await compare(
         echo, pl.DataFrame(columns), model=model, score=lambda row, answer: answer == row.label
     )

@@ -74,8 +74,7 @@ async def invoke(
 ) -> Any:
     invocation = _new_invocation(agent, parent, bound.arguments)
     arguments = preview(bound.arguments)
-    keyed_by = arguments if parent.keyed_by is None else preview(parent.keyed_by)
-    base = parent.inside(parent.address_of(call_key(agent.id, keyed_by)))
+    base = parent.inside(parent.address_of(call_key(agent.id, parent.cells or arguments)))
     base.invocation, base.account, base.draft = invocation, invocation.account, None
     base.scope, base.children, base.in_tool = scope, Children(), False
     base.task = asyncio.current_task()
@@ -85,6 +84,8 @@ async def invoke(
         base.model = agent.config.default_model
     span = OpenSpan(AGENT, AgentStart(name=agent.id, path=invocation.path, arguments=arguments))
     span.agent_id = agent.id
+    if parent.cells and parent.cells != arguments:
+        span.data["cells"] = parent.cells
     with span:
         try:
             value = await _generations(agent, base, bound, span)

@@ -95,6 +95,7 @@ class AgentStart(TypedDict):
     name: str
     path: str
     arguments: Any
+    cells: NotRequired[Any]
 
 
 class GenerationStart(TypedDict):

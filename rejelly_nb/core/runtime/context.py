@@ -108,8 +108,8 @@ class Context:
     used_hooks: bool = False
     abandoned: bool = False
     occurrences: dict[str, int] = field(default_factory=dict)
-    # In a job's row, its cells before they got their declared types. They address its agent.
-    keyed_by: Mapping[str, Any] | None = None
+    # In a job's row, a preview of its cells before they got their types. It addresses the agent.
+    cells: Any = None
 
     def inside(self, address: str) -> "Context":
         """A child context with this address, and otherwise the same fields."""

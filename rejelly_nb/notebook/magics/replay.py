@@ -24,7 +24,8 @@ async def replay_run(run: Run, before: str | None, namespace: dict[str, Any]) ->
     agent, args, kwargs = _current_call(run, namespace)
     snapshot = restore_snapshot(run, before and _span_id(run, before), "before")
     options = run.options or RunOptions(trace={"name": run.name})
-    async with OpenRun(replace(options, source=SnapshotSource(snapshot))):
+    async with (opened := OpenRun(replace(options, source=SnapshotSource(snapshot)))):
+        opened.context.cells = next((s.data.get("cells") for s in run.trace.own("agent")), None)
         return await agent(*args, **kwargs)
 
 

@@ -95,3 +95,12 @@ def test_a_run_may_be_an_expression_or_a_file_named_like_a_variable(kernel):
     for name in ("run.jsonl", "ids['a', 0]"):
         assert "found" in kernel.run(f"%trace {name}").view["text/plain"]
     assert kernel.attempt("%trace ids[1]").error.startswith("UsageError: %trace: in ids[1], Key")
+
+
+def test_a_row_with_a_typed_cell_is_replayed_without_a_call(kernel):
+    kernel.run("from datetime import date\nmodel = MockModel('ok')")
+    kernel.run("%model model")
+    kernel.run("%%prompt remind(due: date)\nDue {{ due }}")
+    row = kernel.run("out = await rj.map_agent(remind, ['25/03/2026'])\nprint(out.run_id[0])")
+    kernel.run(f"%replay {row.stdout.strip()}")
+    assert kernel.run("print(len(model.calls))").stdout == "1\n"
