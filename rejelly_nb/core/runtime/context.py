@@ -35,6 +35,7 @@ class AgentConfig:
     middleware: tuple[Middleware, ...] = ()
     is_copy: bool = False
     version: str = ""  # changes with the code of its function
+    default_model: ModelLike | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("max_retries", 0), ("max_turn_steps", 1), ("max_reborns", 0)):
@@ -109,6 +110,8 @@ class Context:
     used_hooks: bool = False
     abandoned: bool = False
     occurrences: dict[str, int] = field(default_factory=dict)
+    # In a job's row, a preview of its cells before they got their types. It addresses the agent.
+    cells: Any = None
 
     def inside(self, address: str) -> "Context":
         """A child context with this address, and otherwise the same fields."""

@@ -15,7 +15,7 @@ from rejelly_nb.core.llm.typed import JsonType
 from rejelly_nb.core.tools.docstrings import read_docstring
 from rejelly_nb.core.values.functions import cached_by_spelling, innermost, signature_of
 from rejelly_nb.core.values.json import copy_json
-from rejelly_nb.core.values.secrets import is_secret_name
+from rejelly_nb.core.values.recognise import is_secret_name
 from rejelly_nb.errors import ToolDefinitionError
 
 _OPEN_OBJECT = JsonType(dict[str, Any])

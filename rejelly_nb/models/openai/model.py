@@ -12,7 +12,8 @@ from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import copy_json, dumps
-from rejelly_nb.core.values.secrets import is_secret_name, register_secret
+from rejelly_nb.core.values.recognise import is_secret_name
+from rejelly_nb.core.values.secrets import register_secret
 from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
 from rejelly_nb.models.http.endpoint import find_endpoint
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
