@@ -1,10 +1,7 @@
 """Running one tool: validation, middleware, the handler, and what the model is told."""
 
 import asyncio
-import contextvars
-import re
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -18,18 +15,12 @@ from rejelly_nb.core.llm.answer import describe_faults
 from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
 from rejelly_nb.core.middleware import is_fatal, run_chain
+from rejelly_nb.core.prompting.sync_tools import in_thread
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
-from rejelly_nb.errors import ToolArgumentsError, ToolThreadError
-
-MAX_THREADS = 1024
-_threads = ThreadPoolExecutor(MAX_THREADS, "rejelly-tool")  # each is started only when needed
-_WRONG_THREAD = re.compile(
-    "in that same thread|only works in main thread|main thread is not in main loop"
-    "|switch to a different thread|no (running|current) event loop"
-)
+from rejelly_nb.errors import ToolArgumentsError
 
 
 @dataclass(slots=True)
@@ -147,37 +138,7 @@ async def _handle(definition: Tool, ctx: ToolContext) -> Any:
     if interface.is_async or not definition.thread:
         value = definition.handler(*args, **kwargs)
     else:
-        value = await _in_thread(definition, args, kwargs)
+        value = await in_thread(definition, args, kwargs)
     while hasattr(value, "__await__"):  # repeats if an async tool returned `child(x)` unawaited
         value = await value
     return value
-
-
-async def _in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    outer = current.get()
-    # The thread gets its own context, so that a timeout can abandon it without affecting a retry.
-    context = outer and outer.inside(outer.address)
-    if outer and context:
-        context.occurrences = outer.occurrences
-
-    def work() -> Any:
-        current.set(context)
-        try:
-            return definition.handler(*args, **kwargs)
-        except StopIteration as error:  # asyncio can't set this exception on a future
-            raise RuntimeError("the tool raised StopIteration") from error
-
-    try:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_threads, contextvars.copy_context().run, work)
-    except Exception as error:
-        if not _WRONG_THREAD.search(str(error)):
-            raise
-        raise ToolThreadError(
-            f"The tool {definition.name} runs in a thread, and that broke it: {error}\n"
-            f"Keep it on the main thread: equip_tool(tool({definition.name}, thread=False))."
-        ) from error
-    finally:
-        if outer and context:
-            context.abandoned = True
-            outer.used_hooks |= context.used_hooks
