@@ -119,3 +119,16 @@ def test_the_settings_and_the_last_run_outlast_a_reset(kernel):
     kernel.run("%reset -f")
     assert "kept" in kernel.run("%trace").view["text/plain"]
     assert kernel.eval("%%prompt\n{{ a }} too") == "'kept too'"
+
+
+def test_agents_run_in_a_pool_that_a_cell_forks(kernel):
+    kernel.run("def add(n: int):\n    return n + 1")
+    kernel.run("%%agent count(n)\nawait prompt_chat('Hi.')\nawait call_tool(add, n=n)")
+    kernel.run("def work(n):\n    return count.run_sync(n)")
+    result = kernel.run(
+        "import multiprocessing\nawait count(0)\n"
+        "with multiprocessing.get_context('fork').Pool(2) as pool:\n"
+        "    counts = pool.map_async(work, [1, 2, 3]).get(20)\ncounts"
+    )
+    assert result.value == "[2, 3, 4]"
+    assert kernel.eval("await count(4)") == "5"

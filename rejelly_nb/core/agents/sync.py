@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import threading
 import weakref
 from collections.abc import Coroutine
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import nest_asyncio2
 
+from rejelly_nb.core.forks import after_fork, set_aside
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.host import host
 
@@ -20,10 +22,27 @@ class _ThreadLoop:
 
     def __init__(self) -> None:
         self.runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        weakref.finalize(self, self.runner.close)
+        weakref.finalize(self, _close, self.runner, os.getpid())
+
+
+def _close(runner: asyncio.Runner, process: int) -> None:
+    if process == os.getpid():
+        runner.close()
+    else:
+        set_aside(runner)
 
 
 _local = threading.local()
+
+
+@after_fork
+def _leave_the_parents_loops() -> None:
+    """The child keeps the settings of the run that it was forked in, but none of its tasks."""
+    vars(_local).clear()
+    context = current.get()
+    while context:
+        set_aside(context.task)
+        context.task, context = None, context.parent
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:

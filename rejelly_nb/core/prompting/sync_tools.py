@@ -1,24 +1,67 @@
-"""Running a sync tool without blocking the event loop."""
+"""Running a sync tool: in a thread, and in turn with others that use its database connection."""
 
 import asyncio
 import contextvars
 import re
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+from rejelly_nb.core.forks import Threads
+from rejelly_nb.core.prompting.connection_queue import Lease, enclosing_leases
+from rejelly_nb.core.prompting.connections import connections_of, is_connection
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.errors import ToolThreadError
 
 MAX_THREADS = 1024
-_threads = ThreadPoolExecutor(MAX_THREADS, "rejelly-tool")  # each is started only when needed
+_threads = Threads(MAX_THREADS, "rejelly-tool")  # each is started only when needed
 _WRONG_THREAD = re.compile(
     "in that same thread|only works in main thread|main thread is not in main loop"
     "|switch to a different thread|no (running|current) event loop"
 )
 
 
-async def in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
+async def run_sync_tool(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    call = partial(definition.handler, *args, **kwargs)
+    connections = connections_of(definition.handler, [*args, *kwargs.values()], current.get())
+    if not connections:
+        return await _in_thread(definition, call, _threads.submit) if definition.thread else call()
+    lease = Lease(connections)
+    await lease.acquire()
+    return await _with_lease(definition, call, lease)
+
+
+async def _with_lease(definition: Tool, call: Callable[[], Any], lease: Lease) -> Any:
+    working: Future[Any] | None = None
+
+    def submit(*work: Any) -> Future[Any]:
+        nonlocal working
+        working = _threads.submit(*work)
+        return working
+
+    enclosing_leases.set((*lease.above, lease))
+    try:
+        value = await _in_thread(definition, call, submit) if definition.thread else call()
+    except BaseException:
+        if working:  # a thread that is given up on has the connection until it ends
+            working.add_done_callback(lambda _: lease.release())
+        else:
+            lease.release()
+        raise
+    finally:
+        enclosing_leases.set(lease.above)
+    if is_connection(value) or isinstance(value, Iterator):  # our caller has yet to read its rows
+        asyncio.get_running_loop().call_soon(lease.release)
+    else:
+        lease.release()
+    return value
+
+
+async def _in_thread(
+    definition: Tool, call: Callable[[], Any], submit: Callable[..., Future[Any]]
+) -> Any:
     outer = current.get()
     # The thread gets its own context, so that a timeout can abandon it without affecting a retry.
     context = outer and outer.inside(outer.address)
@@ -28,13 +71,12 @@ async def in_thread(definition: Tool, args: list[Any], kwargs: dict[str, Any]) -
     def work() -> Any:
         current.set(context)
         try:
-            return definition.handler(*args, **kwargs)
+            return call()
         except StopIteration as error:  # asyncio can't set this exception on a future
             raise RuntimeError("the tool raised StopIteration") from error
 
     try:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_threads, contextvars.copy_context().run, work)
+        return await asyncio.wrap_future(submit(contextvars.copy_context().run, work))
     except Exception as error:
         if not _WRONG_THREAD.search(str(error)):
             raise

@@ -15,7 +15,7 @@ from rejelly_nb.core.llm.answer import describe_faults
 from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
 from rejelly_nb.core.middleware import is_fatal, run_chain
-from rejelly_nb.core.prompting.sync_tools import in_thread
+from rejelly_nb.core.prompting.sync_tools import run_sync_tool
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.values.json import dumps
@@ -135,10 +135,10 @@ async def _handle(definition: Tool, ctx: ToolContext) -> Any:
     interface, kwargs = definition.interface, dict(ctx.input)
     positional = interface.parameters.positional
     args = [kwargs.pop(name) for name in positional if name in kwargs]
-    if interface.is_async or not definition.thread:
+    if interface.is_async:
         value = definition.handler(*args, **kwargs)
     else:
-        value = await in_thread(definition, args, kwargs)
+        value = await run_sync_tool(definition, args, kwargs)
     while hasattr(value, "__await__"):  # repeats if an async tool returned `child(x)` unawaited
         value = await value
     return value

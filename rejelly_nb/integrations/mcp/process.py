@@ -28,7 +28,7 @@ async def child_transport(server: StdioServerParameters, log: IO[Any]) -> AsyncI
     marked = server.model_copy(update={"env": {**(server.env or {}), _MARK: mark}})
     with ExitStack() as last_resort:
         async with stdio_client(marked, errlog=log) as streams:  # type: ignore[arg-type]
-            kill = partial(_kill_group, _find_child(mark))
+            kill = partial(_kill_group, _find_child(mark), os.getpid())
             atexit.register(kill)
             last_resort.callback(atexit.unregister, kill)
             last_resort.callback(kill)
@@ -47,7 +47,9 @@ def _find_child(mark: str) -> psutil.Process | None:
     return None
 
 
-def _kill_group(leader: psutil.Process | None) -> None:
+def _kill_group(leader: psutil.Process | None, owner: int) -> None:
+    if owner != os.getpid():  # a forked child is exiting, and the server is its parent's
+        return
     if leader is None or os.name == "nt":  # on Windows, the SDK's job object does this
         return
     id_was_reused = psutil.pid_exists(leader.pid) and not leader.is_running()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
+from rejelly_nb.core.forks import after_fork, set_aside
 from rejelly_nb.core.values.json import parse_json
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
@@ -69,6 +70,12 @@ async def _close_with_loop(
     finally:
         _sessions.pop(loop, None)
         await session.close()
+
+
+@after_fork
+def _leave_the_parents_sessions() -> None:
+    set_aside(_sessions.copy())
+    _sessions.clear()
 
 
 @atexit.register

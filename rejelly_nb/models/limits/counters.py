@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.util import find_spec
 from threading import Lock
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 from limits.storage import MemoryStorage, RedisStorage
 from limits.strategies import MovingWindowRateLimiter
 
+from rejelly_nb.core.forks import Threads, after_fork
 from rejelly_nb.core.values.secrets import register_secret, scrub
 from rejelly_nb.errors import MissingExtraError, ModelConfigError
 
@@ -47,6 +47,10 @@ class Counters(Protocol):
 
 class _InProcess:
     def __init__(self) -> None:
+        self._reset()
+        after_fork(self._reset)  # the parent's calls would never free their slots in a child
+
+    def _reset(self) -> None:
         self.rates = MovingWindowRateLimiter(MemoryStorage())
         self._holders: defaultdict[str, set[str]] = defaultdict(set)
         self._lock = Lock()
@@ -74,7 +78,7 @@ class _InRedis:
         self._failures = storage.base_exceptions
         self._take_slot = self._redis.register_script(_TAKE_SLOT)
         # A single thread keeps the commands in order, so a slot is never freed before it is taken.
-        self._thread = ThreadPoolExecutor(1, "rejelly-limit")
+        self._thread = Threads(1, "rejelly-limit")
 
     async def run(self, step: Callable[..., T], *args: Any) -> T:
         try:

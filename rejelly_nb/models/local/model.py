@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from contextvars import copy_context
 from functools import cache, partial
@@ -15,6 +14,7 @@ from types import ModuleType
 from typing import Any, Final
 
 from rejelly_nb.core.budget.usage import Costs, Usage
+from rejelly_nb.core.forks import Threads
 from rejelly_nb.core.llm.adapter import ModelAdapter, own_limit
 from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
@@ -34,7 +34,7 @@ _SAMPLING = (
 )
 
 # One reply at a time: in a batch, rounding would make a reply depend on its neighbours.
-_worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="rejelly-local")
+_worker = Threads(1, "rejelly-local")
 
 
 class LocalModel(ModelAdapter):
@@ -99,9 +99,20 @@ class LocalModel(ModelAdapter):
     def _generate(
         self, prompt: LocalPrompt, sampling: dict[str, Any], stop: Event
     ) -> Iterator[ModelEvent]:
+        if _engine_process() != os.getpid():
+            raise ModelConfigError(
+                "The embedded model can't run in a process that was forked after it was loaded. "
+                'Use map_agent, or start processes with multiprocessing.get_context("spawn").'
+            )
         engine = _engine_module().load(self._source, stop)
         yield Queued(False)
         yield from read_reply(engine.generate(prompt, sampling), prompt)
+
+
+@cache
+def _engine_process() -> int:
+    """The process that first used the engine. Its threads don't survive a fork."""
+    return os.getpid()
 
 
 @cache
@@ -156,7 +167,7 @@ async def _relay(
             loop.call_soon_threadsafe(queue.put_nowait, event)
 
     # With the caller's context, a kernel shows the download's progress under the caller's cell.
-    job = loop.run_in_executor(_worker, copy_context().run, pump)
+    job = asyncio.wrap_future(_worker.submit(copy_context().run, pump))
     job.add_done_callback(lambda _: queue.put_nowait(None))
     try:
         while event := await queue.get():

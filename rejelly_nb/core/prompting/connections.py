@@ -1,0 +1,224 @@
+"""Finding the database connections that a tool can reach, without running any of its code."""
+
+import gc
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from itertools import islice
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.values.functions import innermost
+
+MAX_ITEMS = 100
+MAX_OBJECTS = 2_000
+_MAX_NESTED = 8
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+# These methods mark a DB-API connection, a SQLAlchemy connection or session, and a cursor.
+_SIGNS = (("cursor", "commit"), ("execute", "commit"), ("execute", "fetchone"))
+
+
+def connections_of(
+    handler: Callable[..., Any], arguments: Iterable[Any], context: Context | None
+) -> frozenset[int]:
+    """The ids of the connections that this call may use."""
+    search = _Search(handler)
+    search.explore([handler, *arguments])
+    if context and "expect_resource" in search.names:
+        resources = _resources_in(context)
+        named = [value for key, value in resources.items() if key in search.texts]
+        search.explore(named or resources.values())  # the key may be computed
+    # DuckDB's functions share a default connection. Code that opens its own has no need of it.
+    if search.uses_duckdb and "connect" not in search.names:
+        search.found.add(id(sys.modules["duckdb"]))
+    return frozenset(search.found)
+
+
+def _resources_in(context: Context) -> dict[str, Any]:
+    exposed: dict[str, Any] = {}
+    invocation = context.invocation
+    while invocation:
+        if invocation.resources:
+            held = list(invocation.resources.by_key.values())
+            exposed = {each.key: each.value for each in held if each.exposed} | exposed
+        invocation = invocation.parent
+    return {**context.run.providers, **exposed}
+
+
+class _Search:
+    """Goes from a function to the values that it names, nearest first.
+
+    Only the attributes that the code names are followed. So of the methods of one object, those
+    that never touch its connection stay parallel.
+    """
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self._handler = handler
+        self.found: set[int] = set()
+        self.names = {"__call__", "__enter__", "__getitem__"}  # code uses these without naming them
+        self.texts: set[str] = set()
+        self.uses_duckdb = False
+        self._seen: dict[int, object] = {}
+        self._owners: list[object] = []
+
+    def explore(self, values: Iterable[Any]) -> None:
+        level = list(values)
+        while level and (room := MAX_OBJECTS - len(self._seen)) > 0:
+            found = [inner for value in level[:room] for inner in self._visit(value)]
+            # An object that was met earlier may have attributes that only later code names.
+            found += [each for owner in self._owners for each in _named(owner, self.names)]
+            level = [each for each in found if id(each) not in self._seen]
+
+    def _visit(self, value: Any) -> list[Any]:
+        if id(value) in self._seen:
+            return []
+        self._seen[id(value)] = value
+        if type(value) is str:
+            self.texts.add(value)
+        if type(value) in _PLAIN:
+            return []
+        try:
+            return list(self._inside(value))
+        except Exception:  # an odd object must not fail the tool
+            return []
+
+    def _inside(self, value: Any) -> Iterable[Any]:
+        kind: type = type(value)
+        if kind is FunctionType:
+            return self._read(value)
+        if hasattr(kind, "__wrapped__"):  # a stand-in, such as `instrument` makes
+            return [value.__wrapped__]
+        if is_connection(value):
+            self.found.add(id(_connection_behind(value)))
+            return ()
+        if issubclass(kind, dict):
+            return _worth_a_look(dict.values(value))
+        if issubclass(kind, list | tuple):
+            return _worth_a_look(value)
+        if issubclass(kind, partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if issubclass(kind, property):
+            return [value.fget]
+        if hasattr(kind, "__self__"):  # a bound method
+            return [value.__self__, getattr(value, "__func__", None)]
+        if hasattr(kind, "cache_info"):  # `functools.cache`, which holds its function and results
+            return gc.get_referents(value)
+        if kind is Tool:
+            return [value.handler]
+        if issubclass(kind, Agent):  # its own tools take their turns when they are called
+            return ()
+        return self._open(value)
+
+    def _read(self, function: FunctionType) -> Iterator[Any]:
+        self.names.add(function.__name__)  # in case it was imported under another name
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # the variable has no value yet
+                yield cell.cell_contents
+        if self._is_library(function.__module__):
+            return
+        yield from function.__defaults__ or ()
+        yield from (function.__kwdefaults__ or {}).values()
+        words, namespace = _words_in(function.__code__), function.__globals__
+        self.names |= words.names
+        self.texts |= words.texts
+        yield from (namespace[name] for name in words.names if name in namespace)
+        if "duckdb" in words.names:  # it may be imported inside the function
+            yield sys.modules.get("duckdb")
+
+    def _open(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if issubclass(kind, ModuleType):
+            self.uses_duckdb |= value.__name__ == "duckdb"
+            if not self._is_library(value.__name__):
+                self._owners.append(value)
+            return ()
+        self._owners.append(value)
+        if issubclass(kind, type) or not self._is_library(kind.__module__):
+            return ()
+        # A library's code isn't read, so its object may use any connection that it holds.
+        held = islice(_attributes(value).values(), MAX_ITEMS)
+        return [each for each in held if is_connection(each)]
+
+    def _is_library(self, module: str | None) -> bool:
+        """Whether the module is installed, and is not of the tool's own package."""
+        if not module or not _is_installed(module):
+            return False
+        own = getattr(innermost(self._handler), "__module__", None) or ""
+        return module.partition(".")[0] != own.partition(".")[0]
+
+
+def _worth_a_look(items: Iterable[Any]) -> list[Any]:
+    """A container's connections and functions, and a few other items: most are only data."""
+    objects = [each for each in list(islice(items, MAX_ITEMS)) if type(each) not in _PLAIN]
+    rest = objects[_MAX_NESTED:]
+    return objects[:_MAX_NESTED] + [each for each in rest if callable(each) or is_connection(each)]
+
+
+def is_connection(value: object) -> bool:
+    """Whether it is a database connection, or a cursor of one."""
+    kind: type = type(value)
+    return _has_the_signs(kind)
+
+
+@lru_cache(maxsize=1024)
+def _has_the_signs(kind: type) -> bool:
+    return any(all(hasattr(kind, name) for name in sign) for sign in _SIGNS)
+
+
+def _connection_behind(value: Any) -> Any:
+    """A cursor counts as its connection."""
+    return value if hasattr(type(value), "commit") else getattr(value, "connection", value)
+
+
+def _attributes(value: Any) -> Any:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _named(owner: Any, names: set[str]) -> list[Any]:
+    """The attributes with these names, of an object and its classes. No property is run."""
+    classes = owner.__mro__ if issubclass(type(owner), type) else type(owner).__mro__
+    values = []
+    for namespace in (_attributes(owner), *map(vars, classes[:-1])):
+        for value in [namespace.get(name) for name in names if name in namespace]:
+            if type(value) is not MemberDescriptorType:
+                values.append(value)
+                continue
+            with suppress(AttributeError, TypeError):  # the slot is empty, or `owner` is its class
+                if type(held := value.__get__(owner)) not in _PLAIN:
+                    values.append(held)
+    return values
+
+
+class _Words(NamedTuple):
+    names: frozenset[str]
+    texts: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def _words_in(code: CodeType) -> _Words:
+    """The globals and attributes that the code names, and its string constants."""
+    inner = [_words_in(each) for each in code.co_consts if isinstance(each, CodeType)]
+    texts = frozenset(each for each in code.co_consts if isinstance(each, str))
+    return _Words(
+        frozenset(code.co_names).union(*(words.names for words in inner)),
+        texts.union(*(words.texts for words in inner)),
+    )
+
+
+@cache
+def _is_installed(module: str) -> bool:
+    if module.partition(".")[0] in ("rejelly_nb", *sys.stdlib_module_names):
+        return True
+    folders = [sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages()]
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module != "__main__" and file.startswith(tuple(each + os.sep for each in folders))
