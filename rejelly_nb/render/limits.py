@@ -1,6 +1,11 @@
 """How much of a run a view shows."""
 
+import math
 from dataclasses import dataclass, field
+
+
+class TooLargeError(Exception):
+    """A rendering has more text than it has room for, so there is no use in finishing it."""
 
 
 @dataclass(slots=True)
@@ -8,6 +13,7 @@ class Limits:
     """Limits for one rendering. `left_out` is set if they caused anything to be omitted.
 
     With `opened` set, only those rows get their contents; with `only`, only those spans get rows.
+    `room` is how many more characters of text the whole rendering may take.
     """
 
     rows: int
@@ -19,15 +25,19 @@ class Limits:
     blocks: bool = True
     one_run: bool = True
     left_out: bool = False
+    room: float = math.inf
 
     def clip(self, text: str, chars: int | None = None) -> str:
         """Shorten a text in the middle, since its end often holds the latest output or an error."""
-        room = self.chars if chars is None else chars
-        if len(text) <= room + 40:
-            return text
-        self.left_out = True
-        head, tail = text[: room * 2 // 3], text[len(text) - room // 3 :]
-        return f"{head}\n… {len(text) - len(head) - len(tail):,} characters left out …\n{tail}"
+        most = self.chars if chars is None else chars
+        if len(text) > most + 40:
+            self.left_out = True
+            head, tail = text[: most * 2 // 3], text[len(text) - most // 3 :]
+            text = f"{head}\n… {len(text) - len(head) - len(tail):,} characters left out …\n{tail}"
+        self.room -= len(text)
+        if self.room < 0:
+            raise TooLargeError
+        return text
 
 
 # Values of (rows, chars, image_size), tried in order until a view fits its size.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.resources import files
 from os import PathLike
@@ -16,7 +17,7 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.budget import BudgetTable
 from rejelly_nb.render.diff import diff_view
 from rejelly_nb.render.format import cost_text, one_line, printable, tokens_text, usage_notes
-from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Limits
+from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Limits, TooLargeError
 from rejelly_nb.render.trace.view import RunGroup, View
 from rejelly_nb.store.redact import privacy
 from rejelly_nb.tracing.diff import RunDiff
@@ -89,8 +90,9 @@ def _fitted(
     draw: Callable[[Limits], str], limit: int, levels: Iterable[tuple[int, int, int]] = LEVELS
 ) -> str:
     for level in levels:
-        if _saved_size(text := draw(Limits(*level))) <= limit:
-            return text
+        with suppress(TooLargeError):
+            if _saved_size(text := draw(Limits(*level, room=limit))) <= limit:
+                return text
     return draw(Limits(*LAST_RESORT))
 
 

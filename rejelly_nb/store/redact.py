@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RESOURCE, USAGE
+from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RESOURCE, USAGE, ErrorData
 
 # What is not listed is dropped, so a field that is added to events later can't leak.
 _KEPT = frozenset(
@@ -41,7 +41,14 @@ def _kept_data(event: Event) -> dict[str, Any]:
         return data
     kept = {key: value for key, value in data.items() if key in _KEPT}
     if error := data.get("error"):
-        kept["error"] = {"type": error["type"], "message": ""}
+        kept["error"] = _types_only(error)
     if RESOURCE.start.matches(event):  # here `key` is a name; elsewhere it is a replay key
         kept["key"] = event.data["key"]
+    return kept
+
+
+def _types_only(error: ErrorData) -> ErrorData:
+    kept = ErrorData(type=error["type"], message="")
+    if causes := error.get("causes"):
+        kept["causes"] = list(map(_types_only, causes))
     return kept

@@ -17,12 +17,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """A finished call, as `derive` sees it."""
+    """A finished call, as `derive` sees it. If it raised, `error` is set and `result` is None."""
 
     op: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    error: BaseException | None = None
 
 
 Derive = Callable[[Operation], Mapping[str, Any] | None]
@@ -51,19 +52,33 @@ def _traced(
         try:
             span.set_attributes((derive and derive(call)) or {})
         except Exception as error:
-            warn(f"derive failed for {name}.{op}: {error!r}")
-        span.end(None)
+            if call.error is None:  # otherwise it may only have missed the result
+                warn(f"derive failed for {name}.{op}: {error!r}")
+        span.end(call.error)
         return call.result
 
+    @contextmanager
+    def inside(span: AnySpan, args: Any, kwargs: Any) -> Iterator[None]:
+        """Make the span current. It stays open after the block, unless the block raises."""
+        outside = current_span.get()
+        current_span.set(span)
+        try:
+            yield
+        except BaseException as error:
+            finish(span, Operation(op, args, kwargs, None, error))
+            raise
+        finally:
+            current_span.set(outside)
+
     async def finish_later(span: AnySpan, pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
-        with _inside(span):
+        with inside(span, args, kwargs):
             return finish(span, Operation(op, args, kwargs, await pending))
 
     @functools.wraps(method)
     def traced(*args: Any, **kwargs: Any) -> Any:
         span = OpenSpan(INSTRUMENT, InstrumentStart(name=name, op=op))
         span.begin()
-        with _inside(span):
+        with inside(span, args, kwargs):
             result = method(*args, **kwargs)
             if inspect.iscoroutine(result):  # even a sync method may return one
                 return finish_later(span, result, args, kwargs)
@@ -74,17 +89,3 @@ def _traced(
         return await traced(*args, **kwargs)
 
     return traced_async if inspect.iscoroutinefunction(method) else traced
-
-
-@contextmanager
-def _inside(span: AnySpan) -> Iterator[None]:
-    """Make the span current. It stays open after the block, unless the block raises."""
-    outside = current_span.get()
-    current_span.set(span)
-    try:
-        yield
-    except BaseException as error:
-        span.end(error)
-        raise
-    finally:
-        current_span.set(outside)

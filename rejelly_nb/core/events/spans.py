@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from itertools import count
 from time import time
@@ -23,6 +23,7 @@ from rejelly_nb.core.events.types import (
     Start,
     Status,
 )
+from rejelly_nb.core.forks import after_fork
 from rejelly_nb.core.values.json import clean_text, copy_json
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
@@ -30,10 +31,20 @@ from rejelly_nb.errors import BudgetExceededError, NotJsonError
 
 RESERVED_PREFIX = "rejelly."
 _MAX_ERROR_CHARS = 4_000
+_MAX_CAUSES = 8
 _NO_ATTRIBUTES: dict[str, Any] = {}
-_span_ids = count(int.from_bytes(os.urandom(7)) + (1 << 60))
+_span_ids: Iterator[int]
 
 current_span: ContextVar["AnySpan | None"] = ContextVar("rejelly_span", default=None)
+
+
+@after_fork
+def _start_span_ids() -> None:
+    global _span_ids
+    _span_ids = count(int.from_bytes(os.urandom(7)) + (1 << 60))
+
+
+_start_span_ids()
 
 
 def status_of(error: BaseException | None) -> Status:
@@ -47,6 +58,27 @@ def status_of(error: BaseException | None) -> Status:
 
 
 def describe_error(error: BaseException) -> ErrorData:
+    described = _type_and_message(error)
+    if causes := _causes_of(error):
+        described["causes"] = list(map(_type_and_message, causes))
+    return described
+
+
+def _causes_of(error: BaseException) -> list[BaseException]:
+    """The other errors that a traceback would show, nearest first."""
+    chain = [error]
+    for link in chain:
+        members = link.exceptions[:_MAX_CAUSES] if isinstance(link, BaseExceptionGroup) else ()
+        earlier = link.__cause__ if link.__suppress_context__ else link.__context__
+        for cause in (*members, earlier):
+            if cause is None or status_of(cause) == "cancelled":
+                continue
+            if len(chain) <= _MAX_CAUSES and all(cause is not known for known in chain):
+                chain.append(cause)
+    return chain[1:]
+
+
+def _type_and_message(error: BaseException) -> ErrorData:
     try:
         message = clean_text(scrub(str(error))[:_MAX_ERROR_CHARS])
     except Exception:  # a broken __str__ must not hide the original error
@@ -137,7 +169,7 @@ def error_line(error: ErrorData) -> str:
 
 
 def error_text(error: BaseException) -> str:
-    return error_line(describe_error(error))
+    return error_line(_type_and_message(error))
 
 
 def check_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:

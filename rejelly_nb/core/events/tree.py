@@ -1,6 +1,6 @@
 """Events as a tree of spans."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -45,6 +45,7 @@ class Span:
     records: list[UsageRecord] = field(default_factory=list)
     size: int = 0
     failures: int = 0
+    first_messages: Sequence[Message] = ()  # for a turn, `messages[:2]` without gathering them all
 
     @property
     def name(self) -> str:
@@ -78,6 +79,12 @@ class Span:
     def error(self) -> str | None:
         error = self.data.get("error")
         return error_line(error) if error else None
+
+    @property
+    def causes(self) -> list[str]:
+        """The errors that led to `error`, nearest first."""
+        error = self.data.get("error")
+        return list(map(error_line, error.get("causes", ()))) if error else []
 
     @property
     def usage(self) -> UsageStats:
@@ -209,3 +216,7 @@ class SpanTree:
             above.size += 1
         if kind == "model:call":
             self.streaming[span.id] = span
+        elif kind == "turn":
+            earlier = self.spans.get(span.data.get("continues", ""))
+            inherited = earlier.first_messages if earlier else ()
+            span.first_messages = [*inherited, *span.data.get("messages", ())[:2]][:2]

@@ -72,6 +72,7 @@ class SpanType(Generic[Start, End]):
 class ErrorData(TypedDict):
     type: str
     message: str
+    causes: NotRequired[list["ErrorData"]]
 
 
 class SpanEnd(TypedDict, total=False):

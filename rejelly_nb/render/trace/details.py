@@ -14,8 +14,9 @@ from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.core.values.wording import counted, qualified_name
-from rejelly_nb.render.format import duration, keywords, literal, pretty
+from rejelly_nb.render.format import duration, keywords, pretty
 from rejelly_nb.render.limits import Limits
+from rejelly_nb.render.trace.memory import memory_change
 
 _MAX_IMAGES = 12
 _CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks, too
@@ -83,7 +84,7 @@ def _generation(span: Span, limits: Limits) -> Iterator[Block]:
     if agent and data["generation"] == 1 and agent.data.get("arguments"):
         yield _value("arguments", agent.data["arguments"], limits)
     for turn in span.own("turn")[:1]:
-        for message in turn.messages[:2]:
+        for message in turn.first_messages:
             if message["role"] in ("system", "user"):
                 label = "system" if message["role"] == "system" else "instruction"
                 yield _content(label, message["content"], limits)
@@ -109,20 +110,12 @@ def _tool_line(spec: Mapping[str, Any]) -> str:
     return f"{spec['name']}({parameters})  {spec.get('description', '')}".rstrip()
 
 
-def memory_change(change: Mapping[str, Any], length: int) -> str:
-    before, after = change.get("before"), change["after"]
-    if isinstance(before, list) and isinstance(after, list) and after[: len(before)] == before:
-        return f"+ {literal(after[len(before) :], length)}"
-    sides = (literal(change[side], length) for side in ("before", "after") if side in change)
-    return " → ".join(sides)
-
-
 def _turn(span: Span, limits: Limits) -> Iterator[Block]:
     yield from _bounded(_sent(span, limits), limits)
     calls = span.own("model:call")
     for call in calls:
         if call.failed:
-            yield _value(f"attempt {call.data['attempt']}", call.error, limits, "error")
+            yield _value(f"attempt {call.data['attempt']}", _with_causes(call), limits, "error")
     last = calls[-1] if calls else None
     live = last.live if last else None
     reply = span.data.get("message") or (last and last.data.get("partial"))
@@ -193,12 +186,16 @@ def _call(span: Span, limits: Limits) -> Iterator[Block]:
 
 def _common(span: Span, limits: Limits) -> Iterator[Block]:
     if span.error and span.kind != "turn":
-        yield _value("error", span.error, limits, "error")
+        yield _value("error", _with_causes(span), limits, "error")
     for warning in warnings_of(span)[:5]:
         yield _value("warning", warning, limits, "warning")
     if attributes := users_attributes(span):
         yield _value("attributes", attributes, limits)
     yield Block("span", span.id, "quiet")
+
+
+def _with_causes(span: Span) -> str:
+    return "\nCaused by ".join([span.error or "", *span.causes])
 
 
 def users_attributes(span: Span) -> dict[str, Any]:

@@ -8,13 +8,8 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.format import duration, keywords, literal, one_line
 from rejelly_nb.render.limits import Limits
-from rejelly_nb.render.trace.details import (
-    Block,
-    blocks_of,
-    memory_change,
-    users_attributes,
-    warnings_of,
-)
+from rejelly_nb.render.trace.details import Block, blocks_of, users_attributes, warnings_of
+from rejelly_nb.render.trace.memory import memory_change
 from rejelly_nb.render.trace.outline import Node, folds, is_open
 
 _KINDS = {"runWith": "agent", "agent": "agent", "generation": "generation", "turn": "turn"}

@@ -53,3 +53,17 @@ async def test_derive_picks_the_attributes_and_its_failure_is_a_warning(caplog):
         assert instrument(Client(), ops=OPS, derive=lambda op: 1 / 0).get("private") == "value"
     assert [span.attributes for span in run.trace.children] == [{"private": "value"}, {}]
     assert "derive failed" in caplog.text
+
+
+@pytest.mark.parametrize("op", OPS)
+async def test_a_call_that_raises_keeps_the_attributes_of_its_arguments(op, caplog):
+    def derive(call):
+        return {"key": call.args[0], "failed": call.error is not None}
+
+    async with run_with() as run:
+        for each in (derive, lambda call: {"size": len(call.result)}):
+            with pytest.raises(KeyError):
+                await getattr(instrument(Client(), ops=op, derive=each), op)("missing")
+    attributes = [span.attributes for span in run.trace.children]
+    assert attributes == [{"key": "missing", "failed": True}, {}]
+    assert not caplog.text
