@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from rejelly_nb.core.budget.usage import UsageStats
@@ -76,6 +77,7 @@ def _facts(run: Run) -> dict[str, dict[str, Any]]:
         "run": {
             "status": root.status,
             "error": root.error,
+            "causes": root.causes or None,
             "answer": root.data.get("value"),
             "tokens": usage.total_tokens,
             "cost": usage.cost_usd,
@@ -95,21 +97,43 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
     facts = {"scope": generation.data.get("scope")}
     if not (turns := generation.own("turn")):
         return facts
-    first, last = turns[0], turns[-1]
+    first, later = turns[0], turns[1:]
+    replies = [turn.data.get("message", {}).get("content") for turn in turns]
+    added = [message for turn in later for message in turn.data.get("messages", ())]
     system = [m["content"] for m in first.messages if m["role"] == "system"]
     rest = [m["content"] for m in first.messages if m["role"] != "system"]
     calls = generation.own("tool:call")
     return facts | {
-        "model": qualified_name(first.data["provider"], first.data["model"]),
-        "settings": first.setup.get("settings") or None,
+        **_setup_of(first),
         "system": _as_text(system),
         "instruction": _as_text(rest),
-        "tools": list(first.setup.get("tools", ())) or None,
-        "schema": first.setup.get("schema"),
         "tool calls": [{call.name: call.data.get("arguments")} for call in calls] or None,
         "tool results": _as_text([call.data.get("content", "") for call in calls]),
-        "reply": last.data.get("message", {}).get("content"),
+        "rejected": _as_text([issue for turn in turns for issue in turn.data.get("issues", ())]),
+        "later prompts": _as_text([m["content"] for m in added if m["role"] in ("system", "user")]),
+        "later setup": _setup_changes(turns) or None,
+        "earlier replies": _as_text([reply for reply in replies[:-1] if reply]),
+        "reply": replies[-1],
     }
+
+
+def _setup_of(turn: Span) -> dict[str, Any]:
+    return {
+        "model": qualified_name(turn.data["provider"], turn.data["model"]),
+        "settings": turn.setup.get("settings") or None,
+        "tools": list(turn.setup.get("tools", ())) or None,
+        "tool choice": turn.setup.get("tool_choice"),
+        "schema": turn.setup.get("schema"),
+    }
+
+
+def _setup_changes(turns: list[Span]) -> list[dict[str, Any]]:
+    """What a policy changed from one turn to the next, such as the model."""
+    changes = (
+        {field: value for field, value in now.items() if value != was[field]}
+        for was, now in pairwise(map(_setup_of, turns))
+    )
+    return [change for change in changes if change]
 
 
 def _as_text(contents: list[Content]) -> str | None:

@@ -1,5 +1,6 @@
 """Snapshots: the replies and tool results of a run, as JSON for `run_with(snapshot=…)`."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -33,7 +34,7 @@ def restore_snapshot(
     async with run_with(snapshot=restore_snapshot(last_run())):
         await triage(text)
     """
-    events = list(source.events if isinstance(source, Run) else source)
+    events = list(source.events) if isinstance(source, Run) else sorted(source, key=_when)
     if anchor not in ("before", "after"):
         raise SnapshotError(f'anchor must be "before" or "after", not {anchor!r}.')
     depth = events[0].data.get("depth", 0) if events and RUN.start.matches(events[0]) else 0
@@ -51,12 +52,24 @@ def restore_snapshot(
     return {"version": SNAPSHOT_VERSION, "entries": copy_json(whole)}
 
 
+def _when(event: Event) -> tuple[float, float]:
+    """On a coarse clock, a run's start may share its time with the events inside it."""
+    return event.timestamp, event.data.get("depth", 0) if RUN.start.matches(event) else math.inf
+
+
 def _until(events: list[Event], span_id: str, anchor: str) -> list[Event]:
     own = [index for index, event in enumerate(events) if event.trace.span_id == span_id]
     if not own:
         raise SnapshotError(f"The run has no span {span_id!r}. Span ids are in span_frame(run).")
-    if MODEL_CALL.start.matches(start := events[own[0]]):  # its reply is recorded by its turn
-        return _until(events, start.trace.parent_span_id or "", anchor)
+    first = events[own[0]]
+    if first.type in (MODEL_CALL.start.name, MODEL_CALL.end.name):  # its turn records its reply
+        return _until(events, first.trace.parent_span_id or "", anchor)
     if anchor == "before":
         return events[: own[0]]
-    return events[: own[-1] + 1] if events[own[-1]].type.endswith(":end") else events
+    for index in own:
+        if events[index].type.endswith(":end"):
+            return events[: index + 1]
+    raise SnapshotError(
+        f'The span {span_id!r} never ended, so nothing comes after it. Use anchor="before", or '
+        "leave the span out to get all that was recorded."
+    )

@@ -3,11 +3,13 @@ from rejelly_nb import (
     equip_instruction,
     equip_system,
     equip_tool,
+    expect_validator,
     last_run,
     prompt_agent,
     reborn,
 )
 from rejelly_nb.models import Price, Usage
+from rejelly_nb.policy import create_agent_policy, execute_turn
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import diff_runs
 
@@ -56,3 +58,38 @@ async def test_one_word_changed_deep_in_a_long_prompt_is_what_the_view_shows():
     bundle = diff._repr_mimebundle_()
     assert "- Rule 40000: be brief.\n+ Rule 40000: be kind." in bundle["text/plain"]
     assert ">kind</span>" in bundle["text/html"] and len(bundle["text/html"]) < 20_000
+
+
+async def test_a_validators_new_message_and_a_rejected_reply_are_changes():
+    async def corrected(message, first):
+        @create_agent(model=MockModel("good", usage=Usage(1, 1)).sequence(first))
+        async def ask():
+            expect_validator(lambda text: text == "good" or message)
+            equip_instruction("Go.")
+            return await prompt_agent()
+
+        await ask()
+        return last_run()
+
+    diff = diff_runs(await corrected("Too short.", "a"), await corrected("Too rude.", "b"))
+    changes = {change.field: change.after for change in diff.changes}
+    assert list(changes) == ["rejected", "later prompts", "earlier replies"]
+    assert (changes["rejected"], changes["earlier replies"]) == ("Too rude.", "b")
+
+
+async def test_the_model_of_a_later_turn_is_a_change():
+    @create_agent_policy
+    async def twice(runtime, name):
+        await execute_turn(runtime)
+        await execute_turn(runtime.fork(model=MockModel("ok", id=name)))
+
+    @create_agent(model=MockModel("ok"))
+    async def ask(name):
+        equip_instruction("Go.")
+        await twice(name)
+
+    await ask("a")
+    before = last_run()
+    await ask("b")
+    [change] = diff_runs(before, last_run()).changes
+    assert (change.field, change.after) == ("later setup", [{"model": "mock:b"}])

@@ -5,6 +5,7 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from rejelly_nb import tracing, widgets
+from rejelly_nb.core.events.types import AGENT
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.compiler.flags import Flags
 from rejelly_nb.notebook.magics.base import SessionMagics
@@ -40,6 +41,16 @@ class TraceMagics(SessionMagics):
     def _before(self, run: Run) -> Run:
         began = run.events[0].timestamp
         earlier = [other for other in self.session.recent if other.events[0].timestamp < began]
-        if not earlier:
-            raise UsageError("%trace: no earlier run to compare with. Name one: --diff OTHER")
-        return ([other for other in earlier if other.name == run.name] or earlier)[-1]
+        for other in reversed(earlier):
+            if _subject(other) == _subject(run):
+                return other
+        raise UsageError(
+            f"%trace: no earlier run of {', '.join(_subject(run)[1])} to compare with. "
+            "Name one: --diff OTHER"
+        )
+
+
+def _subject(run: Run) -> tuple[str, list[str]]:
+    """A run's kind, and the agents that it called. Its name alone may be just "run"."""
+    called = {data["name"] for data in AGENT.start.data_in(run.events) if "/" not in data["path"]}
+    return run.kind, sorted(called) or [run.name]

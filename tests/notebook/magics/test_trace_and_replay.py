@@ -95,3 +95,12 @@ def test_a_run_may_be_an_expression_or_a_file_named_like_a_variable(kernel):
     for name in ("run.jsonl", "ids['a', 0]"):
         assert "found" in kernel.run(f"%trace {name}").view["text/plain"]
     assert kernel.attempt("%trace ids[1]").error.startswith("UsageError: %trace: in ids[1], Key")
+
+
+def test_diff_never_picks_another_agents_run(kernel):
+    kernel.run("%%agent one()\n1")
+    kernel.run("%%agent two()\n2")
+    for call in ("await {}()", "async with rj.run_with():\n    await {}()"):
+        kernel.run(call.format("one"))
+    kernel.run(call.format("two"))
+    assert "no earlier run of two" in kernel.attempt("%trace --diff").error
