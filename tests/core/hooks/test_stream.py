@@ -58,8 +58,8 @@ async def test_a_turns_events_come_in_order(model):
     assert (call.tool_call.id, done.finish_reason) == ("c", "tool_calls")
     assert usage.usage.prompt_tokens > 0
     assert [(e.data["text"], e.status, e.is_valid) for e in seen if e.data] == [
-        ("a", "partial", False),
-        ("ab", "partial", False),
+        ("a", "partial", True),
+        ("ab", "partial", True),
         ("ab", "complete", True),
     ]
 
@@ -140,3 +140,30 @@ async def test_a_consumer_that_is_not_awaited_is_cancelled_at_the_end(agent):
     assert await talk() == "ok"
     assert seen[-1] == "turn_done"
     assert not other_tasks()
+
+
+async def test_a_partial_object_is_valid_once_it_fits_the_type():
+    class Pair(BaseModel):
+        a: str
+        b: str
+
+    seen = await streamed(MockModel(streams('{"a": "x"', ', "b": "y', 'z"}')), Pair)
+    assert [e.is_valid for e in seen if e.status == "partial"] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "whole"), [(["a\ud83d", "\ude00b"], "a😀b"), (["a", "\ud83d"], "a\ufffd")]
+)
+async def test_half_a_surrogate_pair_waits_for_the_other(model, pieces, whole):
+    chunks = [ToolCallChunk(0, "c", "look", piece) for piece in pieces]
+    model.sequence(streams(*map(Reasoning, pieces), *chunks), streams(*pieces))
+    seen = await streamed(model)
+    for kind in ("text", "reasoning"):
+        assert "".join(event.delta for event in seen if event.type == kind) == whole
+    assert "".join(event.chunk.arguments for event in seen if event.chunk) == whole
+
+
+@pytest.mark.parametrize("halves", [("\ud83d", "\ude00"), (r"\ud83d", r"\ude00")])
+async def test_a_partial_object_never_holds_half_a_character(halves):
+    seen = await streamed(MockModel(streams('{"text": "a' + halves[0], halves[1] + '"}')), Note)
+    assert [event.data["text"] for event in seen if event.data] == ["a", "a😀", "a😀"]
