@@ -97,6 +97,10 @@ class InvalidSchemaError(RejellyError, TypeError):
     """The type asked of a model has no JSON schema."""
 
 
+class ReturnTypeError(RejellyError, TypeError):
+    """An `%%agent` cell returned another type than its first line promises."""
+
+
 class AgentExitError(RejellyError):
     """An agent called `sys.exit` in a task of its own, which would have stopped the event loop."""
 

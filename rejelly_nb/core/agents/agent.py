@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from types import FrameType, MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from rejelly_nb.core.agents.call import begin_call
 from rejelly_nb.core.agents.sync import run_sync
@@ -12,9 +14,12 @@ from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.middleware import Middleware, checked_middleware
 from rejelly_nb.core.runtime.context import AgentConfig
 from rejelly_nb.core.values.functions import check_options, innermost, name_of, signature_of
+from rejelly_nb.errors import MissingAwaitError
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+Owner = TypeVar("Owner")
 
 
 class AgentOptions(TypedDict, total=False):
@@ -46,7 +51,22 @@ class Agent(Generic[P, R]):
         return self.config.is_copy
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        _refuse_apply(self.id, sys._getframe().f_back)
         return begin_call(self, args, kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Agent[Concatenate[Owner, Q], R]", instance: Owner, owner: type | None = None
+    ) -> "Agent[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Bind a method to its object. Any other agent that a class holds stays as it is."""
+        if instance is None or next(iter(self.signature.parameters), None) not in ("self", "cls"):
+            return self
+        return Agent(MethodType(self.handler, instance), self.config)
 
     def run_sync(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the agent without `await`: in a script, a terminal, a kernel or a sync tool."""
@@ -62,6 +82,17 @@ class Agent(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<agent {self.id}{self.signature}>".replace("__main__.", "")
+
+
+def _refuse_apply(name: str, caller: FrameType | None) -> None:
+    """A DataFrame library awaits nothing, so it would fill a column with coroutines."""
+    if caller is None or caller.f_code.co_name == "pipe":
+        return
+    if caller.f_globals.get("__name__", "").startswith(("pandas.", "polars.")):
+        raise MissingAwaitError(
+            f"{name} is an agent, which apply() and map() can't await. To run it on every row, "
+            f"write `await map_agent({name}, data)`."
+        )
 
 
 @overload

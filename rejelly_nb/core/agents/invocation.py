@@ -8,6 +8,7 @@ from inspect import BoundArguments, iscoroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rejelly_nb.core.agents.missing_await import check_result
+from rejelly_nb.core.agents.return_type import check_return
 from rejelly_nb.core.agents.rewind import rewinding
 from rejelly_nb.core.budget.account import NO_CAP, Account
 from rejelly_nb.core.events.spans import AnySpan, OpenSpan
@@ -189,6 +190,8 @@ async def _handle(agent: "Agent[..., Any]", ctx: AgentContext, draft: Draft) -> 
         raise MissingAwaitError(f"{agent.id} never awaited its prompt. Write `await {name}(...)`.")
     if result is reborn or (result is None and draft.called_reborn):
         raise HookError(f"{agent.id} must return the call, to start again: `return reborn()`.")
+    if not isinstance(result, Reborn):
+        check_return(agent.id, agent.handler, result)
     return result
 
 

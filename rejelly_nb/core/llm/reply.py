@@ -1,12 +1,14 @@
 """A model's events, gathered into one reply."""
 
+import math
 import secrets
 import string
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Number
 from time import perf_counter
 from typing import Any
 
-from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage
 from rejelly_nb.core.llm.events import (
     Extra,
     Finish,
@@ -55,7 +57,7 @@ class Reply:
         elif type(event) is ToolCallChunk:
             self._add_chunk(event)
         elif type(event) is Usage:
-            self.usage = event
+            self.usage = _checked(event)
         elif type(event) is Finish:
             self.finish = event
         elif type(event) is Reasoning:
@@ -112,6 +114,30 @@ class Reply:
             if call.extra:
                 calls[call_id]["extra"] = call.extra
         return list(calls.values())
+
+
+def _checked(usage: Usage) -> Usage:
+    """Refuse what would spoil every total and cap, and make counts such as 10.0 plain ints."""
+    for name in TOKEN_FIELDS:
+        count = getattr(usage, name)
+        if type(count) is not int or count < 0:
+            if not _is_amount(count) or count != int(count):
+                raise ValueError(
+                    f"A model yielded Usage({name}={count!r:.40}). A count of tokens is a whole "
+                    "number, 0 or more. Leave out one that is not known."
+                )
+            whole: dict[str, Any] = {name: int(count)}
+            usage = replace(usage, **whole)
+    if usage.cost_usd is not None and not _is_amount(usage.cost_usd):
+        raise ValueError(
+            f"A model yielded Usage(cost_usd={usage.cost_usd!r:.40}). A cost is a number of "
+            "dollars, 0 or more, or None if it is not known."
+        )
+    return usage
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, Number) and 0 <= float(value) < math.inf  # type: ignore[arg-type]
 
 
 def _new_call_id() -> str:

@@ -114,6 +114,14 @@ class PromptRuntime:
         return context
 
 
+def check_runtime(runtime: object) -> None:
+    if not isinstance(runtime, PromptRuntime):
+        raise InvalidPromptRuntimeError(
+            f"The first argument must be the policy's runtime, not {runtime!r:.60}. To send "
+            "your own messages, pass runtime.extend(messages) or runtime.fork(messages=messages)."
+        )
+
+
 def _by_name(tools: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
     definitions = [to_tool(fn) for fn in tools]
     by_name = {definition.name: definition for definition in definitions}

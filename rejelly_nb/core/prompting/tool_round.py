@@ -9,7 +9,7 @@ from rejelly_nb.core.events.types import TOOL_ROUND, ToolRoundStart
 from rejelly_nb.core.llm.content import Content, ToolContent, result_content
 from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
 from rejelly_nb.core.middleware import run_chain
-from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
 from rejelly_nb.core.prompting.tool_call import answer_call
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.tasks import gather_or_cancel
@@ -23,6 +23,7 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
 
     runtime = runtime.extend([turn.message, *await execute_tools(runtime, turn.tool_calls)])
     """
+    check_runtime(runtime)
     context, prompt = runtime.context(), runtime.prompt
     calls, step = tuple(calls), len(prompt.tool_turns) + 1
     context.check_alive()

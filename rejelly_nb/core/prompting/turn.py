@@ -16,7 +16,7 @@ from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.prompting.model_call import ModelCall
-from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.booking import book, new_record
 from rejelly_nb.core.runtime.replay import Entry
@@ -67,6 +67,7 @@ def make_options(
     tool_choice: str | None,
     additional_options: Mapping[str, Any] | None,
 ) -> StreamOptions:
+    check_runtime(runtime)
     tools = runtime.tools_by_name
     if tool_choice is not None:
         choices = ["auto", "none", *(["required"] if tools else []), *tools]

@@ -9,7 +9,7 @@ from rejelly_nb.core.events.types import ACCEPTED, REJECTED, AcceptedData, Rejec
 from rejelly_nb.core.llm.answer import Validation
 from rejelly_nb.core.llm.messages import Message, ToolCall
 from rejelly_nb.core.middleware import settle
-from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
 from rejelly_nb.core.prompting.turn import make_options, take_turn, to_answer_type, use_step
 from rejelly_nb.core.values.json import clean_text, is_numpy_scalar
 from rejelly_nb.errors import AttemptsExhaustedError, HookError
@@ -22,6 +22,7 @@ async def execute_validation(
 
     verdict = await execute_validation(runtime, turn.text, schema=Plan)
     """
+    check_runtime(runtime)
     context, prompt = runtime.context(), runtime.prompt
     prompt.validated = True
     answer = to_answer_type(schema)

@@ -15,6 +15,7 @@ from rejelly_nb.core.events.types import RUN, RunStart, ValueEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.model_names import named_model
 from rejelly_nb.core.runtime.models import default_model, to_adapter
 from rejelly_nb.core.runtime.replay import Replay, SnapshotSource
 from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions, TraceOptions
@@ -205,7 +206,7 @@ class OpenRun:
         if model is None:
             model = default_model()
         if isinstance(model, str):
-            model = self.registry.get(model, model)
+            return named_model(model, self.registry)
         return to_adapter(model)
 
 

@@ -13,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import rejelly_nb
 from rejelly_nb.core.agents.agent import Agent, create_agent
+from rejelly_nb.core.agents.return_type import promise
 from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.notebook.compiler.checks import check_body
@@ -41,7 +42,9 @@ def define_agent(shell: InteractiveShell, header: Header, body: str) -> Agent[..
         python = plain_python(body)
         check_body(ast.parse(python), header.definition.returns)
     with _syntax_errors(lines_above=0):
-        return _define(shell, header, header.name or "agent", python)
+        agent = _define(shell, header, header.name or "agent", python)
+    promise(agent.handler)
+    return agent
 
 
 def define_prompt(shell: InteractiveShell, header: Header, template: str) -> Agent[..., Any]:
