@@ -1,6 +1,7 @@
 """A notebook's state. It lives on an object, as context variables don't outlast a cell."""
 
 import asyncio
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -48,10 +49,12 @@ class NotebookSession:
         self.active: dict[str, Cell | None] = {}  # by run id
         self.cells: list[Cell] = []  # more than one under %run or %%capture
         self.depth = 0
+        self._process = os.getpid()
 
     @property
     def current(self) -> Cell | None:
-        return self.cells[-1] if self.cells else None
+        """The running cell. A forked child has none, since it can't draw or use the cell's loop."""
+        return self.cells[-1] if self.cells and self._process == os.getpid() else None
 
     @property
     def cell(self) -> int | None:
