@@ -10,6 +10,7 @@ from decimal import Decimal
 from threading import RLock
 from typing import Any, ClassVar, Final, Literal, NamedTuple, TypedDict
 
+from rejelly_nb.core.forks import hold_across_forks
 from rejelly_nb.core.values.wording import NANO_PER_USD
 
 NANO_PER_UNIT = {"nano_usd": 1, "micro_usd": 1_000}
@@ -25,6 +26,7 @@ TOKEN_FIELDS: Final = (
 
 # Sync tools book usage from their threads. A booking spans many accounts, so one lock serves all.
 lock = RLock()
+hold_across_forks(lock)
 
 Costs = dict[str, int]
 

@@ -1,10 +1,7 @@
 """Running one tool: validation, middleware, the handler, and what the model is told."""
 
 import asyncio
-import contextvars
-import re
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -15,22 +12,15 @@ from pydantic_core import from_json
 from rejelly_nb.core.events.spans import OpenSpan, describe_error
 from rejelly_nb.core.events.types import TOOL_CALL, ToolCallEnd, ToolCallStart
 from rejelly_nb.core.llm.answer import describe_faults
-from rejelly_nb.core.llm.content import MAX_RESULT_CELLS, Content, result_content
+from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
-from rejelly_nb.core.llm.tables import fetched
 from rejelly_nb.core.middleware import is_fatal, run_chain
+from rejelly_nb.core.prompting.sync_tools import run_sync_tool
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import call_key, preview
-from rejelly_nb.errors import ToolArgumentsError, ToolThreadError
-
-MAX_THREADS = 1024
-_threads = ThreadPoolExecutor(MAX_THREADS, "rejelly-tool")  # each is started only when needed
-_WRONG_THREAD = re.compile(
-    "in that same thread|only works in main thread|main thread is not in main loop"
-    "|switch to a different thread|no (running|current) event loop"
-)
+from rejelly_nb.errors import ToolArgumentsError
 
 
 @dataclass(slots=True)
@@ -141,43 +131,10 @@ async def _handle(definition: Tool, ctx: ToolContext, for_model: bool) -> Any:
     interface, kwargs = definition.interface, dict(ctx.input)
     positional = interface.parameters.positional
     args = [kwargs.pop(name) for name in positional if name in kwargs]
-    if interface.is_async or not definition.thread:
+    if interface.is_async:
         value = definition.handler(*args, **kwargs)
     else:
-        value = await _in_thread(definition, args, kwargs, for_model)
+        value = await run_sync_tool(definition, args, kwargs, for_model)
     while hasattr(value, "__await__"):  # repeats if an async tool returned `child(x)` unawaited
         value = await value
     return value
-
-
-async def _in_thread(
-    definition: Tool, args: list[Any], kwargs: dict[str, Any], for_model: bool
-) -> Any:
-    outer = current.get()
-    # The thread gets its own context, so that a timeout can abandon it without affecting a retry.
-    context = outer and outer.inside(outer.address)
-    if outer and context:
-        context.occurrences = outer.occurrences
-
-    def work() -> Any:
-        current.set(context)
-        try:
-            value = definition.handler(*args, **kwargs)
-            return fetched(value, MAX_RESULT_CELLS) if for_model else value
-        except StopIteration as error:  # asyncio can't set this exception on a future
-            raise RuntimeError("the tool raised StopIteration") from error
-
-    try:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_threads, contextvars.copy_context().run, work)
-    except Exception as error:
-        if not _WRONG_THREAD.search(str(error)):
-            raise
-        raise ToolThreadError(
-            f"The tool {definition.name} runs in a thread, and that broke it: {error}\n"
-            f"Keep it on the main thread: equip_tool(tool({definition.name}, thread=False))."
-        ) from error
-    finally:
-        if outer and context:
-            context.abandoned = True
-            outer.used_hooks |= context.used_hooks

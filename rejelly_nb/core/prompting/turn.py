@@ -13,7 +13,7 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.options import StreamOptions, without_limit
 from rejelly_nb.core.prompting.model_call import ModelCall
-from rejelly_nb.core.prompting.policy import PromptRuntime
+from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
 from rejelly_nb.core.prompting.stored import entry_of, find_entry, serve
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.request import Attempts
@@ -63,6 +63,7 @@ def make_options(
     tool_choice: str | None,
     additional_options: Mapping[str, Any] | None,
 ) -> StreamOptions:
+    check_runtime(runtime)
     tools = runtime.tools_by_name
     if tool_choice is not None:
         choices = ["auto", "none", *(["required"] if tools else []), *tools]

@@ -104,3 +104,12 @@ def test_a_row_with_a_typed_cell_is_replayed_without_a_call(kernel):
     row = kernel.run("out = await rj.map_agent(remind, ['25/03/2026'])\nprint(out.run_id[0])")
     kernel.run(f"%replay {row.stdout.strip()}")
     assert kernel.run("print(len(model.calls))").stdout == "1\n"
+
+
+def test_diff_never_picks_another_agents_run(kernel):
+    kernel.run("%%agent one()\n1")
+    kernel.run("%%agent two()\n2")
+    for call in ("await {}()", "async with rj.run_with():\n    await {}()"):
+        kernel.run(call.format("one"))
+    kernel.run(call.format("two"))
+    assert "no earlier run of two" in kernel.attempt("%trace --diff").error
