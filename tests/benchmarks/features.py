@@ -71,6 +71,17 @@ def timed(function, *arguments):
     return call
 
 
+@case(500, "records")
+async def tool_usage_with_a_listener(n):
+    @rj.create_agent
+    async def search():
+        rj.equip_budget(on_update=lambda update: update.aggregate.cost_usd)
+        for number in range(n):
+            rj.record_tool_usage("search", costs={"micro_usd": 1}, details={"query": number})
+
+    return search
+
+
 @case(20, "tools")
 async def equipping_tools(n):
     tools = [rj.tool(add, name=f"add{i}") for i in range(n)]
