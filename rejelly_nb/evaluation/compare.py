@@ -8,7 +8,6 @@ import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
-from rejelly_nb.core.runtime.threads import joins_capped_run
 from rejelly_nb.evaluation.comparison import Comparison
 from rejelly_nb.evaluation.scoring import Score, measure_arm, score_failures, score_rows
 from rejelly_nb.jobs.inputs import Columns, Rows
@@ -37,7 +36,6 @@ class _Arm(NamedTuple):
     rows: Rows
 
 
-@joins_capped_run
 async def compare(
     agents: Agents,
     data: Iterable[Any],

@@ -12,7 +12,6 @@ import pandas as pd
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.usage import usd_to_nano
 from rejelly_nb.core.llm.adapter import ModelLike
-from rejelly_nb.core.runtime.threads import joins_capped_run
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.errors import PilotError
@@ -77,7 +76,6 @@ def _ranged(value: str, low: str, high: str) -> str:
     return value if low == high else f"{value} (95% range {low} to {high})"
 
 
-@joins_capped_run
 async def estimate(
     agent: Agent[..., Any],
     data: Iterable[Any],

@@ -32,7 +32,7 @@ class JobBudget:
         self._in_flight = 0  # in nano-dollars
         self._waits: list[bool] = []  # at each report, whether a dollar cap held a call back
         self.refusal: BudgetExceededError | None = None
-        self.account = Account("this job", enclosing_account(), cap, gates=(throttle, self))
+        self.account = Account("this job", enclosing_account(cap), cap, gates=(throttle, self))
         self.account.carry_over(self._spent_earlier, self._unconfirmed_earlier)
         journal.follow_spend(self._spend_of_this_run)
 

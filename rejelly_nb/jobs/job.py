@@ -111,8 +111,9 @@ class Job:
                 yield cluster.call
 
     async def _run_row(self, call: RowCall, position: int) -> None:
-        rows_left = len(self.positions) - len(self.outcomes)
-        self.budget.account.peers = min(self.options.concurrency, rows_left)
+        account = self.budget.account
+        account.rows_left = len(self.positions) - len(self.outcomes)
+        account.peers = min(self.options.concurrency, account.rows_left)
         salt = self.rows.salts[position]
         replies = RowReplies(self._journal, salt, self._arm, lambda: opened.run.account.waited_s)
         opened: OpenRun = OpenRun(

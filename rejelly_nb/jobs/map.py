@@ -7,7 +7,6 @@ import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
-from rejelly_nb.core.runtime.threads import joins_capped_run
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-@joins_capped_run
 async def map_agent(
     agent: Agent[..., Any],
     data: Iterable[Any],

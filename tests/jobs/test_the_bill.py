@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from rejelly_nb import estimate, map_agent, usage_frame
 from rejelly_nb.models import OpenAIModel
 from rejelly_nb.store.store import open_store
-from tests.jobs.agents import echo
+from tests.jobs.agents import echo, texts, with_tool
 from tests.support.billing import PRICE, Provider, order
-from tests.support.openai_server import OpenAIServer, server  # noqa: F401
+from tests.support.openai_server import OpenAIServer, Say, server  # noqa: F401
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload([__name__, "rejelly_nb.jobs.map", "rejelly_nb.models.http.client"])
@@ -105,6 +105,8 @@ def test_the_bill_is_under_the_cap_and_the_ledger_brackets_it(replies, concurren
             if finished:
                 break
         open_store().file.close()
+    if times == 30 and unconfirmed == 0:
+        assert finished
 
 
 def log_normal(rows, median=300):
@@ -152,17 +154,48 @@ def test_a_stopped_job_finishes_under_three_times_its_cost(provider, stop, after
     assert provider.usd <= options["budget"]
 
 
+def test_so_does_one_that_runs_a_row_at_a_time(provider):
+    provider.pace, orders = 0.002, [order(number, 50) for number in range(40)]
+    options = {"budget": 3 * cost_of(orders), "concurrency": 1}
+    assert not live_once(provider, orders, signal.SIGKILL, 1, **options)
+    assert live_once(provider, orders, **options)
+
+
+@pytest.mark.parametrize(("fault", "times"), [("breaks", 3), ("has no count", 10)])
+async def test_unconfirmed_calls_leave_enough_of_a_cap_to_finish(provider, fault, times):
+    if fault == "breaks":
+        orders = [order(number, 300, breaks=number % 5 == 0) for number in range(200)]
+    else:
+        orders = [order(number, 300, counted=False) for number in range(200)]
+    out = await map_agent(echo, orders, model=provider.model, budget=times * cost_of(orders))
+    assert out.run_status.eq("ok").all()
+
+
+async def test_short_calls_of_tools_do_not_get_the_long_answer_cut(server):  # noqa: F811
+    def reply(request):
+        is_done = len(request.tool_results) == 3
+        return Say("word " * 3_000) if is_done else Say(calls=[("look", {"text": "a"})])
+
+    def look(text: str) -> str:
+        return text
+
+    server.default, model = reply, server.model(price=PRICE)
+    out = await map_agent(with_tool(look), texts(30), model=model, budget=3, concurrency=30)
+    assert out.run_status.eq("ok").all()
+    assert len(server.requests) == 30 * 4
+
+
 def test_a_new_process_knows_the_lengths_that_the_store_has(provider, server):  # noqa: F811
     assert live_once(provider, [order(number) for number in range(30)])
     assert live_once(provider, [order(number) for number in range(30, 60)], budget=100)
-    assert max(request.limit for request in server.requests[30:]) < 5_000
+    assert max(request.limit for request in server.requests[30:]) <= 8_192
 
 
 async def test_a_job_knows_its_pilots_lengths_but_not_another_models(provider, server):  # noqa: F811
     orders = [order(number) for number in range(40)]
     await estimate(echo, orders, model=provider.model)
     await map_agent(echo, orders, model=provider.model, budget=100)
-    assert max(request.limit for request in server.requests[30:]) < 5_000
+    assert max(request.limit for request in server.requests[30:]) <= 8_192
     thinker = server.model(price=PRICE, reasoning_effort="high")
     await map_agent(echo, orders, model=thinker, budget=100)
     assert server.requests[40].limit == 128_000

@@ -9,7 +9,7 @@ from rejelly_nb.core.agents.invocation import invoke
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.run import AgentCall, RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun
-from rejelly_nb.core.runtime.threads import capped_run_to_join, joined
+from rejelly_nb.core.runtime.threads import cap_to_join, joined
 from rejelly_nb.errors import AgentExitError
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ async def _start(
     if caller:
         caller.children.unstarted -= 1
     if (parent := current.get()) is None:
-        if variables := capped_run_to_join():
-            with joined(variables):
+        if capped := cap_to_join():
+            with joined(capped):
                 return await _start(agent, call, bound, None, scope)
         async with (opened := OpenRun(RunOptions(trace={"name": agent.id}))):
             return await _supervised(agent, call, bound, opened.context, opened.context.scope)

@@ -24,6 +24,7 @@ from rejelly_nb.core.events.types import (
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
 from rejelly_nb.core.runtime.memory import take_memory_changes
+from rejelly_nb.core.runtime.threads import close_to_threads
 from rejelly_nb.core.tasks import Children, is_time_to_yield
 from rejelly_nb.core.values.preview import call_key, preview
 from rejelly_nb.errors import (
@@ -120,6 +121,7 @@ async def _tear_down(base: Context, invocation: Invocation) -> None:
                 await invocation.resources.close()
         finally:
             base.abandoned = True
+            close_to_threads(invocation.account)
             # Listeners and resources refer to the invocation, so drop them to break the cycle.
             invocation.account.listeners, invocation.resources = [], None
 

@@ -50,10 +50,10 @@ class Account:
     """Usage of one kernel, job, run or agent, and the cap on it.
 
     `gates` are further admissions that a call must pass before it is sent, such as a job's
-    throttle. A job also sets `peers`, the number of its rows that can run at once.
+    throttle. A job also sets `rows_left`, and `peers`, the number of them that can run at once.
     """
 
-    peers = 1
+    rows_left, peers = 0, 1
     waited_s = 0.0  # for how long calls booked here were waiting for room under a cap
     _waited_until = 0.0
     _carried = _carried_unconfirmed = Amount()
@@ -115,6 +115,7 @@ class Account:
             began = perf_counter()
             for account in self.chain:
                 claim.peers = max(claim.peers, account.peers)
+                claim.rows_left = max(claim.rows_left, account.rows_left)
                 if account.cap is not NO_CAP:
                     reservations.append(await account.admit(claim))
             self._note_wait(began, perf_counter())
@@ -164,11 +165,10 @@ class Account:
                 others = others.plus(amount)
         gone = self.spent.plus(self.unconfirmed).plus(kept)
         bounds = cap.tokens < math.inf or (cap.nano_usd < math.inf and lowest != highest)
-        room = Room(
-            cap.nano_usd - gone.nano_usd, cap.tokens - gone.tokens, others, len(self._line or ())
-        )
+        left = cap.nano_usd - gone.nano_usd, cap.tokens - gone.tokens
+        room = Room(*left, others, len(self._line or ()), is_untouched=not gone.calls)
         bound = choose_bound(claim, room) if bounds else claim.output_tokens
-        worst = claim.amount(bound or least_useful_bound(claim))
+        worst = claim.amount(bound or least_useful_bound(claim, room))
         taken = gone.plus(others).plus(worst)
         if bound and all(map(operator.le, taken, cap)):
             claim.output_tokens, claim.bounded = bound, claim.bounded or bounds

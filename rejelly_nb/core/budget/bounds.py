@@ -8,12 +8,15 @@ from typing import NamedTuple
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import Amount
 
-# Calls in flight hold at most this part of the room, so an interrupt can't use up a cap.
+# Calls in flight hold at most this part of the room, so that a job can finish after an interrupt.
 PART_IN_FLIGHT = 0.6
+_PART_WHILE_UNKNOWN = 0.3  # beside the first call, as the server may turn out to give no counts
+_PART_BESIDE_A_JUDGE = 0.8  # the rest is for the calls that middleware makes
+_SPARE_PART = 0.05  # what may go on widening bounds further than their replies suggest
+_SPARE_TOKENS = 8_192
 _WIDE_MARGIN = 4
 _WIDE_TOKENS = 256
 _WIDE_TOKENS_IN_ALL = 4_096  # shared by the calls in flight, so a lone call is seldom cut
-_LONE_CALL_TOKENS = 32_768
 _RETRY_GROWTH = 16
 
 
@@ -24,6 +27,7 @@ class Room(NamedTuple):
     tokens: float
     held: Amount
     waiting: int
+    is_untouched: bool
 
     def fits(self, claim: Claim, part: float = 1, sharers: int = 1) -> int:
         """The longest reply that an equal share of this part of the room has space for."""
@@ -35,40 +39,62 @@ class Room(NamedTuple):
         return claim.output_within(nano_usd - self.held.nano_usd, tokens - self.held.tokens)
 
 
+class _Wish(NamedTuple):
+    """A call is sent with `wanted` if that fits in this part of the room.
+
+    If it doesn't even when nothing is in flight, it may go beyond that part as far as `needed`.
+    """
+
+    wanted: int
+    needed: int
+    part: float
+
+
 def choose_bound(claim: Claim, room: Room) -> int:
     """The bound to send the call with now, or 0 if there is too little room for it."""
-    alone = claim.peers == 1 and not claim.may_call_others
-    part = 1 if alone and claim.has_own_limit else PART_IN_FLIGHT
-    longest = claim.lengths.longest
-    if claim.cut_at and longest <= claim.cut_at:  # nothing says how much more it needs
-        part, needed = 1, claim.cut_at * _RETRY_GROWTH
-        wanted = max(needed, room.fits_now(claim, 0.5))
-    elif longest:
-        needed = 2 * max(longest, claim.cut_at or 0)
-        wanted = max(_learned_bound(claim, room), 2 * (claim.cut_at or 0))
-    else:
-        needed, wanted = _LONE_CALL_TOKENS if alone else claim.least_output, claim.output_tokens
-    wanted = min(max(wanted, claim.least_output), claim.output_tokens)
+    wanted, needed, part = _wish(claim, room)
+    least = least_useful_bound(claim, room)
+    wanted = min(max(wanted, least), claim.output_tokens)
     if wanted <= room.fits_now(claim, part):
         return wanted
-    if room.held.calls:
+    if room.held.calls or least > room.fits(claim):
         return 0
-    # No call will give room back, so it gets what there is, unless that is sure to cut it.
-    least = least_useful_bound(claim)
-    share = max(room.fits(claim, part), needed, least)
-    bound = min(max(wanted, least), share, room.fits(claim))
-    return bound if bound >= least else 0
+    # No call will give room back, so it gets what there is.
+    most = room.fits(claim, _PART_BESIDE_A_JUDGE if claim.may_call_others else 1)
+    return max(least, min(wanted, max(room.fits(claim, part), needed), most))
 
 
-def least_useful_bound(claim: Claim) -> int:
+def least_useful_bound(claim: Claim, room: Room) -> int:
+    """A lower bound would be sure to cut the reply. A lone call under a new cap may always try."""
+    if room.is_untouched and not claim.rows_left:
+        return claim.least_output
     return max(claim.least_output, min(claim.lengths.shortest(), claim.output_tokens))
+
+
+def _wish(claim: Claim, room: Room) -> _Wish:
+    alone = claim.rows_left <= 1 and not claim.may_call_others
+    longest, cut_at = claim.lengths.longest, claim.cut_at or 0
+    if cut_at >= longest and cut_at:  # nothing says how much more it needs
+        needed = cut_at * _RETRY_GROWTH
+        part = _PART_BESIDE_A_JUDGE if claim.may_call_others else 1
+        return _Wish(max(needed, room.fits_now(claim, 0.5)), needed, part)
+    part = 1 if alone and claim.has_own_limit else PART_IN_FLIGHT
+    if longest:
+        return _Wish(max(_learned_bound(claim, room), 2 * cut_at), 2 * max(longest, cut_at), part)
+    if room.held.calls and not claim.has_own_limit:
+        part = _PART_WHILE_UNKNOWN
+    return _Wish(claim.output_tokens, _WIDE_TOKENS_IN_ALL if alone else 0, part)
 
 
 def _learned_bound(claim: Claim, room: Room) -> int:
     """Enough for nearly every reply, and wider where all the calls that want to go still can."""
     enough = claim.lengths.enough()
-    if not claim.lengths.are_counted:  # then the cap counts the whole bound, whatever is written
+    if claim.lengths.are_often_unconfirmed:  # then the cap counts whole bounds
         return enough
     calls = max(claim.peers, room.held.calls + room.waiting + 1)
     wide = max(enough * _WIDE_MARGIN, _WIDE_TOKENS, _WIDE_TOKENS_IN_ALL // calls)
-    return max(enough, min(wide, room.fits(claim, PART_IN_FLIGHT, calls)))
+    # Short calls of tools say nothing about the length of the answer that follows them.
+    if claim.offers_tools:
+        wide = max(wide, _SPARE_TOKENS)
+    spare = min(_SPARE_TOKENS, room.fits(claim, _SPARE_PART, calls))
+    return max(enough, spare, min(wide, room.fits(claim, PART_IN_FLIGHT, calls)))

@@ -21,11 +21,13 @@ class Claim:
     price: Callable[[int], int | None]
     has_own_limit: bool = False  # whether the user limits the reply, whatever the caps do
     may_call_others: bool = False  # whether its middleware may need room while it is in flight
+    offers_tools: bool = False
     cut_at: int | None = None  # a bound of ours that cut an earlier attempt at this reply
     # How many open requests it is made inside. They hold their room until it ends, so a call never
     # waits for one of a lesser depth.
     depth: int = 0
     peers: int = 1  # how many calls like it may want to be in flight at once
+    rows_left: int = 0  # in the job that it belongs to
     lengths: ReplyLengths = field(default_factory=ReplyLengths)
     bounded: bool = False  # whether a cap relies on the reply being limited to `output_tokens`
 

@@ -14,6 +14,7 @@ WINDOW = 256  # replies that are remembered
 _DEVIATIONS = 3.3
 _LEAST_BOUND = 32
 _ENOUGH_TO_RULE_OUT_SHORTER = 10
+_REPLIES_TO_TRUST_AGAIN = 50
 _BYTES_PER_ESTIMATED_TOKEN = 4
 
 
@@ -26,6 +27,7 @@ class ReplyLengths:
         self._pending: deque[_Pending] = deque()
         self.longest = 0  # and so 0 while nothing is known
         self.are_counted = True  # whether the server counted the latest reply's tokens
+        self._confirmed_in_a_row = math.inf
         for length in earlier:
             self._add(length)
 
@@ -35,8 +37,14 @@ class ReplyLengths:
             self._pending.append(pending := _Pending(self))
         return pending
 
+    @property
+    def are_often_unconfirmed(self) -> bool:
+        return self._confirmed_in_a_row < _REPLIES_TO_TRUST_AGAIN
+
     def enough(self) -> int:
         """A bound that very few replies will pass. Something must be known."""
+        if not self.are_counted:  # every bound then costs its whole length, and so is kept tight
+            return math.ceil(max(self.longest * 1.25, _LEAST_BOUND))
         count = len(self._lengths)
         mean = self._log_sum / count
         variance = (1 + max(0, self._log_squares - count * mean**2)) / count * (1 + 1 / count)
@@ -58,8 +66,11 @@ class ReplyLengths:
 
     def _note(self, record: UsageRecord) -> None:
         length = record["completion_tokens"]
+        self._confirmed_in_a_row += 1
         if record["estimated"]:
             length *= _BYTES_PER_ESTIMATED_TOKEN
+            if record["status"] != "cancelled":
+                self._confirmed_in_a_row = 0
         if record["status"] == "ok":
             self.are_counted = not record["estimated"]
             self._add(length)

@@ -60,8 +60,7 @@ def equip_budget(
     account = context.invocation.account if context.invocation else context.account
     if (max_usd, max_tokens, max_calls) != (None, None, None):
         account.cap = account.cap.tightened(Cap.of(max_usd, max_tokens, max_calls))
-        if not context.invocation:
-            open_to_threads(context.run.run)
+        open_to_threads(account)
     elif on_update is None:
         raise HookError("equip_budget needs on_update, max_usd, max_tokens or max_calls.")
     if on_update is None:

@@ -155,6 +155,8 @@ def cost_of(model: ModelAdapter, usage: Usage) -> Costs | None:
 def own_limit(model: ModelAdapter, options: StreamOptions) -> int | None:
     """The limit that the user put on a reply: on the model, on the turn or in middleware."""
     limit = model.max_tokens
+    if not (options.additional_options or options.max_tokens):
+        return limit or None
     for key in OUTPUT_LIMIT_OPTIONS:
         if given := options.additional_options.get(key):
             limit = int(given)

@@ -85,9 +85,16 @@ class ChatRequest(Request):
 
         least = min(bound, cut_at + 1 if cut_at else LEAST_BOUND)
         record = self.first_record(estimate_usage(self.messages, self.options, 0))
-        has_own_limit = self._own_limit is not None
         return Claim(
-            record, prompt, bound, least, price, has_own_limit, self._may_call_others, cut_at
+            record,
+            prompt,
+            bound,
+            least,
+            price,
+            has_own_limit=self._own_limit is not None,
+            may_call_others=self._may_call_others,
+            offers_tools=bool(self.options.tools),
+            cut_at=cut_at,
         )
 
     def _used(self, error: BaseException | None) -> Used:

@@ -40,7 +40,7 @@ class ModelCall:
             metered_stream.set(None)
         try:
             if isinstance(self._model, AugmentedModel):
-                return await self._through_middleware(self._model)
+                return await self._through_middleware()
             return await self._directly()
         except Exception as error:
             if isinstance(error, CutByCapError):
@@ -65,13 +65,13 @@ class ModelCall:
         request.close(None)
         return request.reply
 
-    async def _through_middleware(self, model: AugmentedModel) -> Reply:
+    async def _through_middleware(self) -> Reply:
         """Middleware may make any number of requests, to any models, and change their events."""
         as_planned = ChatRequest(self.attempts, self._model, self._messages, self._options)
         # A plain class that middleware calls can't be metered, so a spent cap must stop it here.
         self.attempts.context.account.refuse_if_spent(partial(as_planned.worst_case, None))
         reply = Reply()
-        meter = _Meter(self.attempts, self._cut_at, reply, model.shapes_replies)
+        meter = _Meter(self.attempts, self._cut_at, reply)
         metered_stream.set(meter.open)
         failure: BaseException | None = None
         try:
@@ -105,11 +105,8 @@ class ModelCall:
 class _Meter:
     """Reserves and books each request that middleware makes in one attempt."""
 
-    def __init__(
-        self, attempts: Attempts, cut_at: int | None, shown: Reply, may_call_others: bool
-    ) -> None:
+    def __init__(self, attempts: Attempts, cut_at: int | None, shown: Reply) -> None:
         self._attempts, self._cut_at, self._shown = attempts, cut_at, shown
-        self._may_call_others = may_call_others
         self.requests: list[ChatRequest] = []
         self._counted: list[Usage] = []
         self._streams: list[AsyncIterator[ModelEvent]] = []
@@ -118,7 +115,7 @@ class _Meter:
     def open(
         self, model: ModelAdapter, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
-        request = ChatRequest(self._attempts, model, messages, options, self._may_call_others)
+        request = ChatRequest(self._attempts, model, messages, options, may_call_others=True)
         self.requests.append(request)
         self._streams.append(self._events(request))
         return self._streams[-1]

@@ -17,9 +17,10 @@ from rejelly_nb.core.values.json import copy_json
 
 def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> Entry:
     """There are several records if middleware made several requests."""
-    tokens: dict[str, Any] = dict.fromkeys(TOKEN_FIELDS, 0)
-    cost: int | None = 0
-    for record in records:
+    first, *others = records
+    tokens: dict[str, Any] = {name: first[name] for name in TOKEN_FIELDS}
+    cost = None if first["costs"] is None else nano_usd(first["costs"])
+    for record in others:
         for name in TOKEN_FIELDS:
             tokens[name] += record[name]
         costs = record["costs"]
@@ -33,10 +34,7 @@ def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> E
         "usage": tokens,
         "nano_usd": cost,
     }
-    if len(records) > 1 or (records[0]["provider"], records[0]["model"]) != (
-        model.provider,
-        model.id,
-    ):
+    if others or first["model"] != model.id or first["provider"] != model.provider:
         entry["other_models"] = True
     return entry
 

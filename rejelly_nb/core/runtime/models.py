@@ -71,7 +71,6 @@ class AugmentedModel(WrappedModel, sends_requests=False):
         self.middleware = tuple(middleware)
         shaping = [layer for layer in self.middleware if getattr(layer, "shapes_reply", True)]
         self._digests = list(map(digest_with_constants, shaping))
-        self.shapes_replies: bool = bool(shaping) or getattr(model, "shapes_replies", False)
 
     def fingerprint(self, with_limit: bool = False) -> list[Any]:
         """Includes the middleware's code, except for layers that set `shapes_reply = False`."""

@@ -21,7 +21,7 @@ from rejelly_nb.core.runtime.models import default_model, to_adapter
 from rejelly_nb.core.runtime.replay import Replay, SnapshotSource
 from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions, TraceOptions
 from rejelly_nb.core.runtime.scope import with_layer
-from rejelly_nb.core.runtime.threads import close_to_threads, open_to_threads
+from rejelly_nb.core.runtime.threads import cap_to_join, close_to_threads, open_to_threads
 from rejelly_nb.core.tasks import Children
 from rejelly_nb.core.values.functions import check_options
 from rejelly_nb.core.values.preview import preview
@@ -30,9 +30,12 @@ from rejelly_nb.errors import RunNotFoundError
 _last_run: Run | None = None
 
 
-def enclosing_account() -> Account | None:
+def enclosing_account(own_cap: Cap) -> Account | None:
     """The account that a run opened here would book on."""
-    return (current.get() or host.defaults()).account
+    if outer := current.get():
+        return outer.account
+    capped = cap_to_join() if own_cap is NO_CAP else None
+    return capped.account if capped else host.defaults().account
 
 
 def enclosing_model() -> ModelLike | None:
@@ -93,7 +96,7 @@ class OpenRun:
         run.status = status_of(error) if error else self.span.result.get("status", "ok")
         run.error, run.on_cancel = error, None
         self.context.abandoned = True
-        close_to_threads(run)
+        close_to_threads(run.account)
         if self.adopted and (outer := self.context.parent):
             outer.children.tasks.discard(self.adopted)
         # Break the cycles, so that a run's events are freed with the last reference to it.
@@ -112,7 +115,9 @@ class OpenRun:
     def _open(self, task: "asyncio.Task[Any] | None") -> Run:
         global _last_run
         options, outer = self.options, current.get()
-        account = options.account or Account("this run", enclosing_account(), options.cap)
+        account = options.account or Account(
+            "this run", enclosing_account(options.cap), options.cap
+        )
         self.run = run = Run(os.urandom(8).hex(), account, options.kind)
         run.options = options
         self.context = self._inherit(outer, task) if outer else self._begin(task)
@@ -130,7 +135,7 @@ class OpenRun:
         self.span.__enter__()
         self._token = current.set(self.context)
         if account.cap is not NO_CAP:
-            open_to_threads(run)
+            open_to_threads(account)
         return run
 
     def note_call(self, call: AgentCall, task: "asyncio.Task[Any]") -> None:

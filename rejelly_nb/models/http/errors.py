@@ -36,6 +36,7 @@ _NO_MODEL = re.compile(
     re.IGNORECASE,
 )
 _FILTERED = re.compile(r"content.(filter|policy)|flagged", re.IGNORECASE)
+_GATEWAY_TIMEOUTS = (504, 524)
 _STATUS_OF_CODE = {"rate_limit": 429, "invalid_": 400, "authentication": 401}
 
 
@@ -55,6 +56,7 @@ class ServerFault(Exception):
         self.message = clean_text(" ".join(scrub(text)[: _MAX_MESSAGE_CHARS * 4].split()))
         self.code = f"{fields.get('code') or ''} {fields.get('type') or ''}"
         self.in_stream = status is None
+        self.after_work = False
         self.status = status or _status_of(self.code)
         self.retry_after = _retry_after(headers or {})
 
@@ -70,8 +72,14 @@ class ServerFault(Exception):
             status=self.status,
             retries=retries if transient and kind in (ModelError, RateLimitError) else 0,
             retry_after=self.retry_after,
-            billable=self.in_stream and kind is ModelError,
+            billable=self._may_follow_work(kind),
         )
+
+    def _may_follow_work(self, kind: type[ModelError]) -> bool:
+        """Whether the model may have worked first, as opposed to the request being turned away."""
+        if self.in_stream:
+            return self.after_work or kind in (ModelError, RefusalError)
+        return self.status in _GATEWAY_TIMEOUTS
 
     def _diagnose(self, endpoint: Endpoint, key: str) -> tuple[type[ModelError], str]:
         status, text = self.status or 0, f"{self.code} {self.message}"

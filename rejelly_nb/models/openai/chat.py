@@ -121,7 +121,7 @@ class ChatReader(Reader):
     def add(self, chunk: dict[str, Any]) -> None:
         if usage := chunk.get("usage"):
             self.silent_steps += usage != self.usage
-            self.usage = usage
+            self.usage, self.usage_is_early = usage, not self.finish
         if not (choices := chunk.get("choices")):
             if chunk.get("object") == "error":
                 raise ServerFault(chunk)
@@ -136,6 +136,7 @@ class ChatReader(Reader):
             if len(delta) > 1 or content is None:
                 self._add_rest(delta)
         if reason := choice.get("finish_reason"):
+            self.usage_is_early &= not usage
             self._end(reason.strip().lower(), choice, chunk)
 
     def _add_parts(self, parts: list[Any], pieces: list[str]) -> None:

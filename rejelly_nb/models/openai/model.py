@@ -14,7 +14,12 @@ from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.recognise import is_secret_name
 from rejelly_nb.core.values.secrets import register_secret
-from rejelly_nb.errors import ModelConfigError, ModelError, RequestAdjustedError
+from rejelly_nb.errors import (
+    ModelConfigError,
+    ModelError,
+    OutputTruncatedError,
+    RequestAdjustedError,
+)
 from rejelly_nb.models.http.endpoint import find_endpoint
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.openai import chat, responses
@@ -180,6 +185,11 @@ class OpenAIModel(ModelAdapter):
             yield usage
         if failure:
             raise failure
+        if reader.finish == "length" and request.limit_is_allowance:
+            raise OutputTruncatedError(
+                f"The reply of {model_name(self)} was cut off at {request.limit:,} tokens, the "
+                "most that your plan or balance allows. Raise that, or ask for less."
+            )
 
     def _request(
         self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions

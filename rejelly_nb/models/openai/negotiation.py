@@ -51,6 +51,7 @@ class WireRequest:
     without: frozenset[str]
     limit: int | None = None
     limit_is_ours: bool = False
+    limit_is_allowance: bool = False
     schema_json: bytes = b""
     schema_mode: SchemaMode | None = None
     json_schema: dict[str, Any] | None = None
@@ -92,6 +93,7 @@ class Negotiation:
                 request.limit, request.limit_is_ours = own_limit, False
             elif self.allowance and not self.allowance.has_expired:
                 request.limit = min(bound, self.allowance.longest_reply(_prompt_size(request)))
+                request.limit_is_allowance = request.limit < bound
         return request
 
     def fit_allowance(self, request: WireRequest, error_text: str) -> str | None:

@@ -26,6 +26,7 @@ class Reader(ABC):
         self.arguments: dict[int, list[str]] = {}
         self.new_calls: list[ToolCallChunk] = []
         self.usage: Any = None
+        self.usage_is_early = False  # whether it came before the finish, and may yet grow
         self.finish: str | None = None
         self.done = False
         self.silent_steps = 0

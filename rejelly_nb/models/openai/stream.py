@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.errors import ModelError, ServerUnreachableError
-from rejelly_nb.models.http.errors import BrokenConnection
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.http.sse import MAX_EVENT_BYTES, SseDecoder
 from rejelly_nb.models.openai.reader import Reader
 
@@ -49,9 +49,14 @@ async def read_reply(
                 raise BrokenConnection("stalled", stalled=True)
         if not reader.done and not reader.finish:
             raise BrokenConnection("the stream just ended")
+    except ServerFault as fault:
+        fault.after_work = reader.silent_steps > 0
+        raise
     except BrokenConnection:
         if not reader.finish:
             raise
+        if reader.usage_is_early:
+            reader.usage = None
     if reader.done and not response.has_ended:
         await _drain(response)
 

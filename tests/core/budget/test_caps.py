@@ -82,12 +82,12 @@ async def test_a_reply_cut_by_our_bound_is_asked_again_with_a_higher_one(server)
         for _ in range(21):
             result = await chat()
     assert result.data == words(17_000)
-    assert [request.limit for request in server.requests[-2:]] == [4_096, 128_000]
-    assert [row["completion_tokens"] for row in rows(run)[-2:]] == [4_096, 17_000]
+    assert [request.limit for request in server.requests[-2:]] == [8_192, 128_000]
+    assert [row["completion_tokens"] for row in rows(run)[-2:]] == [8_192, 17_000]
 
 
 async def test_it_is_not_paid_for_twice_when_the_model_can_write_no_more(server):
-    server.script("OK", words(5_000), Fail(400, "max_tokens is too large: 128000. At most 4096."))
+    server.script("OK", words(9_000), Fail(400, "max_tokens is too large: 131072. At most 8192."))
     model = server.model(price=Price(1, 1))
     await ask(model, budget=1)
     with pytest.raises(OutputTruncatedError, match="own token limit"):

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from PIL import Image
@@ -11,8 +11,10 @@ from PIL import Image
 from rejelly_nb import (
     augment_model,
     create_agent,
+    equip_budget,
     equip_instruction,
     last_run,
+    map_agent,
     prompt_agent,
     reborn,
     run_with,
@@ -24,19 +26,51 @@ from rejelly_nb.testing import MockModel
 from tests.jobs.agents import CENT, cent_model, echo, texts
 from tests.models.helpers import answer, ask, chat, until
 from tests.support.billing import PRICE, Provider, order
-from tests.support.openai_server import Raw, Say, chunk
+from tests.support.openai_server import Fail, Raw, Say, chunk
 
 
-def test_calls_from_a_thread_pool_belong_to_the_one_capped_run():
+def in_a_pool(work):
     def attempt(text):
         with suppress(BudgetExceededError):
-            return echo.run_sync(text)
+            work(text)
 
-    model = cent_model()
-    with run_with(model=model, budget=5 * CENT) as run, ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(attempt, texts(20)))
-    assert len(model.calls) == len(list(filter(None, answers))) == 5
-    assert run.usage.cost_usd == 5 * CENT
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(attempt, texts(20)))
+
+
+@pytest.mark.parametrize("how", ["a call", "a run", "a job"])
+def test_work_in_a_thread_pool_is_under_the_innermost_cap(how):
+    def work(text):
+        if how == "a job":
+            asyncio.run(map_agent(agent, [text]))
+            return
+        with run_with() if how == "a run" else nullcontext():
+            agent.run_sync(text)
+
+    agent = echo.fork(model=(model := cent_model()))
+    with run_with(budget=1), run_with(budget=5 * CENT) as run:
+        in_a_pool(work)
+    assert (len(model.calls), run.usage.cost_usd) == (5, 5 * CENT)
+
+
+async def test_that_may_be_an_agents_cap():
+    @create_agent(model=(model := cent_model()))
+    async def boss():
+        equip_budget(max_usd=5 * CENT)
+        in_a_pool(echo.run_sync)
+
+    await boss()
+    assert len(model.calls) == 5
+
+
+def test_runs_with_their_own_caps_in_their_own_threads_stay_apart():
+    def work(text):
+        with run_with(model=model, budget=CENT):
+            echo.run_sync(text)
+
+    model = cent_model(delay=0.01)
+    in_a_pool(work)
+    assert len(model.calls) == 20
 
 
 def test_with_several_capped_runs_open_such_a_call_is_refused():
@@ -88,7 +122,8 @@ async def test_nor_in_a_reborn_loop_that_never_waits():
     assert len(model.calls) == 3
 
 
-async def test_middleware_may_ask_a_judge_under_a_small_cap(server):
+@pytest.mark.parametrize(("calls", "shapes_reply"), [(5, True), (1, False)])
+async def test_middleware_may_ask_a_judge_under_a_small_cap(server, calls, shapes_reply):
     judge = echo.fork(id="judge", model=server.model(price=PRICE))
 
     async def judged(ctx, next):
@@ -97,10 +132,11 @@ async def test_middleware_may_ask_a_judge_under_a_small_cap(server):
                 await judge("Is this polite?")
             yield event
 
+    judged.shapes_reply = shapes_reply
     model = augment_model(server.model(price=PRICE), [judged])
     async with asyncio.timeout(10), run_with(model=model, budget=0.05) as run:
-        await asyncio.gather(*(chat() for _ in range(5)))
-    assert run.usage.call_count == len(server.requests) == 10
+        await asyncio.gather(*(chat() for _ in range(calls)))
+    assert run.usage.call_count == len(server.requests) == 2 * calls
 
 
 @pytest.mark.parametrize("how", ["streams from it", "sets ctx.model"])
@@ -141,7 +177,42 @@ async def test_replies_with_no_counts_in_chinese_stay_under_the_cap(server):
     orders = [order(n, 2_000, counted=False, text="重复扣款" * 500) for n in range(200)]
     async with run_with(model=server.model(price=PRICE), budget=1) as run:
         await asyncio.gather(*map(chat, orders), return_exceptions=True)
-    assert 0 < provider.usd <= run.usage.unconfirmed_usd <= 1
+    assert 0.2 < provider.usd <= run.usage.unconfirmed_usd <= 1
+
+
+async def test_one_broken_stream_does_not_use_up_a_small_cap(server):
+    server.default = Provider()
+    async with run_with(model=server.model(price=PRICE), budget=0.3):
+        await chat(order(0, breaks=True))
+        await chat(order(1))
+    assert len(server.requests) == 3
+
+
+async def test_long_replies_under_another_cap_do_not_refuse_a_short_one(server):
+    server.default, model = Provider(pace=0), server.model(price=PRICE)
+    for number in range(10):
+        await ask(model, order(number, 20_000, hidden=True), budget=1)
+    assert (await ask(model, order(10), budget=0.15)).status == "ok"
+
+
+THINKING = chunk({"reasoning_details": [{"type": "reasoning.encrypted", "data": "x"}]})
+EARLY_COUNT = chunk({"content": "OK"}, usage={"prompt_tokens": 9, "completion_tokens": 1})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Fail(504),
+        Raw([{"error": {"message": "Stopped.", "code": "content_filter"}}]),
+        Raw([THINKING, {"error": {"message": "Slow down.", "code": 429}}]),
+        Raw([EARLY_COUNT, chunk(finish="stop")], then="drop", pace=0.01),
+    ],
+)
+async def test_a_failure_that_may_follow_the_models_work_is_unconfirmed(server, reply):
+    server.default = reply
+    async with run_with(model=server.model(price=PRICE, retries=0), budget=1) as run:
+        await asyncio.gather(chat(), return_exceptions=True)
+    assert run.usage.unconfirmed_usd >= server.requests[0].limit * PRICE.output / 1e6
 
 
 def looking_at(images):

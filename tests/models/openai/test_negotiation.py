@@ -276,7 +276,7 @@ async def test_a_refused_limit_field_is_swapped_and_never_dropped(server):
         ("Invalid max_tokens value", [128_000, 64_000, 32_000, 16_000, 8000, 4000]),
         (
             "This model's maximum context length is 4096 tokens. You asked for {} more.",
-            [128_000, None],
+            [128_000, None, 8192],
         ),
     ],
 )
@@ -309,6 +309,14 @@ async def test_our_bound_is_lowered_to_what_a_plan_or_a_balance_allows(server, s
     out = await map_agent(echo, prompts, model=server.model(price=Price(1, 1)), budget=0.2)
     assert out.run_status.eq("ok").all()
     assert len(server.requests) <= len(prompts) + 5
+
+
+async def test_a_reply_that_the_plan_cuts_is_paid_for_once_and_says_so(server):
+    refusal = "Limit 6000, Requested {}."
+    server.default = lambda r: Fail(413, refusal.format(r.limit)) if r.limit > 6000 else "a " * 7000
+    with pytest.raises(ModelError, match="your plan or balance"):
+        await ask(server.model(price=Price(1, 1)), budget=0.015)
+    assert len(server.requests) == 2
 
 
 async def test_a_prompt_that_is_too_long_for_the_plan_by_itself_is_an_error(server):

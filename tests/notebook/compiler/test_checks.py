@@ -57,8 +57,8 @@ def test_a_job_says_when_its_cap_makes_it_slow(kernel):
     kernel.run(ASK)
     job = "out = await rj.map_agent(ask, map(str, range(10)), reuse=False, budget={})"
     kernel.run("echo.delay = 0.1")
-    assert "give the model a max_tokens" in kernel.run(job.format(0.1)).view["text/plain"]
-    assert "max_tokens" not in kernel.run(job.format(10)).view["text/plain"]
+    assert "raise it to go faster" in kernel.run(job.format(0.0022)).view["text/plain"]
+    assert "raise it" not in kernel.run(job.format(10)).view["text/plain"]
 
 
 def test_a_diff_does_not_count_replayed_replies_as_a_saving(kernel):
