@@ -1,13 +1,14 @@
 """Totals over usage records."""
 
 import json
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 from rejelly_nb.core.budget.usage import (
     NANO_PER_UNIT,
+    TOKEN_FIELDS,
     Amount,
     Costs,
     Usage,
@@ -20,6 +21,7 @@ from rejelly_nb.core.values.wording import NANO_PER_USD
 
 _SUMMED = ("count", "call_count", "unpriced", "estimated", "reused", "quantity", "saved_nano_usd")
 _FEW_RECORDS = 64
+_WAITING_RECORDS = 128
 _NOTHING = Amount()
 
 
@@ -67,14 +69,30 @@ class UsageStats:
         """The sums of the parts' figures. It has no `items`."""
         total = cls()
         for part in parts:
-            _add_tokens(total.tokens, asdict(part.tokens))
-            _add_tokens(total.reused_tokens, asdict(part.reused_tokens))
-            for name in _SUMMED:
-                setattr(total, name, getattr(total, name) + getattr(part, name))
-            total.unconfirmed = total.unconfirmed.plus(part.unconfirmed)
-            total._estimates = total._estimates.plus(part._estimates)
-            total._add_costs(dict(part.costs))
+            total._add_totals(part)
         return total
+
+    def _add_totals(self, part: "UsageStats") -> None:
+        for mine, its in (self.tokens, part.tokens), (self.reused_tokens, part.reused_tokens):
+            _add_tokens(mine, {name: getattr(its, name) for name in TOKEN_FIELDS})
+        for name in _SUMMED:
+            setattr(self, name, getattr(self, name) + getattr(part, name))
+        self.unconfirmed = self.unconfirmed.plus(part.unconfirmed)
+        self._estimates = self._estimates.plus(part._estimates)
+        self._add_costs(dict(part.costs))
+
+    def extend(self, records: Sequence[UsageRecord]) -> None:
+        """Add the records. Many are grouped first, so that each is looked at only once."""
+        if len(records) <= _FEW_RECORDS + len(self._grouped):
+            for record in records:
+                self.add(record)
+            return
+        grouped = self._group()
+        for key, item in _by_item(records, {}).items():
+            self._add_totals(item)
+            if grouped.setdefault(key, item) is not item:
+                grouped[key]._add_totals(item)
+        self._grouped, self._records, self._length = grouped, [], 0
 
     def add(self, record: UsageRecord) -> None:
         self._add_figures(record)
@@ -111,17 +129,7 @@ class UsageStats:
 
     def _group(self) -> dict[Hashable, "UsageStats"]:
         items = {key: item.copy() for key, item in self._grouped.items()}
-        for record in self._records[: self._length]:
-            name = record["model"] or record["tool"] or ""
-            details = record["details"] if record["type"] == "tool" else None
-            spelled = json.dumps(details, sort_keys=True) if details else None
-            key = record["type"], record["provider"], name, record["unit"], spelled
-            if (item := items.get(key)) is None:
-                item = items[key] = UsageStats()
-                item.type, item.provider, item.name = record["type"], record["provider"], name
-                item.unit, item.details = record["unit"], deepcopy(details)
-            item._add_figures(record)
-        return items
+        return _by_item(self._records[: self._length], items)
 
     def copy(self) -> "UsageStats":
         copy = UsageStats.__new__(UsageStats)
@@ -204,6 +212,23 @@ class UsageStats:
         )
 
 
+def _by_item(
+    records: Iterable[UsageRecord], items: dict[Hashable, UsageStats]
+) -> dict[Hashable, UsageStats]:
+    """Add each record to the totals of its model or tool."""
+    for record in records:
+        name = record["model"] or record["tool"] or ""
+        details = record["details"] if record["type"] == "tool" else None
+        spelled = json.dumps(details, sort_keys=True) if details else None
+        key = record["type"], record["provider"], name, record["unit"], spelled
+        if (item := items.get(key)) is None:
+            item = items[key] = UsageStats()
+            item.type, item.provider, item.name = record["type"], record["provider"], name
+            item.unit, item.details = record["unit"], deepcopy(details)
+        item._add_figures(record)
+    return items
+
+
 class Tally:
     """Thread-safe running totals. Records are summed lazily, since most totals are never read."""
 
@@ -215,7 +240,7 @@ class Tally:
 
     def add(self, record: UsageRecord) -> None:
         self._waiting.append(record)
-        if len(self._waiting) > _FEW_RECORDS:
+        if len(self._waiting) > _WAITING_RECORDS:
             with lock:
                 self.current()
 
@@ -226,7 +251,7 @@ class Tally:
     def current(self) -> UsageStats:
         """The totals themselves, which only a holder of the lock may look at."""
         self._totals = self._totals or UsageStats()
-        for record in (added := self._waiting[:]):
-            self._totals.add(record)
-        del self._waiting[: len(added)]
+        if added := self._waiting[:]:
+            self._totals.extend(added)
+            del self._waiting[: len(added)]
         return self._totals

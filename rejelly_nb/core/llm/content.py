@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from rejelly_nb.core import llm
-from rejelly_nb.core.values.json import clean_text
+from rejelly_nb.core.values.json import clean_text, dumps
 from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 
 MAX_IMAGE_BYTES = 20 * 2**20
@@ -129,7 +129,9 @@ def image_part(data: bytes, media_type: str) -> ImagePart:
 
 def result_content(value: Any) -> tuple[Content, int]:
     """A tool's result as the model gets it, and how many characters were cut from it."""
-    if isinstance(value, Path):
+    if value is None or type(value) in (int, bool):
+        value = dumps(value).decode()
+    elif isinstance(value, Path):
         value = llm.files.read_file(value)
     if isinstance(value, str):
         return _cut(clean_text(str.__str__(value)), MAX_TOOL_RESULT_CHARS)

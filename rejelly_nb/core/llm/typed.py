@@ -84,8 +84,10 @@ class JsonType:
     def read(self, text: str | bytes) -> Any:
         """Validate JSON, in which enums have their names and a list may be JSON text itself."""
         if not self._always_revise:
-            with suppress(ValidationError):
+            try:  # `suppress` would add a fifth to the time
                 return self.adapter.validator.validate_json(text)
+            except ValidationError:
+                pass
         try:
             data = from_json(text)
         except ValueError:

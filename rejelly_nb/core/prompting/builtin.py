@@ -31,7 +31,7 @@ async def _chat(runtime: PromptRuntime, schema: Any, chat: Chat) -> ChatResult[A
         turn = await execute_validated_turn(runtime, schema=schema)
         if not turn.tool_calls:
             return ChatResult(turn.data, delta + turn.delta)
-        if runtime.used_turn_steps >= runtime.max_turn_steps:
+        if runtime.prompt.used_turn_steps >= runtime.prompt.max_turn_steps:
             raise ToolLoopExceededError(
                 f"The model still wanted {', '.join(call.name for call in turn.tool_calls)} after "
                 f"{runtime.max_turn_steps} turns. Tell it when to stop, or raise max_turn_steps."

@@ -64,7 +64,8 @@ class ChatRequest(Request):
 
     def close(self, error: BaseException | None) -> None:
         self.span.start.live = None
-        self.span.result = cast(ModelCallEnd, self.reply.notes | self.shown.notes)
+        if self.reply.notes or self.shown.notes:
+            self.span.result = cast(ModelCallEnd, self.reply.notes | self.shown.notes)
         if error:
             self.span.result["partial"] = self.shown.message()
         self.finish(self._used(error), error)

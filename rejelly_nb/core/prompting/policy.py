@@ -35,7 +35,8 @@ class PromptState:
     traced: dict[str | bytes, str]  # see `Invocation.traced`
     used_turn_steps: int = 0
     turns: int = 0  # unlike steps, these count retries
-    tool_turns: list[ToolTurn] = field(default_factory=list)
+    tool_rounds: int = 0
+    tool_turns: list[ToolTurn] = field(default_factory=list)  # kept only for loop middleware
     corrections: frozenset[str] = frozenset()
     validated: bool = False
     ended: bool = False

@@ -25,14 +25,15 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
     """
     check_runtime(runtime)
     context, prompt = runtime.context(), runtime.prompt
-    calls, step = tuple(calls), len(prompt.tool_turns) + 1
+    calls, step = tuple(calls), prompt.tool_rounds + 1
     context.check_alive()
     with OpenSpan(TOOL_ROUND, ToolRoundStart(step=step)):
         if prompt.draft.loop_middleware:
             outputs = await _through_middleware(runtime, calls, step)
+            prompt.tool_turns.append(ToolTurn(calls, tuple(outputs)))
         else:
             outputs = await _run_calls(context, runtime.tools_by_name, calls)
-    prompt.tool_turns.append(ToolTurn(calls, tuple(outputs)))
+    prompt.tool_rounds += 1
     return [
         {"role": "tool", "content": output.content, "tool_call_id": output.call_id}
         for output in outputs

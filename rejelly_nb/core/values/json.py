@@ -6,13 +6,15 @@ from hashlib import blake2b
 from types import CoroutineType
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import PydanticSerializationError, SchemaSerializer, from_json
+from pydantic_core.core_schema import any_schema
 
 from rejelly_nb.errors import NotJsonError
 
 MAX_NESTING = 100
 SCALARS = frozenset({str, int, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
+_to_json = SchemaSerializer(any_schema(), {"ser_json_inf_nan": "null"}).to_json
 
 
 class _InvalidJsonError(Exception):
@@ -108,7 +110,7 @@ def clean_text(text: str) -> str:
 def dumps(value: Any) -> bytes:
     """Encode JSON types compactly, as UTF-8."""
     try:
-        return to_json(value, inf_nan_mode="null")
+        return _to_json(value)
     except (PydanticSerializationError, UnicodeEncodeError):  # a lone surrogate
         return clean_text(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 

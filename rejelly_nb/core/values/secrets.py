@@ -103,8 +103,11 @@ def _secrets_in(value: Any) -> list[str]:
     if not (known := _known()):
         return []
     encoded = dumps(value)
-    found = [secret for secret in known if encoded.find(_as_in_json(secret)) >= 0]
-    return sorted(found, key=len, reverse=True) if found else found
+    for secret in known:
+        if encoded.find(_as_in_json(secret)) >= 0:
+            found = [each for each in known if _as_in_json(each) in encoded]
+            return sorted(found, key=len, reverse=True)
+    return []
 
 
 def scrub(value: T) -> T:
