@@ -247,6 +247,10 @@ class SnapshotError(RejellyError, ValueError):
     """A snapshot is malformed, or names a span that the run does not have."""
 
 
+class UncheckedToolError(SnapshotError):
+    """A snapshot can't tell whether the data that a tool reads has changed."""
+
+
 class RunNotFoundError(RejellyError, LookupError):
     """There is no such run."""
 
@@ -311,6 +315,17 @@ class McpToolNotFoundError(HookError):
 
 class JobInputError(RejellyError, ValueError):
     """The data of a job, or one row of it, doesn't fit the agent's parameters."""
+
+
+class ResumeError(RejellyError):
+    """A job was begun with tool results that may no longer hold, so it needs `resume=`."""
+
+    @classmethod
+    def since(cls, cause: str) -> "ResumeError":
+        return cls(
+            f"This job was begun earlier, and {cause}. Pass resume=True to keep the finished "
+            "rows, or resume=False to run the tools again for every row."
+        )
 
 
 class PilotError(RejellyError):

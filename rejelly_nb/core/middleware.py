@@ -12,7 +12,9 @@ from rejelly_nb.errors import (
     MaxDepthExceededError,
     ModelConfigError,
     NotAFunctionError,
+    ResumeError,
     ToolThreadError,
+    UncheckedToolError,
 )
 
 T = TypeVar("T")
@@ -96,7 +98,15 @@ def _takes(fn: Any, count: int) -> bool:
     return True
 
 
-_FATAL = (BudgetError, HookError, MaxDepthExceededError, ModelConfigError, ToolThreadError)
+_FATAL = (
+    BudgetError,
+    HookError,
+    MaxDepthExceededError,
+    ModelConfigError,
+    ResumeError,
+    ToolThreadError,
+    UncheckedToolError,
+)
 _MARK = "_rejelly_fatal"
 
 

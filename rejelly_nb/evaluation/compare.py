@@ -47,6 +47,7 @@ async def compare(
     concurrency: int = DEFAULT_CONCURRENCY,
     budget: float | None = None,
     reuse: bool = True,
+    resume: bool | None = None,
     client: "Client | None" = None,
 ) -> Comparison:
     """Run each agent with each model on the same rows, and compare score, cost and latency.
@@ -61,16 +62,17 @@ async def compare(
         raise TypeError("Give compare either models= or model=, not both.")
     if score is not None and not callable(score):
         raise TypeError(f"score must be a function of (row, answer), not {score!r:.60}.")
-    options, table = JobOptions.of(concurrency, budget, client), as_pandas(data)
+    options, table = JobOptions.of(concurrency, budget, client, resume), as_pandas(data)
     arms = _arms(agents, model if models is None else models, table, columns)
     jobs, frames, scores = [], [], []
     key = "compare" + job_key((arm.agent, arm.rows) for arm in arms)
     async with open_journal(key, reuse) as journal:
+        journal.resume(options.resume)
         for number, (name, label, agent, rows) in enumerate(arms):
             jobs.append(job := Job(agent, rows, range(len(rows)), journal, options, f"/{number}"))
             frames.append(await job.run(f"compare({name}, {label})"))
             scores.append(await score_rows(job, table, score))
-        if all(job.complete for job in jobs):
+        if all(job.finished for job in jobs):
             journal.finish()
     if score:
         score_failures(jobs, scores)

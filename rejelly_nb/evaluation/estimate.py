@@ -87,6 +87,7 @@ async def estimate(
     concurrency: int = DEFAULT_CONCURRENCY,
     budget: float | None = None,
     reuse: bool = True,
+    resume: bool | None = None,
     client: "Client | None" = None,
 ) -> Estimate:
     """Run a random sample of the rows, and estimate the cost and time of them all.
@@ -97,7 +98,7 @@ async def estimate(
     """
     if not isinstance(sample, Integral) or sample < _LEAST_SAMPLE:
         raise ValueError(f"sample must be a whole number, {_LEAST_SAMPLE} or more, not {sample!r}.")
-    options = JobOptions.of(concurrency, budget, client)
+    options = JobOptions.of(concurrency, budget, client, resume)
     rows, agent = Rows(agent, data, columns), with_model(agent, model)
     if rows.faults and not rows.salts:
         raise PilotError(f"No row can run. The first: {rows.faults[0]}")
@@ -105,6 +106,7 @@ async def estimate(
     drawn = draw(sizes, _uniforms(rows.salts.values(), seed), sample)
     positions = np.array(list(rows.salts), int)[drawn.places].tolist()
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
+        journal.resume(options.resume, is_pilot=True)
         job = Job(agent, rows, positions, journal, options)
         pilot = await job.run(f"estimate({agent.id})")
     outcomes = [job.outcomes[position] for position in positions]

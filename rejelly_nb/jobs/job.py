@@ -16,6 +16,8 @@ from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.run import ROW, RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
 from rejelly_nb.core.tasks import cancel_and_wait
+from rejelly_nb.core.tools.fingerprint import watching_job
+from rejelly_nb.errors import ResumeError
 from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
@@ -34,7 +36,7 @@ _TICK_SECONDS = 0.25
 class Job:
     """Runs the rows at these positions, once. `outcomes` then has each of them.
 
-    `complete` says that nothing is left to resume.
+    `complete` says that every row ran to an end, and `finished` that none is left to try again.
     """
 
     def __init__(
@@ -48,10 +50,15 @@ class Job:
     ) -> None:
         self.agent, self.rows, self.positions, self.options = agent, rows, positions, options
         self.outcomes: dict[int, Outcome] = {}
-        self.complete = False
+        self.complete = self.finished = False
+        self._question: ResumeError | None = None
         self._journal, self._arm = journal, arm
         self._counts = RowCounts(len(positions))
-        self._scheduler = Scheduler(p for p in positions if p not in rows.faults)
+        # Rows with tool results go first, as they show whether the tools have changed.
+        salts = journal.begun_rows(arm)
+        usable = [p for p in positions if p not in rows.faults]
+        self._begun = {p for p in usable if rows.salts[p] in salts}
+        self._scheduler = Scheduler(sorted(usable, key=lambda p: p not in self._begun))
         self._throttle = Throttle()
         self._bar: Bar | None = None
         self.budget = JobBudget(journal, options.cap, self._throttle)
@@ -73,7 +80,7 @@ class Job:
                     if not (opened.interactive or opened.in_row):
                         self._bar = Bar(name, len(self.positions))
                     try:
-                        with rare_collections():
+                        with rare_collections(), watching_job():
                             await self._work()
                     finally:
                         run.value = frame = self._conclude()
@@ -92,6 +99,9 @@ class Job:
         try:
             async with self._row_call() as call:
                 run_row, size = partial(self._run_row, call), self.options.concurrency
+                await run_pool(self._take_begun, run_row, size)
+                if self._question:
+                    raise self._question
                 await run_pool(scheduler.take, run_row, size)
                 if self.budget.refusal:  # rows with stored replies can still be answered for free
                     salts, stored = self.rows.salts, self._journal.has_replies
@@ -99,6 +109,11 @@ class Job:
                     await run_pool(lambda: next(paid, None), run_row, size)
         finally:
             await cancel_and_wait([ticker])
+
+    def _take_begun(self) -> int | None:
+        pending = self._scheduler.pending
+        is_next = pending and pending[0] in self._begun
+        return self._scheduler.take() if is_next and not self._question else None
 
     @asynccontextmanager
     async def _row_call(self) -> AsyncIterator[RowCall]:
@@ -129,6 +144,10 @@ class Job:
             run = opened.run
             self._record(position, Outcome.of(run, replies.seconds))
             self._journal.note_run(run.events, is_row=True)
+        if question := _question_in(run.error):
+            self._question = question
+            return
+        replies.note_end(failed=run.status == "error")
         self._scheduler.report(run.error, self.budget.check_refusal(run.error))
 
     def _record(self, position: int, outcome: Outcome) -> None:
@@ -170,6 +189,9 @@ class Job:
             if position not in self.outcomes:
                 self._record(position, never_run)
         self.complete = not (budget.refusal or self._counts.statuses["cancelled"])
+        self.finished = self.complete and not any(
+            outcome.status == "error" and outcome.run_id for outcome in self.outcomes.values()
+        )
         if cause := budget.refusal or self._scheduler.stopped_by:
             self._opened.span.fail(cause)
         outline = self._counts.describe(usage)
@@ -182,10 +204,20 @@ class Job:
         return frame
 
     def _why_unfinished(self) -> Iterator[str]:
-        if self.complete or self.budget.refusal:
+        if self.finished or self.budget.refusal or self._question:
+            return
+        if self.complete:
+            if self._journal.reuse and not self._journal.resuming.is_pilot:
+                yield "Run it again to retry the rows that failed."
             return
         if fault := self._scheduler.stopped_by:
             yield f"Stopped early: row after row failed with {type(fault).__name__}."
         yield "last_run().value has the rows so far."
         if self._journal.reuse:
             yield "Run it again to resume."
+
+
+def _question_in(error: BaseException | None) -> ResumeError | None:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error if isinstance(error, ResumeError) else None

@@ -25,21 +25,24 @@ async def map_agent(
     concurrency: int = DEFAULT_CONCURRENCY,
     budget: float | None = None,
     reuse: bool = True,
+    resume: bool | None = None,
     client: "Client | None" = None,
 ) -> pd.DataFrame:
     """Run the agent on each row, and return its answers as typed columns on the same index.
 
     Columns match parameters by name, or by `columns={parameter: column}`. `budget` caps the job,
     in dollars. Replies are stored as they arrive, so a second run pays only for what is new.
-    `client` is a Dask client to run the rows on.
+    If the tools of a job that was begun have changed, `resume` says whether to keep its finished
+    rows. `client` is a Dask client to run the rows on.
 
         out = await map_agent(triage, tickets, budget=5)
     """
-    options = JobOptions.of(concurrency, budget, client)
+    options = JobOptions.of(concurrency, budget, client, resume)
     rows, agent = Rows(agent, data, columns), with_model(agent, model)
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
+        journal.resume(options.resume)
         job = Job(agent, rows, range(len(rows)), journal, options)
         frame = await job.run(f"map_agent({agent.id})")
-        if job.complete:
+        if job.finished:
             journal.finish()
     return frame

@@ -25,16 +25,23 @@ class JobOptions:
     concurrency: int
     cap: Cap
     client: "Client | None"
+    resume: bool | None
 
     @classmethod
-    def of(cls, concurrency: int, budget: float | None, client: "Client | None") -> "JobOptions":
+    def of(
+        cls, concurrency: int, budget: float | None, client: "Client | None", resume: bool | None
+    ) -> "JobOptions":
         if not isinstance(concurrency, Integral) or concurrency < 1:
             raise ValueError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
+        if not isinstance(resume, bool | None):
+            raise TypeError(f"resume must be True, False or None, not {resume!r:.60}.")
         if client is not None and not hasattr(client, "scheduler_info"):
             raise TypeError(f"client must be a Dask distributed.Client, not {client!r:.60}.")
         if client is not None and getattr(client.scheduler, "address", "").startswith("inproc:"):
             client = None  # its workers are threads of this process, so Dask would gain nothing
-        return cls(int(concurrency), NO_CAP if budget is None else Cap.of(usd=budget), client)
+        return cls(
+            int(concurrency), NO_CAP if budget is None else Cap.of(usd=budget), client, resume
+        )
 
 
 def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., Any]:

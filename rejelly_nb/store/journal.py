@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 from threading import RLock
@@ -13,6 +13,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from rejelly_nb.core.budget.usage import Amount, UsageRecord
 from rejelly_nb.core.events.bus import Event, log
 from rejelly_nb.core.runtime.replay import Entry
+from rejelly_nb.core.runtime.resume import FAILED, ResumedRow, Resuming, is_old
+from rejelly_nb.errors import ResumeError
 from rejelly_nb.store.database import Statement
 from rejelly_nb.store.store import (
     Store,
@@ -38,6 +40,7 @@ class Journal:
         self._next_flush: list[Statement] = []
         self._spend: Callable[[], Statement] | None = None
         self._deletions = store.file.deletions
+        self.resuming = Resuming(keeps=not reuse)
 
     def earlier_spend(self) -> tuple[Amount, Amount]:
         """What earlier runs of this job spent, and what they left unconfirmed."""
@@ -97,6 +100,29 @@ class Journal:
     def has_replies(self, salt: str) -> bool:
         return bool(self.store.file.read("SELECT 1 FROM replies WHERE salt = ? LIMIT 1", salt))
 
+    def resume(self, resume: bool | None, is_pilot: bool = False) -> None:
+        """Go on as the user chose. With no choice, raise if the tool results may be out of date."""
+        self.resuming = Resuming(bool(resume) or not self.reuse, is_pilot)
+        if resume is False:
+            self.finish()
+        elif resume is None:
+            for _, entry in self._tool_results(self.job, self.job + "~"):
+                if "time" not in entry:
+                    raise ResumeError.since("an older version didn't record what its tools saw")
+                if is_old(entry) and not entry.get("pilot"):
+                    raise ResumeError.since("its tool results are over a day old")
+
+    def begun_rows(self, arm: str) -> set[str]:
+        """The salts of the rows that have tool results, other than a pilot's."""
+        results = self._tool_results(self.job + arm, self.job + arm)
+        return {salt for salt, entry in results if not entry.get("pilot")}
+
+    def _tool_results(self, first_job: str, last_job: str) -> Iterator[tuple[str, Entry]]:
+        query = "SELECT salt, entry FROM replies WHERE job != '' AND job BETWEEN ? AND ?"
+        for salt, text in self.store.file.read(query, first_job, last_job):
+            if (entry := read_entry(text)) and ("content" in entry or "value" in entry):
+                yield salt, entry
+
     def finish(self) -> None:
         """Close the job: its next run starts from no spend, and runs its tools again."""
         arms, self._spend = (self.job, self.job + "~"), None
@@ -118,7 +144,9 @@ class RowReplies:
     def __init__(self, journal: Journal, salt: str, arm: str, waited: Callable[[], float]) -> None:
         self._journal, self._salt, self._job = journal, salt, journal.job + arm
         self._began, self._waited = perf_counter(), waited
-        self._stored = self._read()
+        self.resuming = journal.resuming
+        self._has_results = False
+        self.tools = ResumedRow(self, self.reload(), self.resuming)
 
     def reload(self) -> dict[str, Entry]:
         """All that is stored for the row by now, as `get` gives it."""
@@ -144,7 +172,16 @@ class RowReplies:
     def put(self, key: str, entry: Entry) -> None:
         lasts = self._journal.reuse and ("message" in entry or entry.get("reuse"))
         timed = {**entry, "row_seconds": round(self.seconds, 4)}
+        if "sees" in entry:
+            self._has_results = True
+            timed.setdefault("pilot", self.resuming.is_pilot)
         self._journal.commit(*entry_statements(self._salt, key, timed, "" if lasts else self._job))
+
+    def note_end(self, failed: bool) -> None:
+        """Only a row that failed has its changed tools run again under `resume=True`."""
+        has_results = self._has_results or any("sees" in e for e, _ in self._stored.values())
+        if has_results and (failed or FAILED in self._stored):
+            self.put(FAILED, {FAILED: failed})
 
     def discard(self, keys: Iterable[str]) -> None:
         StoredReplies(self._journal.store.file, self._salt, True).discard(keys)

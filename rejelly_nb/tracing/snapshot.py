@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import MODEL_CALL, RUN, TOOL_CALL, TURN
 from rejelly_nb.core.runtime.context import in_run
-from rejelly_nb.core.runtime.replay import SNAPSHOT_VERSION, relative_key
+from rejelly_nb.core.runtime.replay import RESULT_FIELDS, SNAPSHOT_VERSION, relative_key
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import MASK
@@ -19,8 +19,8 @@ _ENTRY_FIELDS = (
     "usage",
     "nano_usd",
     "other_models",
-    "content",
-    "cut_chars",
+    "fingerprint",
+    *RESULT_FIELDS,
 )
 
 
@@ -49,11 +49,13 @@ def restore_snapshot(
     if span_id is not None:
         events = _until(events, span_id, anchor)
     entries = {
-        relative_key(event.data["key"], depth): {
+        relative_key(event.data[field], depth): {
             name: event.data[name] for name in _ENTRY_FIELDS if name in event.data
         }
         for event in events
-        if event.type in (TURN.end.name, TOOL_CALL.end.name) and "key" in event.data
+        if event.type in (TURN.end.name, TOOL_CALL.end.name)
+        for field in ("key", "other_key")
+        if field in event.data
     }
     # Leave out entries with a masked secret, since they differ from what was really returned.
     whole = {key: entry for key, entry in entries.items() if MASK.encode() not in dumps(entry)}

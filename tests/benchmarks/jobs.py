@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.jobs [case ...]
 
-The cases are scale, reused, throughput, frame and coverage. Run them on an idle machine.
+The cases are scale, reused, fingerprint, throughput, frame and coverage. Run them on an idle machine.
 """
 
 import asyncio
@@ -22,16 +22,18 @@ from pydantic import BaseModel
 from rejelly_nb import (
     create_agent,
     equip_instruction,
+    equip_tool,
     estimate,
     map_agent,
     prompt_agent,
     run_with,
+    tool,
     usage_frame,
 )
 from rejelly_nb.models import Finish, OpenAIModel, Price, Text, Usage
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.store import open_store, usage_statement
-from tests.jobs.agents import echo, uneven_rows
+from tests.jobs.agents import cent_model, echo, texts, uneven_rows, use_tool
 
 ANSWER = '{"items":[{"id":0,"name":"item 0"},{"id":1,"name":"item 1"}]}'  # as the server's
 PRICE = Price(0.25, 2)
@@ -108,6 +110,38 @@ async def reused():
     print(f"10,000 rows, all reused: {taken['wall']:.1f} s ({taken['cpu']:.1f} s of CPU)")
 
 
+async def fingerprint():
+    """A tool with `reuse=True` is stored like any other, but has no fingerprint."""
+    numbers = np.arange(10**6)
+    orders = pd.DataFrame({"id": numbers, "total": numbers / 7, "name": numbers.astype(str)})
+
+    def look(text: str):
+        return orders.total.iat[len(text)]
+
+    @create_agent
+    async def clerk(text: str) -> str:
+        equip_tool(definition)
+        equip_instruction(text)
+        return await prompt_agent()
+
+    cpu = {True: [], None: []}
+    for attempt in range(5):
+        for reuse, times in cpu.items():
+            definition, model = (
+                tool(look, reuse=reuse),
+                cent_model(use_tool, id=f"{attempt}{reuse}"),
+            )
+            with timed() as taken:
+                out = await map_agent(clerk, texts(2000), model=model)
+            assert out.run_status.eq("ok").all()
+            times.append(taken["cpu"])
+    without, taken = min(cpu[True]), min(cpu[None])
+    print(
+        f"2,000 rows whose tool reads a million-row frame: {taken:.2f} s of CPU, against "
+        f"{without:.2f} s with no fingerprint ({taken / without - 1:+.0%})"
+    )
+
+
 async def throughput():
     serve = [sys.executable, "-m", "tests.benchmarks.frameworks.server"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
@@ -166,7 +200,7 @@ def command(*arguments):
 
 
 def main(cases):
-    for case in cases or ("scale", "reused", "throughput", "frame", "coverage"):
+    for case in cases or ("scale", "reused", "fingerprint", "throughput", "frame", "coverage"):
         for arguments in [["1000"], ["10000"], ["100000"]] if case == "scale" else [[]]:
             with tempfile.TemporaryDirectory() as home:
                 environment = os.environ | {"REJELLY_HOME": home, "TQDM_DISABLE": "1"}

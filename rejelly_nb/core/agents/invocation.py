@@ -108,7 +108,9 @@ def _new_invocation(
             "Give the recursion a way to stop, or loop with reborn()."
         )
     account = Account(f"the agent {agent.id}", parent.account)
-    return Invocation(agent.config, above, parent.run, account, path, depth, arguments)
+    return Invocation(
+        agent.config, above, parent.run, account, path, depth, arguments, agent.handler
+    )
 
 
 async def _tear_down(base: Context, invocation: Invocation) -> None:

@@ -172,7 +172,10 @@ class ToolCallStart(TypedDict):
 class ToolCallEnd(ValueEnd, total=False):
     content: Content
     cut_chars: int
+    typed: bool
     key: str
+    other_key: str
+    fingerprint: str
     reused: bool
 
 

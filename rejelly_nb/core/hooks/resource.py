@@ -110,6 +110,7 @@ def expect_resource(key: str, optional: bool = False) -> Any:
     held = list(_held_above(context.invocation))
     for resources in held:
         if (resource := resources.get(key)) and resource.exposed and resource.made:
+            context.used_hooks = True  # a replay makes it anew, without what the tool did to it
             return resource.value
     if key in context.run.providers or optional:
         return context.run.providers.get(key)

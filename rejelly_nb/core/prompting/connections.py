@@ -1,26 +1,32 @@
 """Finding the database connections that a tool can reach, without running any of its code."""
 
 import gc
-import os
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from itertools import islice
-from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType
+from typing import Any
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.values.functions import innermost
+from rejelly_nb.core.values.reach import (
+    PLAIN,
+    attributes_of,
+    closure_of,
+    defaults_of,
+    globals_of,
+    is_installed,
+    named_attributes,
+    words_in,
+    wrapped_by,
+)
 
 MAX_ITEMS = 100
 MAX_OBJECTS = 2_000
 _MAX_NESTED = 8
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 # These methods mark a DB-API connection, a SQLAlchemy connection or session, and a cursor.
 _SIGNS = (("cursor", "commit"), ("execute", "commit"), ("execute", "fetchone"))
 
@@ -73,7 +79,8 @@ class _Search:
         while level and (room := MAX_OBJECTS - len(self._seen)) > 0:
             found = [inner for value in level[:room] for inner in self._visit(value)]
             # An object that was met earlier may have attributes that only later code names.
-            found += [each for owner in self._owners for each in _named(owner, self.names)]
+            for owner in self._owners:
+                found += [value for _, value in named_attributes(owner, self.names)]
             level = [each for each in found if id(each) not in self._seen]
 
     def _visit(self, value: Any) -> list[Any]:
@@ -82,7 +89,7 @@ class _Search:
         self._seen[id(value)] = value
         if type(value) is str:
             self.texts.add(value)
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN:
             return []
         try:
             return list(self._inside(value))
@@ -93,8 +100,8 @@ class _Search:
         kind: type = type(value)
         if kind is FunctionType:
             return self._read(value)
-        if hasattr(kind, "__wrapped__"):  # a stand-in, such as `instrument` makes
-            return [value.__wrapped__]
+        if (parts := wrapped_by(value)) is not None:
+            return parts
         if is_connection(value):
             self.found.add(id(_connection_behind(value)))
             return ()
@@ -102,12 +109,6 @@ class _Search:
             return _worth_a_look(dict.values(value))
         if issubclass(kind, list | tuple):
             return _worth_a_look(value)
-        if issubclass(kind, partial):
-            return [value.func, *value.args, *value.keywords.values()]
-        if issubclass(kind, property):
-            return [value.fget]
-        if hasattr(kind, "__self__"):  # a bound method
-            return [value.__self__, getattr(value, "__func__", None)]
         if hasattr(kind, "cache_info"):  # `functools.cache`, which holds its function and results
             return gc.get_referents(value)
         if kind is Tool:
@@ -118,17 +119,14 @@ class _Search:
 
     def _read(self, function: FunctionType) -> Iterator[Any]:
         self.names.add(function.__name__)  # in case it was imported under another name
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # the variable has no value yet
-                yield cell.cell_contents
+        yield from (value for _, value in closure_of(function))
         if self._is_library(function.__module__):
             return
-        yield from function.__defaults__ or ()
-        yield from (function.__kwdefaults__ or {}).values()
-        words, namespace = _words_in(function.__code__), function.__globals__
+        yield from defaults_of(function)
+        words = words_in(function.__code__)
         self.names |= words.names
         self.texts |= words.texts
-        yield from (namespace[name] for name in words.names if name in namespace)
+        yield from (value for _, value in globals_of(function))
         if "duckdb" in words.names:  # it may be imported inside the function
             yield sys.modules.get("duckdb")
 
@@ -143,12 +141,12 @@ class _Search:
         if issubclass(kind, type) or not self._is_library(kind.__module__):
             return ()
         # A library's code isn't read, so its object may use any connection that it holds.
-        held = islice(_attributes(value).values(), MAX_ITEMS)
+        held = islice(attributes_of(value).values(), MAX_ITEMS)
         return [each for each in held if is_connection(each)]
 
     def _is_library(self, module: str | None) -> bool:
         """Whether the module is installed, and is not of the tool's own package."""
-        if not module or not _is_installed(module):
+        if not module or not is_installed(module):
             return False
         own = getattr(innermost(self._handler), "__module__", None) or ""
         return module.partition(".")[0] != own.partition(".")[0]
@@ -156,7 +154,7 @@ class _Search:
 
 def _worth_a_look(items: Iterable[Any]) -> list[Any]:
     """A container's connections and functions, and a few other items: most are only data."""
-    objects = [each for each in list(islice(items, MAX_ITEMS)) if type(each) not in _PLAIN]
+    objects = [each for each in list(islice(items, MAX_ITEMS)) if type(each) not in PLAIN]
     rest = objects[_MAX_NESTED:]
     return objects[:_MAX_NESTED] + [each for each in rest if callable(each) or is_connection(each)]
 
@@ -175,50 +173,3 @@ def _has_the_signs(kind: type) -> bool:
 def _connection_behind(value: Any) -> Any:
     """A cursor counts as its connection."""
     return value if hasattr(type(value), "commit") else getattr(value, "connection", value)
-
-
-def _attributes(value: Any) -> Any:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-
-
-def _named(owner: Any, names: set[str]) -> list[Any]:
-    """The attributes with these names, of an object and its classes. No property is run."""
-    classes = owner.__mro__ if issubclass(type(owner), type) else type(owner).__mro__
-    values = []
-    for namespace in (_attributes(owner), *map(vars, classes[:-1])):
-        for value in [namespace.get(name) for name in names if name in namespace]:
-            if type(value) is not MemberDescriptorType:
-                values.append(value)
-                continue
-            with suppress(AttributeError, TypeError):  # the slot is empty, or `owner` is its class
-                if type(held := value.__get__(owner)) not in _PLAIN:
-                    values.append(held)
-    return values
-
-
-class _Words(NamedTuple):
-    names: frozenset[str]
-    texts: frozenset[str]
-
-
-@lru_cache(maxsize=4096)
-def _words_in(code: CodeType) -> _Words:
-    """The globals and attributes that the code names, and its string constants."""
-    inner = [_words_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    texts = frozenset(each for each in code.co_consts if isinstance(each, str))
-    return _Words(
-        frozenset(code.co_names).union(*(words.names for words in inner)),
-        texts.union(*(words.texts for words in inner)),
-    )
-
-
-@cache
-def _is_installed(module: str) -> bool:
-    if module.partition(".")[0] in ("rejelly_nb", *sys.stdlib_module_names):
-        return True
-    folders = [sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages()]
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module != "__main__" and file.startswith(tuple(each + os.sep for each in folders))

@@ -16,8 +16,11 @@ from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
 from rejelly_nb.core.middleware import is_fatal, run_chain
 from rejelly_nb.core.prompting.sync_tools import run_sync_tool
+from rejelly_nb.core.prompting.tool_reuse import Recording
 from rejelly_nb.core.runtime.context import Context, current
+from rejelly_nb.core.runtime.replay import RESULT_FIELDS, Entry
 from rejelly_nb.core.tools.definition import Tool, to_tool
+from rejelly_nb.core.tools.returned import entry_for, restored
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import call_key, preview
 from rejelly_nb.errors import ToolArgumentsError
@@ -42,15 +45,22 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
         return await _run(definition, _validated(definition, arguments))
     outer.check_alive()
     shown = preview(arguments)
-    context = _tool_context(outer, outer.address_of(call_key(definition.name, shown)))
-    with OpenSpan(TOOL_CALL, ToolCallStart(name=definition.name, arguments=shown)) as span:
-        current.set(context)
+    key = outer.address_of(call := call_key(definition.name, shown))
+    recording = Recording(outer, definition, key, call)
+    start = ToolCallStart(name=definition.name, arguments=shown)
+    with OpenSpan(TOOL_CALL, start) as span, recording.watched(arguments):
+        if (entry := recording.find()) and (served := restored(definition, entry)):
+            span.result.update(_served(entry, recording))
+            return served[0]
+        current.set(context := _tool_context(outer, key))
         try:
             value = await _run(definition, _validated(definition, arguments))
         finally:
             current.set(outer)
             outer.used_hooks |= context.used_hooks
         span.result["value"] = preview(value)
+        if entry := entry_for(definition, value, span.result["value"]):
+            span.result.update(cast(ToolCallEnd, entry | recording.keep(entry, context.used_hooks)))
         return value
 
 
@@ -87,24 +97,25 @@ async def _recorded_or_run(
     outer: Context, key: str, definition: Tool, call: ToolCall, result: ToolCallEnd
 ) -> None:
     """Fill `result` with the content, and with its `key` if it may be served again."""
-    replay, reuse = outer.run.replay, definition.reuse
-    may_serve = replay and (replay.source.serves_tools if reuse is None else reuse)
-    if replay and may_serve and (entry := replay.get(key)):
-        result.update(cast(ToolCallEnd, {**entry, "key": key, "reused": True}))
-        return
-    context = _tool_context(outer, key)
-    current.set(context)
-    try:
-        value = await _run(definition, _validated(definition, call.arguments), for_model=True)
-    finally:
-        current.set(outer)
-    result["content"], cut = result_content(value)
+    recording = Recording(outer, definition, key, dumps([call.name, call.arguments]))
+    with recording.watched():
+        if entry := recording.find():
+            result.update(_served(entry, recording))
+            return
+        current.set(context := _tool_context(outer, key))
+        try:
+            value = await _run(definition, _validated(definition, call.arguments), for_model=True)
+        finally:
+            current.set(outer)
+        result["content"], cut = result_content(value)
     if cut:
         result["cut_chars"] = cut
-    if reuse or (reuse is None and not context.used_hooks):
-        if replay:
-            replay.put(key, {**result, "reuse": True} if reuse else dict(result))
-        result["key"] = key
+    result.update(cast(ToolCallEnd, recording.keep(dict(result), context.used_hooks)))
+
+
+def _served(entry: Entry, recording: Recording) -> ToolCallEnd:
+    result = {name: entry[name] for name in RESULT_FIELDS if name in entry}
+    return cast(ToolCallEnd, {**result, **recording.marks(), "reused": True})
 
 
 def _tool_context(outer: Context, address: str) -> Context:

@@ -16,6 +16,7 @@ from rejelly_nb.core.prompting.model_call import ModelCall
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
 from rejelly_nb.core.prompting.stored import entry_of, find_entry, serve
 from rejelly_nb.core.prompting.streaming import TurnStream
+from rejelly_nb.core.prompting.tool_reuse import check_tools
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import dumps
@@ -104,6 +105,7 @@ async def take_turn(
     span = OpenSpan(TURN, start)
     _describe_request(span, runtime, options, setup)
     with span:
+        check_tools(context, runtime.tools_by_name.values())
         replay = context.run.replay
         if found := replay and find_entry(replay, keys, limit):
             key, entry = found

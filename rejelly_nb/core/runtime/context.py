@@ -57,6 +57,7 @@ class Invocation:
     path: str
     depth: int
     arguments: dict[str, Any]
+    handler: Callable[..., Any]
     own: Tally = field(default_factory=Tally)
     memory: dict[str, Any] = field(default_factory=dict)
     # The earlier values of the memory keys that this generation changed.
@@ -186,12 +187,15 @@ class Context:
 
 current: ContextVar[Context | None] = ContextVar("rejelly_context", default=None)
 
+# A tool's fingerprint covers what these give, so they don't make it run again in a replay.
+_READING_HOOKS = frozenset({"expect_scope", "expect_resource"})
+
 
 def in_run(hook: str) -> Context:
     """The context for a hook that works in an agent, and directly under `run_with` too."""
     if (context := current.get()) is None:
         raise _outside(hook)
-    context.used_hooks = True
+    context.used_hooks |= hook not in _READING_HOOKS
     return context
 
 

@@ -12,6 +12,9 @@ SNAPSHOT_VERSION = 1
 Entry = dict[str, Any]
 """JSON. A reply has `message`, `finish_reason`, `usage` and `nano_usd`; a tool's has `content`."""
 
+RESULT_FIELDS = ("content", "cut_chars", "value", "typed")
+"""What a tool gave: content for a model, or a value for `call_tool`."""
+
 
 class ReplaySource(Protocol):
     """Where a run looks before it calls a model or a tool. Keys are relative to the run."""
@@ -59,7 +62,7 @@ def _is_entry(entry: object) -> bool:
     match entry:
         case {"message": {"content": _}, "finish_reason": str(), "usage": dict(), "nano_usd": _}:
             return True
-        case {"content": str() | list()}:
+        case {"content": str() | list()} | {"value": _}:
             return True
     return False
 

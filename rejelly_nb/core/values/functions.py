@@ -56,13 +56,13 @@ def code_digest(fn: Callable[..., Any]) -> str:
         return ""
     bound = (fn.args, fn.keywords) if isinstance(fn, functools.partial) else None
     if not (bound or inner.__defaults__ or inner.__kwdefaults__):
-        return _digest_code(inner.__code__)
+        return digest_code(inner.__code__)
     values = preview([bound, inner.__defaults__, inner.__kwdefaults__])
-    return digest(dumps([_digest_code(inner.__code__), values]))
+    return digest(dumps([digest_code(inner.__code__), values]))
 
 
 @functools.lru_cache(maxsize=4096)
-def _digest_code(code: CodeType) -> str:
+def digest_code(code: CodeType) -> str:
     """Hash the code without its file name or line numbers, which change when a cell is rerun."""
     constants = list(map(_spell, code.co_consts))
     return digest(code.co_code + dumps([constants, code.co_names, code.co_varnames]))
@@ -70,7 +70,7 @@ def _digest_code(code: CodeType) -> str:
 
 def _spell(constant: object) -> str:
     if isinstance(constant, CodeType):
-        return _digest_code(constant)
+        return digest_code(constant)
     return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
 
 
@@ -103,4 +103,4 @@ def digest_with_constants(fn: Callable[..., Any]) -> str:
     if isinstance(fn, functools.partial):
         values += [*fn.args, *fn.keywords.values()]
     constants = [repr(value) for value in values if isinstance(value, str | int | float)]
-    return digest(dumps([_digest_code(inner.__code__), constants]))
+    return digest(dumps([digest_code(inner.__code__), constants]))

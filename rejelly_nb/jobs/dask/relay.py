@@ -37,7 +37,8 @@ class Relay:
 
     async def run(self, arguments: Arguments) -> Any:
         trace = self._context.run.span.trace
-        self._link.send("run", self._number, (arguments, self._replies.reload(), trace))
+        stored = self._replies.reload(), self._replies.resuming
+        self._link.send("run", self._number, (arguments, stored, trace))
         try:
             return await self._follow()
         except BaseException as error:

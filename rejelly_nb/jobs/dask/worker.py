@@ -19,9 +19,11 @@ from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import OpenSpan, current_span, error_text
 from rejelly_nb.core.events.types import RUN
 from rejelly_nb.core.runtime.replay import Entry
+from rejelly_nb.core.runtime.resume import ResumedRow, Resuming
 from rejelly_nb.core.runtime.run import RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.tasks import cancel_and_wait
+from rejelly_nb.core.tools.fingerprint import watching_job
 from rejelly_nb.errors import AgentExitError, BudgetError
 from rejelly_nb.jobs.dask.link import Envelope, Link, Plan, pack, portable_claim
 from rejelly_nb.jobs.row import call_agent
@@ -34,7 +36,8 @@ def serve(packed_plan: bytes, name: str) -> None:
     """The task that a worker runs for as long as the job lasts."""
     plan = cloudpickle.loads(packed_plan)
     secede()  # this task mostly waits, so it frees its slot in the worker's thread pool
-    asyncio.run(_serve(plan, name))
+    with watching_job():
+        asyncio.run(_serve(plan, name))
 
 
 async def _serve(plan: Plan, name: str) -> None:
@@ -75,7 +78,7 @@ class _Row:
     async def _run(self, plan: Plan, order: Envelope) -> Any:
         arguments, stored, trace = order.open()
         options = RunOptions(plan.model, plan.registry, plan.providers, plan.scope, kind="row")
-        options.source = _RemoteReplies(self._send, stored)
+        options.source = _RemoteReplies(self._send, *stored)
         options.account = Account("this row", gates=[self._admission])
         async with (opened := OpenRun(options)):
             opened.span.merge(trace.attributes)
@@ -144,13 +147,14 @@ class _RemoteReservation:
         self.send("release", self.request_id)
 
 
-@dataclass(frozen=True, slots=True)
 class _RemoteReplies:
     """Serves the replies that came with the row, and sends new ones to the job's store."""
 
-    send: Send
-    stored: dict[str, Entry]
-    serves_tools: bool = True
+    serves_tools = True
+
+    def __init__(self, send: Send, stored: dict[str, Entry], resuming: Resuming) -> None:
+        self.send, self.stored = send, stored
+        self.tools = ResumedRow(self, stored, resuming)
 
     def get(self, key: str) -> Entry | None:
         if key in self.stored:

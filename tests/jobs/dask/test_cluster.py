@@ -19,7 +19,7 @@ from rejelly_nb import (
     run_with,
     usage_frame,
 )
-from rejelly_nb.errors import ApiKeyError, ClusterError
+from rejelly_nb.errors import ApiKeyError, ClusterError, ResumeError
 from rejelly_nb.models import OpenAIModel, Price
 from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts, with_tool
@@ -258,3 +258,30 @@ async def test_a_row_that_kills_every_worker_it_meets_fails_alone(client):
     out = await map_agent(fragile, range(12), client=client)
     assert list(out.index[out.run_status != "ok"]) == [3]
     assert out.run_error[3].startswith("WorkerLostError")
+
+
+async def test_workers_notice_changed_data_and_go_on_as_told(client, model, server, tmp_path):  # noqa: F811
+    prices, log, mended = {"tea": 10}, tmp_path / "sent.txt", tmp_path / "mended"
+
+    def send(text: str):
+        with log.open("a") as file:
+            print(prices["tea"], file=file)
+
+    inner = with_tool(send)
+
+    @create_agent(model=model)
+    async def clerk(text: str):
+        assert text != "row 3" or mended.exists()
+        return await inner(text)
+
+    await estimate(clerk, texts(6), client=client)
+    prices["tea"] = 20
+    await map_agent(clerk, texts(6), client=client)
+    await map_agent(clerk, texts(6))
+    prices["tea"] = 30
+    mended.touch()
+    with pytest.raises(ResumeError, match="in prices"):
+        await map_agent(clerk, texts(6), client=client)
+    assert len(server.requests) == 10
+    await map_agent(clerk, texts(6), client=client, resume=True)
+    assert Counter(log.read_text().split()) == {"10": 5, "20": 5, "30": 1}

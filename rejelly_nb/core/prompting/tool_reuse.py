@@ -1,0 +1,140 @@
+"""Whether a recorded result may stand in for a tool call, and recording one that may."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from time import time
+from typing import Any
+
+from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.runtime.replay import Entry, Replay, relative_key
+from rejelly_nb.core.runtime.resume import ResumedRow
+from rejelly_nb.core.tools.agent_variables import state_of_locals
+from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.tools.fingerprint import Fingerprint, watching_call
+from rejelly_nb.core.values.contents import UNREAD
+from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.core.values.secrets import unseal
+from rejelly_nb.errors import UncheckedToolError
+
+_ARGUMENTS = "its arguments"
+
+
+class Recording:
+    """One call of a tool. `call` identifies it as `key` does, but whatever the tool's code."""
+
+    def __init__(self, outer: Context, definition: Tool, key: str, call: bytes) -> None:
+        self._outer, self._definition, self._key = outer, definition, key
+        self._replay = replay = outer.run.replay
+        self._row = _resumed_row(replay)
+        # A partial's key changes with its arguments, even where the tool itself changed them.
+        self._is_partial = isinstance(definition.handler, partial) and definition.reuse is None
+        needs_call = self._row or self._is_partial
+        self._call = outer.address_of(b"any version " + call) if needs_call else ""
+        self._sees: Fingerprint = {}
+        self._locals = self._agent_locals()
+
+    @contextmanager
+    def watched(self, arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """Take the fingerprint, with any `arguments` that the key holds only a preview of."""
+        outer, reuse = self._outer, self._definition.reuse
+        if reuse is False or (reuse and not arguments):
+            yield
+            return
+        with watching_call(outer.run.root, whole=self._may_serve()) as watch:
+            if reuse is None:
+                self._sees = watch.fingerprint(self._definition, outer.scope, outer.run.providers)
+            if arguments:
+                self._sees[_ARGUMENTS] = watch.digest(arguments)
+            yield
+
+    def find(self) -> Entry | None:
+        if not (self._replay and self._may_serve()):
+            return None
+        if self._row and self._definition.reuse is None:
+            key, call = self._relative(self._key), self._relative(self._call)
+            found = self._row.result_of(key, call, self._definition.name, self._sees)
+            return found and unseal(found[1], found[0])
+        entry = self._replay.get(self._key)
+        if entry is None and self._is_partial:
+            entry = self._replay.get(self._call)
+        return entry if entry and self._fits(entry.get("fingerprint")) else None
+
+    def _may_serve(self) -> bool:
+        replay, reuse = self._replay, self._definition.reuse
+        return bool(replay and (replay.source.serves_tools if reuse is None else reuse))
+
+    def _fits(self, recorded: str | None) -> bool:
+        if recorded is None or not self._sees:  # older records have no fingerprint
+            return True
+        if self._definition.reuse:  # it may have been recorded before the tool said so
+            return recorded.rpartition("/")[2] in (self._sees[_ARGUMENTS], UNREAD)
+        if UNREAD in recorded:
+            name = self._definition.name
+            raise UncheckedToolError(
+                f"The tool {name} reads more data than an ordinary run keeps track of, so its "
+                f"recorded result may be out of date. Equip tool({name}, reuse=True) to serve "
+                f"that result, or tool({name}, reuse=False) to run it again."
+            )
+        return recorded == self._fingerprint()
+
+    def marks(self) -> dict[str, str]:
+        """What a trace needs, for a snapshot to serve the result."""
+        marks = {"key": self._key} | ({"other_key": self._call} if self._is_partial else {})
+        return marks | {"fingerprint": self._fingerprint()} if self._sees else marks
+
+    def keep(self, result: Entry, used_hooks: bool) -> dict[str, str]:
+        """Store the result if it may be served again, and return the marks for its trace."""
+        reuse = self._definition.reuse
+        if reuse is False or (
+            reuse is None and (used_hooks or self._locals != self._agent_locals())
+        ):
+            return {}
+        marks = self.marks()
+        if self._replay and reuse:
+            self._replay.put(self._key, {**result, **marks, "reuse": True})
+        elif self._replay and self._row:
+            place = _place_of(self._replay, self._outer, self._definition)
+            call = self._relative(self._call)
+            notes = {"sees": self._sees, "time": time(), "call": call, "tool": place}
+            self._replay.put(self._key, result | notes)
+        elif self._replay:
+            self._replay.put(self._key, result | marks)
+        return marks
+
+    def _agent_locals(self) -> list[object]:
+        invocation = self._outer.invocation
+        if invocation is None or self._definition.reuse is not None:
+            return []
+        return state_of_locals(invocation.handler, self._definition.handler)
+
+    def _fingerprint(self) -> str:
+        """One digest for it all, so that a trace that is shared gives no single value away."""
+        sees = dict(self._sees)
+        arguments = sees.pop(_ARGUMENTS, None)
+        whole = UNREAD if UNREAD in sees.values() else digest(dumps(sees))
+        return f"{whole}/{arguments}" if arguments else whole
+
+    def _relative(self, key: str) -> str:
+        return relative_key(key, self._replay.depth if self._replay else 0)
+
+
+def check_tools(context: Context, tools: Iterable[Tool]) -> None:
+    """Stop a resumed row before it asks its model anything, if its tools have changed."""
+    replay = context.run.replay
+    if not (replay and (row := _resumed_row(replay)) and row.unchecked):
+        return
+    for definition in tools:
+        place = _place_of(replay, context, definition)
+        if definition.reuse is None and place in row.unchecked:
+            with watching_call(context.run.root, whole=True) as watch:
+                sees = watch.fingerprint(definition, context.scope, context.run.providers)
+                row.check(place, definition.name, sees)
+
+
+def _resumed_row(replay: Replay | None) -> ResumedRow | None:
+    return getattr(replay.source, "tools", None) if replay else None
+
+
+def _place_of(replay: Replay, context: Context, definition: Tool) -> str:
+    return f"{relative_key(context.address, replay.depth)} {definition.name}"

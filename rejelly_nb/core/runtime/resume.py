@@ -1,0 +1,73 @@
+"""Going on with a job: which of a row's stored tool results still hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import time
+
+from rejelly_nb.core.runtime.replay import Entry, ReplaySource
+from rejelly_nb.errors import ResumeError
+
+MAX_AGE_SECONDS = 24 * 3600
+FAILED = "failed"
+"""The key of the entry that says whether a row with tool results ended in an error."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resuming:
+    """`keeps` is the user's `resume=True`. What a pilot stores is replaced without a question."""
+
+    keeps: bool = False
+    is_pilot: bool = False
+
+
+class ResumedRow:
+    """A row's tool results. Each has what its tool `sees`, its `time`, its `call` and its `tool`.
+
+    `unchecked` has what each tool saw, until that is compared with what it sees now.
+    """
+
+    def __init__(self, source: ReplaySource, stored: Mapping[str, Entry], how: Resuming) -> None:
+        self._source, self._how = source, how
+        self._failed = stored.get(FAILED, {}).get(FAILED, False)
+        results = {key: entry for key, entry in stored.items() if "sees" in entry}
+        oldest_first = sorted(results, key=lambda key: results[key]["time"])
+        self._keys = {results[key]["call"]: key for key in oldest_first}
+        latest = [results[key] for key in reversed(self._keys.values())]
+        self.unchecked: dict[str, dict[str, str]] = {
+            entry["tool"]: entry["sees"]
+            for entry in latest
+            if "content" in entry and not (how.keeps or entry.get("pilot"))
+        }
+
+    def check(self, place: str, tool: str, sees: dict[str, str]) -> None:
+        if (saw := self.unchecked[place]) != sees:
+            raise _changed(tool, saw, sees)
+        del self.unchecked[place]
+
+    def result_of(
+        self, key: str, call: str, tool: str, sees: dict[str, str]
+    ) -> tuple[str, Entry] | None:
+        """The result to serve and the key that it is under, or None to run the tool."""
+        entry = self._source.get(key := self._keys.get(call, key))
+        if entry is None or "sees" not in entry:  # an older one, which the user chose to keep
+            return (key, entry) if entry else None
+        same = entry["sees"] == sees
+        if self._how.keeps:
+            holds = same or not self._failed
+        elif entry.get("pilot"):
+            holds = same and not is_old(entry)
+        elif not (holds := same):
+            raise _changed(tool, entry["sees"], sees)
+        if holds and entry.get("pilot") and not self._how.is_pilot:  # the job now rests on it
+            self._source.put(key, {**entry, "pilot": False})
+        return (key, entry) if holds else None
+
+
+def is_old(entry: Entry) -> bool:
+    return bool(time() - entry["time"] > MAX_AGE_SECONDS)
+
+
+def _changed(tool: str, saw: dict[str, str], sees: dict[str, str]) -> ResumeError:
+    differing = (name for name in saw | sees if saw.get(name) != sees.get(name))
+    names = list(dict.fromkeys(name.partition(" #")[0] for name in differing))
+    return ResumeError.since(f"its tool {tool} has changed since, in {', '.join(names[:5])}")

@@ -1,0 +1,227 @@
+"""What a tool can see: its code, its helpers, the values that these read, and the scope."""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from threading import RLock
+from types import FunctionType, ModuleType
+from typing import Any
+
+from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.values.contents import UNREAD, Content, Reader
+from rejelly_nb.core.values.functions import digest_code, innermost
+from rejelly_nb.core.values.reach import (
+    PLAIN,
+    closure_of,
+    defaults_of,
+    globals_of,
+    is_installed,
+    named_attributes,
+    words_in,
+    wrapped_by,
+)
+
+Fingerprint = dict[str, str]
+"""A digest for each thing that the tool sees, under the name that a message would give it."""
+
+_Variable = tuple[str, object, Callable[[], Any]]
+"""Its name, the object that holds it, and how to get its present value."""
+
+_Known = OrderedDict[tuple[str, int], tuple[_Variable, Content]]
+
+MAX_RECORDED_ITEMS = 100_000
+_MAX_LOCALS = 256
+_MAX_OWN_CHANGES = 20_000
+
+# For each state that tools have brought about themselves, the digest that they first found.
+_own_changes: OrderedDict[tuple[str, int, str], str] = OrderedDict()
+_lock = RLock()  # a sync tool may run agents in its thread
+
+
+class Watch:
+    """Reads each variable once, when a tool first sees it.
+
+    `close` reads them again. What changed meanwhile is the tools' own doing, so from then on this
+    process takes the new value for the old one.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self.users = 0
+        self._limit, self._reader = limit, Reader(limit)
+        self._globals: _Known = OrderedDict()
+        self._locals: _Known = OrderedDict()  # bounded, as each row may make its own closures
+
+    def fingerprint(
+        self, definition: Tool, scope: Mapping[str, Any], providers: Mapping[str, Any]
+    ) -> Fingerprint:
+        code = getattr(innermost(definition.handler), "__code__", None)
+        parts = {"its code": digest_code(code) if code else ""}
+        with _lock:
+            if scope:
+                parts["the scope"] = self._reader.read(scope).digest
+            functions: dict[FunctionType, None] = {}
+            self._add(parts, _roots_of(definition, functions), functions)
+            if providers:
+                self._add(parts, _resources_of(functions, providers), functions)
+        return parts
+
+    def digest(self, value: Any) -> str:
+        """Of a value as it is now."""
+        return Reader(self._limit).read(value).digest
+
+    def close(self) -> None:
+        with _lock:
+            reader = Reader(self._limit)
+            for variable, found in [*self._globals.values(), *self._locals.values()]:
+                _note_own_change(variable, found.digest, reader)
+
+    def _add(
+        self, parts: Fingerprint, roots: Iterable[_Variable], visited: dict[FunctionType, None]
+    ) -> None:
+        """Add these variables, and those of each function that they lead to."""
+        for variable in (pending := list(roots)):
+            name, content = variable[0], self._content_of(variable)
+            parts[f"{name} #{len(parts)}" if name in parts else name] = content.digest
+            for function in content.functions:
+                if function not in visited:
+                    visited[function] = None
+                    pending += _variables_of(function)
+
+    def _content_of(self, variable: _Variable) -> Content:
+        name, holder, get = variable
+        known = self._globals if type(holder) is dict and "__name__" in holder else self._locals
+        if (key := (name, id(holder))) in known:
+            known.move_to_end(key)
+            return known[key][1]
+        digest, functions = self._reader.read(value := get())
+        content = Content(_own_changes.get(_state(variable, value, digest), digest), functions)
+        known[key] = variable, content
+        if len(self._locals) > _MAX_LOCALS:
+            self._locals.popitem(last=False)
+        return content
+
+
+def _state(variable: _Variable, value: Any, digest: str) -> tuple[str, int, str]:
+    """Many variables may hold the same number, and many closures the same list."""
+    name, holder, _ = variable
+    return name, id(holder if type(value) in PLAIN else value), digest
+
+
+def _note_own_change(variable: _Variable, found: str, reader: Reader) -> None:
+    value = variable[2]()
+    if found == UNREAD or (now := reader.read(value).digest) in (found, UNREAD):
+        return
+    _own_changes[_state(variable, value, now)] = found
+    if len(_own_changes) > _MAX_OWN_CHANGES:
+        _own_changes.popitem(last=False)
+
+
+def _roots_of(definition: Tool, visited: dict[FunctionType, None]) -> Iterator[_Variable]:
+    if isinstance(handler := definition.handler, FunctionType):
+        visited[handler] = None
+        yield from _variables_of(handler)
+    else:
+        bound = wrapped_by(handler) or [handler]
+        yield from (_fixed("what it is bound to", value) for value in bound)
+        if isinstance(handler, partial):
+            yield _fixed("what it is bound to", " ".join(handler.keywords))
+    for layer in definition.middleware:
+        # A longer timeout, or more retries, is no reason to doubt a result.
+        if not is_installed(getattr(layer, "__module__", None)):
+            yield _fixed("its middleware", layer)
+
+
+def _resources_of(
+    functions: Iterable[FunctionType], providers: Mapping[str, Any]
+) -> list[_Variable]:
+    if not any("expect_resource" in (f.__name__, *words_in(f.__code__).names) for f in functions):
+        return []
+    texts = {text for function in functions for text in words_in(function.__code__).texts}
+    keys = texts & providers.keys() or providers  # the key may be computed
+    return [_fixed(f"the resource {key}", providers[key]) for key in sorted(keys)]
+
+
+def _variables_of(function: FunctionType) -> Iterator[_Variable]:
+    """What it reads. A list that it only appends to can't change its result, and is left out."""
+    words, namespace = words_in(function.__code__), function.__globals__
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    found: list[tuple[_Variable, Any]] = [
+        ((name, cells[name], partial(_contents_of, cells[name])), value)
+        for name, value in closure_of(function)
+    ]
+    if not is_installed(namespace.get("__name__")):
+        for default in defaults_of(function):
+            yield _fixed(f"a default of {function.__name__}", default)
+        found += [(_global(namespace, name), value) for name, value in globals_of(function)]
+    for variable, value in found:
+        if type(value) is ModuleType:
+            yield from _members_of(value, sorted(words.names), set())
+        elif variable[0] in words.read or type(value) not in (list, set, deque):
+            yield variable
+
+
+def _members_of(module: ModuleType, names: list[str], seen: set[object]) -> Iterator[_Variable]:
+    """Those that the code names, in a module of the user's."""
+    if module in seen or is_installed(module.__name__):
+        return
+    seen.add(module)
+    for name, value in named_attributes(module, names):
+        if type(value) is ModuleType:
+            yield from _members_of(value, names, seen)
+        else:
+            yield _global(vars(module), name)
+
+
+def _global(namespace: dict[str, Any], name: str) -> _Variable:
+    return name, namespace, partial(namespace.get, name)
+
+
+def _contents_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable was deleted
+        return None
+
+
+def _fixed(name: str, value: Any) -> _Variable:
+    return name, value, lambda: value
+
+
+_job_watch: ContextVar[Watch | None] = ContextVar("rejelly_watch", default=None)
+_run_watches: dict[object, Watch] = {}
+
+
+@contextmanager
+def watching_job() -> Iterator[None]:
+    """Share one watch among all the tool calls of a job."""
+    token = _job_watch.set(watch := Watch())
+    try:
+        yield
+    finally:
+        _job_watch.reset(token)
+        watch.close()
+
+
+@contextmanager
+def watching_call(run: object, whole: bool) -> Iterator[Watch]:
+    """The job's watch, or else one that the run's calls share for as long as they overlap.
+
+    A call that is only recorded, in case of a later replay, needn't read large values `whole`.
+    """
+    if watch := _job_watch.get():
+        yield watch
+        return
+    with _lock:
+        if (watch := _run_watches.get(key := (run, whole))) is None:
+            watch = _run_watches[key] = Watch(math.inf if whole else MAX_RECORDED_ITEMS)
+        watch.users += 1
+    try:
+        yield watch
+    finally:
+        with _lock:
+            watch.users -= 1
+            if not watch.users:
+                _run_watches.pop(key).close()

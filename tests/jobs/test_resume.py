@@ -1,0 +1,279 @@
+import sqlite3
+import time
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from rejelly_nb import (
+    call_tool,
+    compare,
+    create_agent,
+    equip_instruction,
+    equip_tool,
+    estimate,
+    expect_resource,
+    expect_scope,
+    map_agent,
+    prompt_agent,
+    run_with,
+    tool,
+)
+from rejelly_nb.errors import ResumeError
+from rejelly_nb.middleware import timeout
+from tests.jobs.agents import cent_model, texts, use_tool, with_tool
+
+ROWS = texts(40)
+
+
+class Office:
+    """A job that sends an email for each row. The rows in `broken` fail before theirs."""
+
+    def __init__(self, **options):
+        self.sent, self.broken, self.prices = sent, broken, prices = [], {"row 7"}, {"tea": 10}
+        self.model = cent_model(use_tool)
+
+        def send(text: str):
+            sent.append(text)
+            return f"{prices['tea']}" if len(sent) else ""
+
+        @create_agent(model=self.model)
+        async def clerk(text: str) -> str:
+            if text in broken:
+                raise ValueError("broken")
+            equip_tool(self.send)
+            equip_instruction(text)
+            return await prompt_agent()
+
+        self.send, self.clerk = tool(send, **options), clerk
+
+    async def begin(self):
+        out = await map_agent(self.clerk, ROWS)
+        self.broken.clear()
+        return out
+
+    @property
+    def work(self):
+        return len(self.sent), len(self.model.calls)
+
+
+@pytest.fixture
+def two_days_pass(monkeypatch):
+    later = time.time() + 2 * 24 * 3600
+    return lambda: monkeypatch.setattr("rejelly_nb.core.runtime.resume.time", lambda: later)
+
+
+async def test_a_job_with_a_failed_row_does_only_that_row_and_is_then_finished():
+    office = Office()
+    assert "retry the rows that failed" in (await office.begin()).attrs["summary"]
+    assert (await map_agent(office.clerk, ROWS)).run_status.eq("ok").all()
+    assert office.work == (40, 80)
+    await map_agent(office.clerk, ROWS)
+    assert office.work == (80, 80)
+
+
+async def test_a_row_that_can_never_run_keeps_no_job_open():
+    office = Office()
+    for _ in range(2):
+        await map_agent(office.clerk, ["a", None])
+    assert office.sent == ["a", "a"]
+
+
+@pytest.mark.parametrize(("change", "emails"), [(None, 40), ("data", 70), ("age", 70)])
+async def test_a_pilots_tool_results_serve_only_while_they_hold(change, emails, two_days_pass):
+    office = Office()
+    office.broken.clear()
+    await estimate(office.clerk, ROWS)
+    if change == "data":
+        office.prices["tea"] = 99
+    elif change == "age":
+        two_days_pass()
+    out = await map_agent(office.clerk, ROWS)
+    assert set(out.value) == {"99" if change == "data" else "10"}
+    assert len(office.sent) == emails
+
+
+@pytest.mark.parametrize("way", ["closure", "scope", "resource"])
+async def test_a_pilot_for_another_customer_is_not_served(way):
+    runs = []
+
+    @create_agent(model=cent_model(use_tool))
+    async def clerk(text: str) -> str:
+        customer = expect_scope()["customer"]
+
+        def closure(text: str):
+            runs.append(text)
+            return customer
+
+        def scope(text: str):
+            runs.append(text)
+            return expect_scope()["customer"]
+
+        def resource(text: str):
+            runs.append(text)
+            return expect_resource("account")["name"]
+
+        equip_tool(locals()[way])
+        equip_instruction(text)
+        return await prompt_agent()
+
+    def serving(name):
+        scope = {"customer": "" if way == "resource" else name}
+        return run_with(scope=scope, providers={"account": {"name": name}})
+
+    for _ in range(2):
+        async with serving("Acme"):
+            await estimate(clerk, ROWS)
+    assert len(runs) == 30
+    async with serving("Bolt"):
+        assert set((await map_agent(clerk, ROWS)).value) == {"Bolt"}
+
+
+@pytest.mark.parametrize("start", [map_agent, estimate])
+@pytest.mark.parametrize("cause", ["changed since, in prices", "in its code", "over a day old"])
+async def test_a_begun_job_whose_tools_may_be_stale_stops_before_spending(
+    start, cause, two_days_pass
+):
+    def send(text: str):
+        return "edited"
+
+    office = Office()
+    await office.begin()
+    if "prices" in cause:
+        office.prices["tea"] = 99
+    elif "code" in cause:
+        office.send = send
+    else:
+        two_days_pass()
+    with pytest.raises(ResumeError, match=f"{cause}.*resume=True.*resume=False"):
+        await start(office.clerk, ROWS[7:] + ROWS[:7])
+    assert office.work == (39, 78)
+    out = await map_agent(office.clerk, ROWS, resume=True)
+    assert set(out.value.drop(7)) == {"10"}
+    assert len(office.model.calls) == 80
+
+
+async def test_resume_false_runs_every_tool_again():
+    office = Office()
+    await office.begin()
+    office.prices["tea"] = 99
+    assert set((await map_agent(office.clerk, ROWS, resume=False)).value) == {"99"}
+
+
+async def test_pilot_results_that_a_job_has_used_are_part_of_it():
+    office = Office()
+    await estimate(office.clerk, ROWS, sample=40)
+    await office.begin()
+    office.prices["tea"] = 99
+    with pytest.raises(ResumeError):
+        await map_agent(office.clerk, ROWS)
+
+
+async def test_resume_true_gives_a_failed_row_the_mended_tool():
+    stock = {"a": "1", "b": "none"}
+
+    def look(text: str):
+        return stock[text]
+
+    clerk = with_tool(look)
+
+    @create_agent(model=cent_model(use_tool))
+    async def count(text: str) -> int:
+        return int(await clerk(text))
+
+    await map_agent(count, [*stock])
+    stock.update(a="5", b="2")
+    assert list((await map_agent(count, [*stock], resume=True)).value) == [1, 2]
+
+
+async def test_compare_asks_too():
+    office = Office()
+    await compare(office.clerk, ROWS)
+    office.prices["tea"] = 99
+    with pytest.raises(ResumeError):
+        await compare(office.clerk, ROWS)
+    await compare(office.clerk, ROWS, resume=True)
+    assert len(office.sent) == 39
+
+
+@pytest.mark.parametrize(("reuse", "emails"), [(True, 40), (False, 79)])
+async def test_a_tool_with_its_own_reuse_raises_no_question(reuse, emails, two_days_pass):
+    office = Office(reuse=reuse)
+    await office.begin()
+    office.prices["tea"] = 99
+    two_days_pass()
+    await map_agent(office.clerk, ROWS)
+    assert len(office.sent) == emails
+
+
+@pytest.mark.parametrize("way", ["partial", "method", "number", "call_tool"])
+async def test_what_a_tool_changes_itself_is_no_change(way):
+    log, count, broken, limits = [], 0, {"row 7", "row 8"}, iter([5, 6, 7])
+
+    def note(log, text: str):
+        log.append(text)
+        return len(log)
+
+    def number(text: str):
+        nonlocal count
+        count += 1
+        return count
+
+    class Outbox:
+        def __init__(self):
+            self.log = log
+
+        def send(self, text: str):
+            return note(self.log, text)
+
+    outbox = Outbox()
+
+    @create_agent(model=cent_model(use_tool))
+    async def clerk(text: str) -> str:
+        assert text not in broken
+        if way == "call_tool":
+            return str(await call_tool(outbox.send, text=text))
+        tools = {"partial": partial(note, log), "method": outbox.send, "number": number}
+        equip_tool(tools[way], middleware=[timeout(seconds)])
+        equip_instruction(text)
+        return await prompt_agent()
+
+    for seconds in limits:  # noqa: B007
+        out = await map_agent(clerk, ROWS, concurrency=1)
+        broken.discard(min(broken, default=None))
+    assert out.run_status.eq("ok").all()
+    assert len(log) + count == 40
+
+
+async def test_a_tool_that_fills_a_variable_of_its_agent_runs_again():
+    @create_agent(model=cent_model(use_tool))
+    async def collect(text: str):
+        found = []
+
+        def note(text: str):
+            found.append(text)
+
+        equip_tool(note)
+        equip_instruction(text)
+        await prompt_agent()
+        return "".join(found)
+
+    await estimate(collect, ROWS)
+    assert list((await map_agent(collect, ROWS)).value) == ROWS
+
+
+async def test_an_open_job_of_an_older_version_asks_and_then_repeats_nothing(tmp_path):
+    office = Office()
+    await office.begin()
+    with closing(sqlite3.connect(tmp_path / ".rejelly/store.sqlite")) as store, store:
+        notes = "'$.sees', '$.time', '$.call', '$.tool', '$.pilot'"
+        store.execute(f"UPDATE replies SET entry = json_remove(entry, {notes})")
+    with pytest.raises(ResumeError, match="an older version"):
+        await map_agent(office.clerk, ROWS)
+    await map_agent(office.clerk, ROWS, resume=True)
+    assert office.work == (40, 80)
+
+
+async def test_resume_is_a_bool():
+    with pytest.raises(TypeError, match="resume must be True, False or None, not 'no'"):
+        await map_agent(Office().clerk, ROWS, resume="no")
