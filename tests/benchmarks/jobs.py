@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.jobs [case ...]
 
-The cases are scale, reused, fingerprint, throughput, frame and coverage. Run them on an idle machine.
+The cases are scale, reused, fingerprint, throughput, frame and coverage. Run them on an idle
+machine.
 """
 
 import asyncio
@@ -27,9 +28,9 @@ from rejelly_nb import (
     map_agent,
     prompt_agent,
     run_with,
-    tool,
     usage_frame,
 )
+from rejelly_nb.core.tools.fingerprint import Watch
 from rejelly_nb.models import Finish, OpenAIModel, Price, Text, Usage
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.store import open_store, usage_statement
@@ -111,7 +112,6 @@ async def reused():
 
 
 async def fingerprint():
-    """A tool with `reuse=True` is stored like any other, but has no fingerprint."""
     numbers = np.arange(10**6)
     orders = pd.DataFrame({"id": numbers, "total": numbers / 7, "name": numbers.astype(str)})
 
@@ -120,26 +120,35 @@ async def fingerprint():
 
     @create_agent
     async def clerk(text: str) -> str:
-        equip_tool(definition)
+        equip_tool(look)
         equip_instruction(text)
         return await prompt_agent()
 
-    cpu = {True: [], None: []}
-    for attempt in range(5):
-        for reuse, times in cpu.items():
-            definition, model = (
-                tool(look, reuse=reuse),
-                cent_model(use_tool, id=f"{attempt}{reuse}"),
-            )
-            with timed() as taken:
-                out = await map_agent(clerk, texts(2000), model=model)
-            assert out.run_status.eq("ok").all()
-            times.append(taken["cpu"])
-    without, taken = min(cpu[True]), min(cpu[None])
-    print(
-        f"2,000 rows whose tool reads a million-row frame: {taken:.2f} s of CPU, against "
-        f"{without:.2f} s with no fingerprint ({taken / without - 1:+.0%})"
-    )
+    spent = []
+
+    def counted(method):
+        def call(*arguments):
+            began = time.thread_time()
+            result = method(*arguments)
+            spent.append(time.thread_time() - began)
+            return result
+
+        return call
+
+    # Two jobs differ by more than this costs, so it is timed within one.
+    for name in ("fingerprint", "close"):
+        setattr(Watch, name, counted(getattr(Watch, name)))
+    for dtype in ("string[pyarrow]", "object"):
+        orders["name"] = orders.name.astype(dtype)
+        spent.clear()
+        with timed() as taken:
+            out = await map_agent(clerk, texts(2000), model=cent_model(use_tool, id=dtype))
+        assert out.run_status.eq("ok").all()
+        rest = taken["cpu"] - sum(spent)
+        print(
+            f"2,000 rows whose tool reads a million-row frame with {dtype} text: fingerprints add "
+            f"{sum(spent):.2f} s of CPU to {rest:.2f} s, or {sum(spent) / rest:.0%}"
+        )
 
 
 async def throughput():

@@ -274,6 +274,16 @@ async def test_an_open_job_of_an_older_version_asks_and_then_repeats_nothing(tmp
     assert office.work == (40, 80)
 
 
+async def test_the_cap_of_a_job_with_failed_rows_counts_its_earlier_runs_until_it_starts_over():
+    office = Office()
+    await office.begin()
+    office.broken.add("row 7")
+    going_on = await map_agent(office.clerk, ROWS, budget=5)
+    assert "also counts $0.78" in going_on.attrs["summary"]
+    afresh = await map_agent(office.clerk, ROWS, budget=5, resume=False)
+    assert "also counts" not in afresh.attrs["summary"]
+
+
 async def test_resume_is_a_bool():
     with pytest.raises(TypeError, match="resume must be True, False or None, not 'no'"):
         await map_agent(Office().clerk, ROWS, resume="no")
