@@ -20,6 +20,7 @@ from rejelly_nb import (
 from rejelly_nb.errors import McpServerError, McpToolNotFoundError
 from rejelly_nb.integrations.mcp import equip_mcp
 from rejelly_nb.testing import MockModel, calls_tool
+from rejelly_nb.tracing import restore_snapshot
 from tests.integrations.shop_server import make_shop
 
 
@@ -242,3 +243,11 @@ async def test_the_model_can_list_and_read_resources(shop):
     listing, text, [image] = (said["content"] for said in request.messages[-3:])
     assert '"uri":"docs://returns"' in listing and '"uri_template":"orders://{id}"' in listing
     assert (text, image["type"]) == ("Order 7", "image")
+
+
+async def test_a_replay_serves_a_servers_tool_over_a_new_connection():
+    server, call = paged_server(["find"], []), calls_tool("find", order="A-17")
+    await told(server, call)
+    async with run_with(snapshot=restore_snapshot(last_run())) as run:
+        await told(server, call)
+    assert [e.data.get("reused") for e in run.events if e.type == "tool:call:end"] == [True]

@@ -2,11 +2,13 @@
 
 import marshal
 import math
+import pickle
 import re
 from array import array
 from collections import OrderedDict, deque
 from enum import Enum
 from functools import cached_property, partial
+from io import BytesIO
 from types import FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -98,7 +100,7 @@ class Reader:
                 if kind is FunctionType:
                     functions.append(value)
                 if PLAIN.issuperset(map(type, items)):
-                    hasher.update(marshal.dumps(items, 2))
+                    hasher.update(_encoded(items))
                     continue
                 # Whether equal tuples or columns are one object is not the user's choice.
                 if kind is not tuple and not hasattr(kind, "shape"):
@@ -118,6 +120,16 @@ class Reader:
         self._room -= items
         if self._room < 0:
             raise _TooLargeError
+
+
+def _encoded(items: list[Any]) -> bytes:
+    """Plain values as bytes. Pickle is slower to start, but quicker for many."""
+    if len(items) < _LARGE:
+        return marshal.dumps(items, 2)
+    pickler = pickle.Pickler(written := BytesIO(), 5)
+    pickler.fast = True  # it then has no memo, which would tell equal objects apart
+    pickler.dump(items)
+    return written.getvalue()
 
 
 def _is_large(value: Any) -> bool:
