@@ -249,5 +249,5 @@ async def test_a_replay_serves_a_servers_tool_over_a_new_connection():
     server, call = paged_server(["find"], []), calls_tool("find", order="A-17")
     await told(server, call)
     async with run_with(snapshot=restore_snapshot(last_run())) as run:
-        await told(server, call)
+        await clerk.fork(model=MockModel("Done").sequence(call))(server)
     assert [e.data.get("reused") for e in run.events if e.type == "tool:call:end"] == [True]
