@@ -11,6 +11,8 @@ from .core.events.spans import custom_span as custom_span
 from .core.hooks.budget import equip_budget as equip_budget
 from .core.hooks.budget import get_usage_stats as get_usage_stats
 from .core.hooks.budget import record_tool_usage as record_tool_usage
+from .core.hooks.cancel import cancel_run as cancel_run
+from .core.hooks.cancel import is_cancelled as is_cancelled
 from .core.hooks.instruction import equip_instruction as equip_instruction
 from .core.hooks.memo import equip_memo as equip_memo
 from .core.hooks.memory import equip_memory as equip_memory

@@ -6,6 +6,7 @@ from .protocol import Extra as Extra
 from .protocol import Finish as Finish
 from .protocol import ModelAdapter as ModelAdapter
 from .protocol import Reasoning as Reasoning
+from .protocol import Sent as Sent
 from .protocol import StreamOptions as StreamOptions
 from .protocol import Text as Text
 from .protocol import ToolCallChunk as ToolCallChunk

@@ -2,7 +2,7 @@
 
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter
-from rejelly_nb.core.llm.events import Extra, Finish, Reasoning, Text, ToolCallChunk
+from rejelly_nb.core.llm.events import Extra, Finish, Reasoning, Sent, Text, ToolCallChunk
 from rejelly_nb.core.llm.options import StreamOptions
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Finish",
     "ModelAdapter",
     "Reasoning",
+    "Sent",
     "StreamOptions",
     "Text",
     "ToolCallChunk",

@@ -9,7 +9,7 @@ from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RESOURCE, USAGE
 # What is not listed is dropped, so a field that is added to events later can't leak.
 _KEPT = frozenset(
     {
-        *("run_id", "name", "path", "cell", "depth", "cap", "status", "level"),
+        *("run_id", "name", "path", "cell", "depth", "cap", "status", "level", "snapshot"),
         *("generation", "outcome", "policy", "turn", "step", "op", "call_id", "cut_chars"),
         *("provider", "model", "attempt", "max_tokens", "http_status", "schema_mode"),
         *("finish_reason", "failure_type", "usage", "nano_usd", "reserved_nano_usd", "reused"),

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rejelly_nb.core.budget.usage import Costs, Usage
-from rejelly_nb.core.llm.adapter import ModelAdapter
+from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter
+from rejelly_nb.core.llm.behaviour import behaviour_of
 from rejelly_nb.core.llm.content import MAX_RESULT_CELLS, text_of
 from rejelly_nb.core.llm.data import Encoder
 from rejelly_nb.core.llm.events import Finish, ModelEvent, Text, ToolCallChunk
@@ -78,6 +79,7 @@ class _Rule:
     def then(self, reply: Any, *later: Any) -> "MockModel":
         """Give these replies in turn. The last one repeats."""
         self.replies += (reply, *later)
+        self.model.script.append((self.matcher, reply, *later))
         self.model.rules.append(self)
         return self.model
 
@@ -118,6 +120,7 @@ class MockModel(ModelAdapter):
         self.delay, self.chunk_delay = delay, chunk_delay
         self.calls: list[MockCall] = []
         self.rules: list[_Rule] = []
+        self.script: list[Any] = []  # the rules and sequences as written, which replying uses up
         self._sequence: deque[Any] = deque()
 
     def when(self, input: Matcher) -> _Rule:
@@ -127,7 +130,13 @@ class MockModel(ModelAdapter):
     def sequence(self, *replies: Any) -> Self:
         """Give these replies once each, in order."""
         self._sequence += replies
+        self.script.append(list(replies))
         return self
+
+    def behaviour_digest(self) -> str:
+        if self.default is _NOTHING and not self.script:
+            return ANY_BEHAVIOUR
+        return behaviour_of([self.default, self.script, self.usage])
 
     def calculate_cost(self, usage: Usage) -> Costs | None:
         return self.price.cost(usage) if self.price else None

@@ -100,8 +100,8 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
     first, later = turns[0], turns[1:]
     replies = [turn.data.get("message", {}).get("content") for turn in turns]
     added = [message for turn in later for message in turn.data.get("messages", ())]
-    system = [m["content"] for m in first.messages if m["role"] == "system"]
-    rest = [m["content"] for m in first.messages if m["role"] != "system"]
+    system = [m["content"] for m in first.given_messages if m["role"] == "system"]
+    rest = [m["content"] for m in first.given_messages if m["role"] != "system"]
     calls = generation.own("tool:call")
     return facts | {
         **_setup_of(first),
@@ -120,10 +120,10 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
 def _setup_of(turn: Span) -> dict[str, Any]:
     return {
         "model": qualified_name(turn.data["provider"], turn.data["model"]),
-        "settings": turn.setup.get("settings") or None,
-        "tools": list(turn.setup.get("tools", ())) or None,
-        "tool choice": turn.setup.get("tool_choice"),
-        "schema": turn.setup.get("schema"),
+        "settings": turn.given_setup.get("settings") or None,
+        "tools": list(turn.given_setup.get("tools", ())) or None,
+        "tool choice": turn.given_setup.get("tool_choice"),
+        "schema": turn.given_setup.get("schema"),
     }
 
 

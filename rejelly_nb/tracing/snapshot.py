@@ -1,10 +1,13 @@
 """Snapshots: the replies and tool results of a run, as JSON for `run_with(snapshot=…)`."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.outlines import outline_requests
+from rejelly_nb.core.events.tree import SpanTree
 from rejelly_nb.core.events.types import MODEL_CALL, RUN, TOOL_CALL, TURN
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.replay import SNAPSHOT_VERSION, relative_key
@@ -13,12 +16,15 @@ from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.errors import SnapshotError
 
+_LOST = re.compile(f"{MASK}(?!#)".encode())
 _ENTRY_FIELDS = (
     "message",
     "finish_reason",
     "usage",
     "nano_usd",
     "other_models",
+    "behaviour",
+    "sealed",
     "content",
     "cut_chars",
 )
@@ -50,14 +56,17 @@ def restore_snapshot(
         events = _until(events, span_id, anchor)
     entries = {
         relative_key(event.data["key"], depth): {
-            name: event.data[name] for name in _ENTRY_FIELDS if name in event.data
+            name: value
+            for name, value in event.data.get("sealed", event.data).items()
+            if name in _ENTRY_FIELDS
         }
         for event in events
         if event.type in (TURN.end.name, TOOL_CALL.end.name) and "key" in event.data
     }
-    # Leave out entries with a masked secret, since they differ from what was really returned.
-    whole = {key: entry for key, entry in entries.items() if MASK.encode() not in dumps(entry)}
-    return {"version": SNAPSHOT_VERSION, "entries": copy_json(whole)}
+    # Leave out entries with a secret that can't be put back: they differ from what was returned.
+    whole = {key: entry for key, entry in entries.items() if not _LOST.search(dumps(entry))}
+    requests = list(outline_requests(SpanTree(events)).values())
+    return {"version": SNAPSHOT_VERSION, "entries": copy_json(whole), "requests": requests}
 
 
 def _when(event: Event) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from rejelly_nb.core.events.types import (
 from rejelly_nb.core.forks import after_fork
 from rejelly_nb.core.values.json import clean_text, copy_json
 from rejelly_nb.core.values.preview import preview
-from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.core.values.secrets import scrub, seal_for_trace
 from rejelly_nb.errors import BudgetExceededError, NotJsonError
 
 RESERVED_PREFIX = "rejelly."
@@ -127,6 +127,8 @@ class OpenSpan(Generic[Start, End]):
         if error is not None:
             self.fail(error)
         result = scrub(self.result) if self.result else self.result
+        if result is not self.result and "key" in result:  # so that a snapshot can still serve it
+            result["sealed"] = seal_for_trace(dict(self.result))
         if "status" not in result:
             result["status"] = "ok"
         self.send(self.type.end, result)

@@ -7,6 +7,7 @@ from typing import Any, cast
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.sent import Sources, from_pieces, split_added
 from rejelly_nb.core.events.spans import error_line
 from rejelly_nb.core.events.types import (
     REBORN,
@@ -14,6 +15,7 @@ from rejelly_nb.core.events.types import (
     USAGE,
     Kind,
     RejectedData,
+    SentData,
     SpanData,
     Status,
     TurnSetup,
@@ -46,7 +48,8 @@ class Span:
     records: list[UsageRecord] = field(default_factory=list)
     size: int = 0
     failures: int = 0
-    first_messages: Sequence[Message] = ()  # for a turn, `messages[:2]` without gathering them all
+    first_messages: Sequence[Message] = ()  # for a turn, the first two of `given_messages`
+    _sent: list[Message] | None = None
 
     @property
     def name(self) -> str:
@@ -102,19 +105,67 @@ class Span:
         return self.opening.live
 
     @property
-    def messages(self) -> list[Message]:
-        """For a turn, every message that was sent. `data` has only those new in this turn."""
-        pieces, turn = [], cast("Span | None", self)
+    def given_messages(self) -> list[Message]:
+        """For a turn, the messages that its policy gave. `data` has only those new in this turn."""
+        pieces, turn = [], self._turn
         while turn:
             pieces.append(turn.data.get("messages", ()))
             turn = self.tree.spans.get(turn.data.get("continues", ""))
         return [message for piece in reversed(pieces) for message in piece]
 
     @property
+    def given_setup(self) -> TurnSetup:
+        """For a turn, the `tools`, `schema`, `tool_choice` and `settings` that its policy gave."""
+        turn = self._turn or self
+        return self.tree.spans.get(turn.data.get("setup_as", ""), turn).data.get("setup", {})
+
+    @property
+    def messages(self) -> list[Message]:
+        """For a turn or a model call, the messages as they left, after middleware and adapter."""
+        if "messages" not in self.changes:
+            return self.given_messages
+        # Each request is built on an earlier one, and there may be too many to recurse through.
+        request = self._request
+        unread, call = [], cast("Span | None", request)
+        while call and call._sent is None:
+            unread.append(call)
+            call = self.tree.spans.get(call.changes.get("earlier", ""))
+        earlier = call._sent if call else None
+        for call in reversed(unread):
+            sources: Sources = {"turn": call.given_messages, "earlier": earlier or ()}
+            earlier = call._sent = from_pieces(call.changes.get("messages", ()), sources)
+        return list(request._sent or ())
+
+    @property
     def setup(self) -> TurnSetup:
-        """For a turn, its `tools`, `schema`, `tool_choice` and `settings`."""
-        source = self.tree.spans.get(self.data.get("setup_as", ""), self)
-        return source.data.get("setup", {})
+        """For a turn or a model call, `given_setup` as it left."""
+        source = self.tree.spans.get(self.changes.get("setup_as", ""), self)
+        return self.given_setup | source.changes.get("setup", {})
+
+    @property
+    def added(self) -> list[Message]:
+        """What middleware and the adapter wrote: their messages, and the text they appended."""
+        given = self.given_messages
+        known = set(map(id, given))
+        parts = (split_added(each, given)[1] for each in self.messages if id(each) not in known)
+        return list(filter(None, parts))
+
+    @property
+    def changes(self) -> SentData:
+        """For a turn or a model call, the trace's record of how its request was changed."""
+        return self._request.data.get("sent", {})
+
+    @property
+    def _turn(self) -> "Span | None":
+        if self.kind != "model:call":
+            return self
+        return next((span for span in self.lineage() if span.kind == "turn"), None)
+
+    @property
+    def _request(self) -> "Span":
+        """Of a turn's requests, the last that was answered, or else the last."""
+        calls = self.own("model:call") if self.kind == "turn" else []
+        return ([call for call in calls if call.status == "ok"] or calls or [self])[-1]
 
     def walk(self) -> Iterator["Span"]:
         """This span and all below it, each before its children."""

@@ -14,6 +14,7 @@ from rejelly_nb.core.llm.options import ToolSpec
 
 Status = Literal["running", "ok", "error", "cancelled", "over_budget"]
 FailureType = Literal["parse", "schema", "validator"]
+SentSource = Literal["turn", "earlier"]
 Kind = Literal[
     "runWith",
     "agent",
@@ -78,6 +79,7 @@ class ErrorData(TypedDict):
 class SpanEnd(TypedDict, total=False):
     status: Status
     error: ErrorData
+    sealed: dict[str, Any]
 
 
 class RunStart(TypedDict):
@@ -86,6 +88,7 @@ class RunStart(TypedDict):
     cell: int | None
     depth: int
     cap: dict[str, float]
+    snapshot: NotRequired[bool]
 
 
 class ValueEnd(SpanEnd, total=False):
@@ -139,6 +142,7 @@ class TurnEnd(SpanEnd, total=False):
     usage: dict[str, float]
     nano_usd: int | None
     other_models: bool
+    behaviour: str
     key: str
     reused: bool
 
@@ -151,12 +155,35 @@ class ModelCallStart(TypedDict):
     max_tokens: NotRequired[int]
 
 
+class SentPiece(TypedDict, total=False):
+    """Messages `start` to `stop` of a `source`, or a new `message`.
+
+    With `chars`, the message's text follows that many characters of message `start` of the source.
+    """
+
+    source: SentSource
+    start: int
+    stop: int
+    message: Message
+    chars: int
+
+
+class SentData(TypedDict, total=False):
+    """How a request differs from its turn. `earlier` and `setup_as` are ids of other requests."""
+
+    messages: list[SentPiece]
+    earlier: str
+    setup: TurnSetup
+    setup_as: str
+
+
 class ModelCallEnd(SpanEnd, total=False):
     """An adapter's `Note` events add their keys to these."""
 
     partial: Message
     http_status: int
     schema_mode: str
+    sent: SentData
 
 
 class ToolRoundStart(TypedDict):
@@ -278,6 +305,7 @@ class SpanData(
     run_id: str
     cell: int | None
     depth: int
+    snapshot: bool
     op: str
     issues: list[str]  # of a turn whose answer was rejected
     changes: dict[str, Any]  # of a generation that was reborn

@@ -15,6 +15,8 @@ from rejelly_nb.errors import ModelConfigError
 
 Stream = Callable[[Any, Sequence[Message], StreamOptions], AsyncIterator[ModelEvent]]
 
+ANY_BEHAVIOUR = "*"  # of a model that has no replies of its own, and so takes any recorded ones
+
 # While model middleware runs, this is the runtime's function that reserves, sends and books.
 metered_stream: ContextVar[Stream | None] = ContextVar("rejelly_metered_stream", default=None)
 
@@ -59,6 +61,10 @@ class ModelAdapter:
         """
         settings = self.settings
         return [self.provider, self.id, settings if with_limit else without_limit(settings)]
+
+    def behaviour_digest(self) -> str:
+        """A digest of what shapes a reply but can't be in `settings`, which traces show."""
+        return ""
 
 
 def _metered(stream: Stream) -> Stream:

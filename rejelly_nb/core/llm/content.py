@@ -127,43 +127,35 @@ def image_part(data: bytes, media_type: str) -> ImagePart:
     return {"type": "image", "image": {"url": url}}
 
 
-def result_content(value: Any) -> tuple[Content, int]:
-    """A tool's result as the model gets it, and how many characters were cut from it."""
+def result_content(value: Any) -> Content:
+    """A tool's result as the model gets it."""
+    content = _whole_result(value)
+    if (chars := len(text_of(content))) > MAX_TOOL_RESULT_CHARS:
+        raise InvalidContentError(
+            f"The tool ran, but its result has {chars:,} characters, and at most "
+            f"{MAX_TOOL_RESULT_CHARS:,} can be sent. Ask for a part of it, or a summary."
+        )
+    return content
+
+
+def _whole_result(value: Any) -> Content:
     if value is None or type(value) in (int, bool):
-        value = dumps(value).decode()
-    elif isinstance(value, Path):
+        return dumps(value).decode()
+    if isinstance(value, Path):
         value = llm.files.read_file(value)
     if isinstance(value, str):
-        return _cut(clean_text(str.__str__(value)), MAX_TOOL_RESULT_CHARS)
+        return clean_text(str.__str__(value))
     if isinstance(value, ToolContent):
-        return _cut_parts(value)
+        return list(value)
     encoder = llm.data.Encoder(MAX_RESULT_CELLS)
     try:
         text = encoder.json(value)
     except RecursionError:
         raise InvalidContentError("The result contains itself, or is nested too deeply.") from None
     if not encoder.pictures:
-        return _cut(text, MAX_TOOL_RESULT_CHARS)
+        return text
     images = list(map(to_part, encoder.pictures))
-    return _cut_parts(images if _ONLY_IMAGES.fullmatch(text) else [to_part(text), *images])
-
-
-def _cut_parts(value: list[Part]) -> tuple[Content, int]:
-    parts: list[Part] = []
-    room, dropped = MAX_TOOL_RESULT_CHARS, 0
-    for part in value:
-        if part["type"] == "text":
-            text, cut = _cut(part["text"], room)
-            room, dropped = max(0, room - len(text)), dropped + cut
-            part = {"type": "text", "text": text}
-        parts.append(part)
-    return parts, dropped
-
-
-def _cut(text: str, room: int) -> tuple[str, int]:
-    if (cut := len(text) - room) <= 0:
-        return text, 0
-    return f"{text[:room]}\n[Cut: the result has {cut:,} more characters.]", cut
+    return images if _ONLY_IMAGES.fullmatch(text) else [to_part(text), *images]
 
 
 def join_content(contents: list[Content]) -> Content:

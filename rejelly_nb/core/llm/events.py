@@ -1,10 +1,12 @@
 """The events that a model streams back."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions
 
 
 @dataclass(slots=True)
@@ -57,6 +59,15 @@ class Note:
 
 
 @dataclass(slots=True)
+class Sent:
+    """The request as it leaves, for the trace, from an adapter that changes what it was given."""
+
+    type: ClassVar = "sent"
+    messages: Sequence[Message]
+    options: StreamOptions | None = None
+
+
+@dataclass(slots=True)
 class Queued:
     """Marks the start or end of a wait before sending. A call cancelled meanwhile costs nothing."""
 
@@ -64,7 +75,7 @@ class Queued:
     waiting: bool
 
 
-ModelEvent = Text | Reasoning | ToolCallChunk | Extra | Usage | Finish | Note | Queued
+ModelEvent = Text | Reasoning | ToolCallChunk | Extra | Usage | Finish | Note | Sent | Queued
 
 
 async def close_stream(events: AsyncIterator[object]) -> None:

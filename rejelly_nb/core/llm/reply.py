@@ -16,6 +16,7 @@ from rejelly_nb.core.llm.events import (
     Note,
     Queued,
     Reasoning,
+    Sent,
     Text,
     ToolCallChunk,
 )
@@ -45,6 +46,7 @@ class Reply:
         self.calls: dict[int, _GrowingCall] = {}
         self.extra: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
+        self.sent: Sent | None = None
         self.usage: Usage | None = None
         self.finish: Finish | None = None
         self.chars = 0
@@ -68,6 +70,8 @@ class Reply:
             self.extra |= event.data
         elif type(event) is Queued:
             self.sent_at = None if event.waiting else perf_counter()
+        elif type(event) is Sent:
+            self.sent = event
         else:
             raise TypeError(
                 f"A model yielded {event!r:.60}. It must yield the events in rejelly_nb.models: "

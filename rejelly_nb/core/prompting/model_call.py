@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from functools import partial
+from typing import Any
 
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter, metered_stream
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
-from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.messages import Message, to_message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.prompting.chat_request import ChatRequest, CutByCapError
+from rejelly_nb.core.prompting.sent import SentTracer
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.models import AugmentedModel
 from rejelly_nb.core.runtime.request import Attempts, Used
@@ -26,9 +28,11 @@ class ModelCall:
         messages: Sequence[Message],
         options: StreamOptions,
         stream: TurnStream | None,
+        traced: dict[str | bytes, Any],
     ) -> None:
         self.attempts, self._model, self._stream = attempts, model, stream
         self._messages, self._options = messages, options
+        self._tracer = SentTracer(model, messages, options, traced)
         self._cut_at: int | None = None  # the token limit that cut an earlier attempt
 
     def send(self) -> Awaitable[Reply]:
@@ -40,7 +44,7 @@ class ModelCall:
             metered_stream.set(None)
         try:
             if isinstance(self._model, AugmentedModel):
-                return await self._through_middleware()
+                return await self._through_middleware(self._model)
             return await self._directly()
         except Exception as error:
             if isinstance(error, CutByCapError):
@@ -56,26 +60,29 @@ class ModelCall:
         request = ChatRequest(self.attempts, self._model, self._messages, self._options)
         await request.open(self._cut_at)
         try:
-            await self._receive(request.options, request.reply)
+            await self._receive(self._messages, request.options, request.reply)
             if fault := request.fault_in(request.reply):
                 raise fault
         except BaseException as error:
-            request.close(error)
+            self._tracer.close(request, error)
             raise
-        request.close(None)
+        self._tracer.close(request, None)
         return request.reply
 
-    async def _through_middleware(self) -> Reply:
+    async def _through_middleware(self, model: AugmentedModel) -> Reply:
         """Middleware may make any number of requests, to any models, and change their events."""
         as_planned = ChatRequest(self.attempts, self._model, self._messages, self._options)
         # A plain class that middleware calls can't be metered, so a spent cap must stop it here.
         self.attempts.context.account.refuse_if_spent(partial(as_planned.worst_case, None))
         reply = Reply()
-        meter = _Meter(self.attempts, self._cut_at, reply)
+        meter = _Meter(self.attempts, self._cut_at, reply, self._tracer)
         metered_stream.set(meter.open)
         failure: BaseException | None = None
+        # Middleware gets copies, so that an edit in place reaches only this request.
+        copied = model.shapes_replies
+        messages = tuple(map(to_message, self._messages)) if copied else self._messages
         try:
-            await self._receive(self._options, reply)
+            await self._receive(messages, self._options, reply)
             if fault := (meter.requests or [as_planned])[-1].fault_in(reply):
                 raise fault
             return reply
@@ -88,10 +95,12 @@ class ModelCall:
                 await as_planned.reserve(None)
                 as_planned.finish(Used(reply.usage), failure)
 
-    async def _receive(self, options: StreamOptions, reply: Reply) -> None:
+    async def _receive(
+        self, messages: Sequence[Message], options: StreamOptions, reply: Reply
+    ) -> None:
         if stream := self._stream:
             stream.start()
-        events = self._model.stream(self._messages, options)
+        events = self._model.stream(messages, options)
         try:
             async for event in events:
                 reply.add(event)
@@ -105,8 +114,11 @@ class ModelCall:
 class _Meter:
     """Reserves and books each request that middleware makes in one attempt."""
 
-    def __init__(self, attempts: Attempts, cut_at: int | None, shown: Reply) -> None:
+    def __init__(
+        self, attempts: Attempts, cut_at: int | None, shown: Reply, tracer: SentTracer
+    ) -> None:
         self._attempts, self._cut_at, self._shown = attempts, cut_at, shown
+        self._close = tracer.close
         self.requests: list[ChatRequest] = []
         self._counted: list[Usage] = []
         self._streams: list[AsyncIterator[ModelEvent]] = []
@@ -136,10 +148,10 @@ class _Meter:
             self._abandoned.append(request)
             raise
         except BaseException as error:
-            request.close(error)
+            self._close(request, error)
             raise
         else:
-            request.close(request.fault_in(request.reply))
+            self._close(request, request.fault_in(request.reply))
         finally:
             metered_stream.set(meter)
             if request.reply.usage:
@@ -152,7 +164,9 @@ class _Meter:
         for stream in self._streams:
             await close_stream(stream)
         for request in reversed(self._abandoned):
-            request.close(failure or (None if request.reply.finish else asyncio.CancelledError()))
+            self._close(
+                request, failure or (None if request.reply.finish else asyncio.CancelledError())
+            )
 
     def missed(self, usage: Usage | None) -> bool:
         """Whether this usage came from a model that wasn't metered, after ours had failed."""

@@ -32,7 +32,7 @@ class PromptState:
     draft: Draft
     max_turn_steps: int
     max_retries: int
-    traced: dict[str | bytes, str]  # see `Invocation.traced`
+    traced: dict[str | bytes, Any]  # see `Invocation.traced`
     used_turn_steps: int = 0
     turns: int = 0  # unlike steps, these count retries
     tool_rounds: int = 0

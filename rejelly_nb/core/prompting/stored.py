@@ -3,7 +3,7 @@
 from typing import Any
 
 from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
-from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of
+from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter, cost_of
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import calls_of
@@ -12,6 +12,7 @@ from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.booking import book, new_record
 from rejelly_nb.core.runtime.replay import Entry, Replay
 from rejelly_nb.core.runtime.request import Attempts
+from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import copy_json
 
 
@@ -39,12 +40,35 @@ def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> E
     return entry
 
 
-def find_entry(replay: Replay, keys: list[str], limit: int | None) -> tuple[str, Entry] | None:
-    """The first stored reply that fits the user's limit, and its key."""
-    for key in keys:
-        entry = replay.get(key)
-        if entry and (not limit or key != keys[0] or _tokens_written(entry) <= limit):
-            return key, copy_json(entry)
+def behaviour_in(run: OpenRun, model: ModelAdapter) -> str:
+    """The model's `behaviour_digest`. It may read much data, so a run or a job takes it once."""
+    while run.in_row and run.outer:
+        run = run.outer
+    taken_in, behaviour = vars(model).get("_behaviour", ("", ""))
+    if taken_in != run.run.id and (behaviour := model.behaviour_digest()):
+        vars(model)["_behaviour"] = run.run.id, behaviour
+    return str(behaviour)
+
+
+def key_with(address: str, behaviour: str) -> str:
+    """The store keeps a reply for each behaviour. A snapshot has one, under the address alone."""
+    return f"{address}~{behaviour}" if behaviour else address
+
+
+def find_entry(
+    replay: Replay, addresses: list[str], behaviour: str, limit: int | None
+) -> tuple[str, Entry] | None:
+    """The first stored reply that fits the user's limit, and its key.
+
+    Older entries don't say which `behaviour` made them, and are served to any.
+    """
+    for address in addresses:
+        for key in dict.fromkeys([key_with(address, behaviour), address]):
+            entry = replay.get(key)
+            if not entry or behaviour not in (entry.get("behaviour", behaviour), ANY_BEHAVIOUR):
+                continue
+            if not limit or address != addresses[0] or _tokens_written(entry) <= limit:
+                return key, copy_json(entry)
     return None
 
 

@@ -98,9 +98,7 @@ async def _recorded_or_run(
         value = await _run(definition, _validated(definition, call.arguments), for_model=True)
     finally:
         current.set(outer)
-    result["content"], cut = result_content(value)
-    if cut:
-        result["cut_chars"] = cut
+    result["content"] = result_content(value)
     if reuse or (reuse is None and not context.used_hooks):
         if replay:
             replay.put(key, {**result, "reuse": True} if reuse else dict(result))

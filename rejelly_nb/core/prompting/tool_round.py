@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from rejelly_nb.core.events.spans import OpenSpan, warn
+from rejelly_nb.core.events.spans import OpenSpan
 from rejelly_nb.core.events.types import TOOL_ROUND, ToolRoundStart
-from rejelly_nb.core.llm.content import Content, ToolContent, result_content
+from rejelly_nb.core.llm.content import ToolContent, result_content
 from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
@@ -65,16 +64,9 @@ async def _through_middleware(
 
     outputs = await run_chain(prompt.draft.loop_middleware, ctx, run_calls, calls)
     return [
-        output if id(output) in real else replace(output, content=_converted(output.content))
+        output if id(output) in real else replace(output, content=result_content(output.content))
         for output in _in_call_order(calls, outputs)
     ]
-
-
-def _converted(output: Any) -> Content:
-    content, cut = result_content(output)
-    if cut:
-        warn(f"An output of loop middleware was cut by {cut:,} characters.")
-    return content
 
 
 def _in_call_order(calls: Sequence[ToolCall], outputs: object) -> list[ToolOutput]:

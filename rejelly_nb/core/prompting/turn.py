@@ -14,13 +14,16 @@ from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.options import StreamOptions, without_limit
 from rejelly_nb.core.prompting.model_call import ModelCall
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
-from rejelly_nb.core.prompting.stored import entry_of, find_entry, serve
+from rejelly_nb.core.prompting.sent import settings_of
+from rejelly_nb.core.prompting.snapshot_miss import explain_miss
+from rejelly_nb.core.prompting.stored import behaviour_in, entry_of, find_entry, key_with, serve
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import dumps
-from rejelly_nb.core.values.preview import preview
-from rejelly_nb.errors import TurnBudgetExceededError
+from rejelly_nb.errors import RealModelForbiddenError, TurnBudgetExceededError
+
+_AFTER_A_MISS = "Undo the change, or record the snapshot again."
 
 
 @dataclass(slots=True)
@@ -104,18 +107,27 @@ async def take_turn(
     span = OpenSpan(TURN, start)
     _describe_request(span, runtime, options, setup)
     with span:
-        replay = context.run.replay
-        if found := replay and find_entry(replay, keys, limit):
+        replay, behaviour = context.run.replay, behaviour_in(context.run, model)
+        if found := replay and find_entry(replay, keys, behaviour, limit):
             key, entry = found
             serve(attempts, model, entry, stream)
             span.result["reused"] = True
         else:
-            call = ModelCall(attempts, model, runtime.history.messages, options, stream)
-            key, entry = keys[0], entry_of(await call.send(), model, attempts.records)
+            call = ModelCall(
+                attempts, model, runtime.history.messages, options, stream, prompt.traced
+            )
+            try:
+                reply = await call.send()
+            except RealModelForbiddenError as error:
+                if miss := explain_miss(context.run, span.trace.span_id):
+                    error.args = (f"{miss} Real models are forbidden. {_AFTER_A_MISS}",)
+                raise
+            key, entry = key_with(keys[0], behaviour), entry_of(reply, model, attempts.records)
+            entry["behaviour"] = behaviour
             if replay:
                 replay.put(key, entry)
         span.result.update(cast(TurnEnd, entry))
-        span.result["key"] = key
+        span.result["key"] = key.partition("~")[0]
         attempts.notify()
     message = to_message(entry["message"])  # a copy, since the trace keeps the entry
     turn = Turn(
@@ -159,10 +171,9 @@ def _describe_request(
     if same_setup != span.trace.span_id:
         data["setup_as"] = same_setup
         return
-    settings = {**(runtime.adapter.settings or {}), **options.additional_options}
     data["setup"] = {
         "tools": options.tools,
         "schema": options.schema,
         "tool_choice": options.tool_choice,
-        "settings": preview(settings) if settings else {},
+        "settings": settings_of(runtime.adapter, options),
     }

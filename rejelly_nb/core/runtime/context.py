@@ -63,7 +63,8 @@ class Invocation:
     memory_before: dict[str, Any] = field(default_factory=dict)
     memos: dict[str, Any] = field(default_factory=dict)
     # Maps the digest of a history, or a setup, to the id of the first turn span that recorded it.
-    traced: dict[str | bytes, str] = field(default_factory=dict)
+    # It also holds the last request that middleware or an adapter changed.
+    traced: dict[str | bytes, Any] = field(default_factory=dict)
     resources: "Resources | None" = None
     lock: RLock = field(default_factory=RLock)
 

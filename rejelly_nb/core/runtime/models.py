@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from inspect import iscoroutine
 from typing import Any
 
+from rejelly_nb.core import llm
 from rejelly_nb.core.llm.adapter import (
     ModelAdapter,
     ModelLike,
@@ -18,7 +19,7 @@ from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.middleware import chain
 from rejelly_nb.core.runtime.host import host
-from rejelly_nb.core.values.functions import digest_with_constants
+from rejelly_nb.core.values.functions import digest_of_code_alone
 from rejelly_nb.errors import NoModelError
 
 
@@ -62,7 +63,7 @@ ModelMiddleware = Callable[
 
 
 class AugmentedModel(WrappedModel, sends_requests=False):
-    """A model wrapped in middleware. Everything but `stream` and `fingerprint` is delegated."""
+    """A model wrapped in middleware. All but `stream` and what identifies it is delegated."""
 
     model: ModelAdapter
 
@@ -70,11 +71,17 @@ class AugmentedModel(WrappedModel, sends_requests=False):
         super().__init__(model)
         self.middleware = tuple(middleware)
         shaping = [layer for layer in self.middleware if getattr(layer, "shapes_reply", True)]
-        self._digests = list(map(digest_with_constants, shaping))
+        self._digests = list(map(digest_of_code_alone, shaping))
+        self._shaping = shaping
+        self.shapes_replies: bool = bool(shaping) or getattr(model, "shapes_replies", False)
 
     def fingerprint(self, with_limit: bool = False) -> list[Any]:
         """Includes the middleware's code, except for layers that set `shapes_reply = False`."""
         return [*self.model.fingerprint(with_limit), *self._digests]
+
+    def behaviour_digest(self) -> str:
+        own = self.model.behaviour_digest()
+        return llm.behaviour.behaviour_of([own, *self._shaping]) if self._shaping else own
 
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions

@@ -1,5 +1,6 @@
 """A run: what happened, what it used and how it ended."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -24,6 +25,7 @@ from rejelly_nb.core.events.types import (
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.replay import ReplaySource
+from rejelly_nb.core.values.copies import copy_data
 
 # The attribute that holds the run id of a job's row. It tags all usage in the row, even that of
 # nested runs.
@@ -57,12 +59,16 @@ class RunOptions:
     source: ReplaySource | None = None
     account: Account | None = None
     kind: RunKind = "call"
+    snapshot: Mapping[str, Any] | None = None  # what `source` was made from
 
 
 class AgentCall(NamedTuple):
     agent: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def copied(self, most_values: float = math.inf) -> "AgentCall":
+        return AgentCall(self.agent, *copy_data((self.args, self.kwargs), most_values))
 
 
 class Run:

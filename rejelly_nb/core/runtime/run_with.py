@@ -27,6 +27,7 @@ from rejelly_nb.core.values.functions import check_options
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.errors import RunNotFoundError
 
+_MOST_COPIED_VALUES = 20_000
 _last_run: Run | None = None
 
 
@@ -141,6 +142,8 @@ class OpenRun:
     def note_call(self, call: AgentCall, task: "asyncio.Task[Any]") -> None:
         """Record that an agent is called directly under this run."""
         self._calls += 1
+        if self._calls == 1 and self.interactive and not self.in_row:
+            call = call.copied(_MOST_COPIED_VALUES)  # for %replay, as the agent may change them
         self.run.call = call if self._calls == 1 else None
         if self.context.task is None or self.context.task.done():  # a plain `with run_with()`
             self.attach(task)
@@ -199,6 +202,8 @@ class OpenRun:
             "depth": self.depth,
             "cap": cap.to_json(),
         }
+        if self.options.snapshot and self.options.snapshot["entries"]:
+            data["snapshot"] = True
         span = OpenSpan(RUN, data)
         span.trace.trace_id = trace.get("trace_id", span.trace.trace_id)
         span.trace.parent_span_id = trace.get("parent_span_id", span.trace.parent_span_id)
@@ -241,9 +246,9 @@ def run_with(
         to_adapter(model)
     cap = NO_CAP if budget is None else Cap.of(usd=budget)
     source = None if snapshot is None else SnapshotSource(snapshot)
-    return OpenRun(
-        RunOptions(model, model_registry, providers, scope, cap, event_bus, trace, source)
-    )
+    options = RunOptions(model, model_registry, providers, scope, cap, event_bus, trace, source)
+    options.snapshot = snapshot
+    return OpenRun(options)
 
 
 def last_run() -> Run:

@@ -95,12 +95,6 @@ def cached_by_spelling(build: Callable[[Any], T]) -> Callable[[Any], T]:
     return lookup
 
 
-def digest_with_constants(fn: Callable[..., Any]) -> str:
-    """Changes with the code, and with the texts and numbers that it is bound to or closes over."""
-    if not inspect.isfunction(inner := innermost(fn)):
-        return name_of(fn)
-    values = [*inspect.getclosurevars(inner).nonlocals.values(), *(inner.__defaults__ or ())]
-    if isinstance(fn, functools.partial):
-        values += [*fn.args, *fn.keywords.values()]
-    constants = [repr(value) for value in values if isinstance(value, str | int | float)]
-    return digest(dumps([_digest_code(inner.__code__), constants]))
+def digest_of_code_alone(fn: Callable[..., Any] | CodeType) -> str:
+    code = fn if isinstance(fn, CodeType) else getattr(innermost(fn), "__code__", None)
+    return _digest_code(code) if code else name_of(fn)

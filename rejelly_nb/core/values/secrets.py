@@ -124,11 +124,18 @@ def seal(entry: dict[str, Any], key: str) -> dict[str, Any]:
     return {**_replace(entry, marks), "sealed": list(marks.values())}
 
 
+def seal_for_trace(entry: dict[str, Any]) -> dict[str, Any]:
+    """Like `seal`. Traces are shared, so these marks are too short to confirm a guess."""
+    marks = {secret: _hint(secret) for secret in _secrets_in(entry)}
+    return {**_replace(entry, marks), "sealed": list(marks.values())}
+
+
 def unseal(entry: dict[str, Any], key: str) -> dict[str, Any] | None:
     """The entry as it was, or None if this process doesn't know its secrets."""
     if "sealed" not in entry:
         return entry
     secrets = {_mark(secret, key): secret for secret in _known()}
+    secrets |= {_hint(secret): secret for secret in _known()}
     if not secrets.keys() >= set(entry["sealed"]):
         return None
     opened: dict[str, Any] = _replace(entry, secrets)
@@ -138,6 +145,10 @@ def unseal(entry: dict[str, Any], key: str) -> dict[str, Any] | None:
 
 def _mark(secret: str, key: str) -> str:
     return MASK + digest(dumps([key, secret]))
+
+
+def _hint(secret: str) -> str:
+    return f"{MASK}#{digest(dumps(secret))[:4]}"
 
 
 @lru_cache(maxsize=256)

@@ -91,10 +91,10 @@ def _from_turn(call: Span) -> Attributes:
     """The request settings and finish reason of a model call, which its parent turn records."""
     if (turn := call.parent) is None:
         return {}
-    settings, reason = turn.setup.get("settings", {}), turn.data.get("finish_reason")
+    settings, reason = turn.given_setup.get("settings", {}), turn.data.get("finish_reason")
     return {
         **{f"gen_ai.request.{name}": settings.get(name) for name in _SETTINGS},
-        "gen_ai.output.type": "json" if turn.setup.get("schema") else "text",
+        "gen_ai.output.type": "json" if turn.given_setup.get("schema") else "text",
         "gen_ai.response.finish_reasons": [reason] if reason else None,
     }
 

@@ -26,9 +26,9 @@ def of_span(span: Span) -> Attributes:
 def _of_call(call: Span, turn: Span) -> Attributes:
     reply = call.data.get("partial") or turn.data.get("message")
     reason = turn.data.get("finish_reason", "error").replace("tool_calls", "tool_call")
-    tools = [{"type": "function", **spec} for spec in turn.setup.get("tools", ())]
+    tools = [{"type": "function", **spec} for spec in call.setup.get("tools", ())]
     return {
-        "gen_ai.input.messages": [_message(message) for message in turn.messages],
+        "gen_ai.input.messages": [_message(message) for message in call.messages],
         "gen_ai.output.messages": reply and [{**_message(reply), "finish_reason": reason}],
         "gen_ai.tool.definitions": tools or None,
     }

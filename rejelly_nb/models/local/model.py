@@ -85,6 +85,7 @@ class LocalModel(ModelAdapter):
         prompt = make_prompt(messages, options, self.force_tool)
         generate = partial(self._generate, prompt, self._sampling_for(options))
         yield Note(prompt.notes)
+        yield prompt.sent
         yield Queued(True)
         async with aclosing(_relay(generate)) as events:
             async for event in events:

@@ -10,8 +10,8 @@ from itertools import chain
 from typing import Any
 
 from rejelly_nb.core.llm.content import text_of
-from rejelly_nb.core.llm.events import ModelEvent, Text, ToolCallChunk
-from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.events import ModelEvent, Sent, Text, ToolCallChunk
+from rejelly_nb.core.llm.messages import Message, to_message
 from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
 from rejelly_nb.errors import ModelError
 from rejelly_nb.models.local.grammar import CALL_MARK, make_grammar
@@ -26,13 +26,14 @@ _EXAMPLE_CALLS = (
 
 @dataclass(frozen=True, slots=True)
 class LocalPrompt:
-    """`turns` are (role, text), `sampling` holds defaults, and `notes` go to the trace."""
+    """`turns` are (role, text), `sampling` holds defaults, and the rest is for the trace."""
 
     turns: list[tuple[str, str]]
     grammar: str | None
     may_call: bool
     sampling: dict[str, Any]
     notes: dict[str, Any]
+    sent: Sent
 
 
 def make_prompt(
@@ -56,7 +57,9 @@ def make_prompt(
     # Without a penalty, lists and strings loop. With one, a tool's result is copied badly.
     sampling = {"repetition_penalty": 1.1} if options.schema and not options.tools else {}
     grammar = make_grammar(tools, options.schema, may_answer)
-    return LocalPrompt(turns, grammar, bool(tools), sampling, notes)
+    kept = StreamOptions(options.schema if may_answer else None, tools, choice if tools else None)
+    sent = Sent([to_message({"role": role, "content": text}) for role, text in turns], kept)
+    return LocalPrompt(turns, grammar, bool(tools), sampling, notes, sent)
 
 
 def _tool_choice(messages: Sequence[Message], options: StreamOptions, force_tool: bool) -> str:

@@ -8,7 +8,7 @@ from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import digest, dumps, parse_json
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import WireRequest, with_text_only_tools
+from rejelly_nb.models.openai.negotiation import WireRequest
 from rejelly_nb.models.openai.reader import Reader
 
 PATH = "/chat/completions"
@@ -21,7 +21,7 @@ _GROWING_DETAILS = ("text", "summary")
 
 
 def make_body(request: WireRequest) -> dict[str, Any]:
-    messages = [_message(message, request) for message in with_text_only_tools(request.messages)]
+    messages = [_message(message, request) for message in request.messages]
     streams = "stream" not in request.without
     body = {"model": request.model, "messages": messages, "stream": streams}
     if streams and "stream_options" not in request.without:

@@ -12,7 +12,6 @@ from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import copy_json, dumps
-from rejelly_nb.core.values.recognise import is_secret_name
 from rejelly_nb.core.values.secrets import register_secret
 from rejelly_nb.errors import (
     ModelConfigError,
@@ -22,6 +21,7 @@ from rejelly_nb.errors import (
 )
 from rejelly_nb.models.http.endpoint import find_endpoint
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
+from rejelly_nb.models.http.identity import is_credential, routing_digest
 from rejelly_nb.models.openai import chat, responses
 from rejelly_nb.models.openai.negotiation import Negotiation, WireRequest
 from rejelly_nb.models.openai.stream import read_reply
@@ -103,7 +103,7 @@ class OpenAIModel(ModelAdapter):
     def _hide_secrets(self) -> None:
         register_secret((self._api_key or "").strip())
         for name, value in self._headers.items():
-            if is_secret_name(name):
+            if is_credential(name, value):
                 register_secret(value.rpartition(" ")[2])
 
     def _negotiation(self) -> Negotiation:
@@ -119,6 +119,10 @@ class OpenAIModel(ModelAdapter):
         url = find_endpoint(self.provider, self._base_url).url
         chosen = {"api": self._api, "schema_mode": self._schema_mode, "max_tokens": self.max_tokens}
         return {"endpoint": url, **{k: v for k, v in chosen.items() if v}, **self._settings}
+
+    def behaviour_digest(self) -> str:
+        query = find_endpoint(self.provider, self._base_url).query
+        return routing_digest(self._headers, query) if self._headers or query else ""
 
     @property
     def output_limit(self) -> int | None:  # type: ignore[override]
@@ -162,6 +166,8 @@ class OpenAIModel(ModelAdapter):
         headers = endpoint.headers(key) | self._headers
         if request.schema_mode:
             yield Note({"schema_mode": request.schema_mode})
+        if request.schema_mode or request.messages is not messages:
+            yield request.as_sent()
         post, failure = _load("rejelly_nb.models.http.client").post, None
         yield Queued(False)  # starts the call's timer, so that it excludes the import above
         try:

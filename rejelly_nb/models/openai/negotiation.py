@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rejelly_nb.core.llm.content import Part, join_content, text_of
+from rejelly_nb.core.llm.events import Sent
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
 from rejelly_nb.core.llm.tokens import prompt_tokens
@@ -56,6 +57,11 @@ class WireRequest:
     schema_mode: SchemaMode | None = None
     json_schema: dict[str, Any] | None = None
 
+    def as_sent(self) -> Sent:
+        schema = self.json_schema and self.json_schema["schema"]
+        choice = self.tool_choice if self.tools else None
+        return Sent(self.messages, StreamOptions(schema, self.tools, choice))
+
 
 @dataclass(slots=True)
 class Negotiation:
@@ -81,6 +87,8 @@ class Negotiation:
         own_limit: int | None,
     ) -> WireRequest:
         tools, choice = options.tools, options.tool_choice
+        if any(m["role"] == "tool" and not isinstance(m["content"], str) for m in messages):
+            messages = list(_with_text_only_tools(messages))
         request = WireRequest(
             model, self.endpoint, messages, tools, choice, settings, self.limit_field, self.without
         )
@@ -120,8 +128,13 @@ class Negotiation:
             request.json_schema = enforceable(schema, dialect.refused_keywords)
         # After an answer that missed the schema, assume that the server ignores the response
         # format.
-        if mode != "json_schema" or not dialect.shows_schema or options.answer_now:
+        if mode != "json_schema" or not self._shows_schema() or options.answer_now:
             request.messages = _with_schema(request.messages, schema, bool(request.tools))
+
+    def _shows_schema(self) -> bool:
+        """Choosing the mode vouches for a server, unless we know that it only enforces schemas."""
+        vouched = self.forced_mode == "json_schema" and not self.endpoint.preset.self_hosted
+        return vouched or self.endpoint.dialect.shows_schema
 
     def adjust(self, request: WireRequest, error_text: str) -> str | None:
         """Learn from a refusal of the request. Returns what the next one will do differently."""
@@ -182,7 +195,7 @@ def _with_schema(messages: Sequence[Message], schema: bytes, has_tools: bool) ->
     return [{"role": "system", "content": content}, *messages[1:]]
 
 
-def with_text_only_tools(messages: Sequence[Message]) -> Iterator[Message]:
+def _with_text_only_tools(messages: Sequence[Message]) -> Iterator[Message]:
     """Move tools' images to a user message, which follows all the replies of their batch."""
     images: list[Part] = []
     for message in messages:

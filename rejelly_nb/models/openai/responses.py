@@ -7,7 +7,7 @@ from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import WireRequest, with_text_only_tools
+from rejelly_nb.models.openai.negotiation import WireRequest
 from rejelly_nb.models.openai.reader import Reader
 
 PATH = "/responses"
@@ -19,7 +19,7 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
 def make_body(request: WireRequest) -> dict[str, Any]:
-    messages, origin = with_text_only_tools(request.messages), request.endpoint.origin
+    messages, origin = request.messages, request.endpoint.origin
     items = [item for message in messages for item in _items(message, origin)]
     streams = "stream" not in request.without
     body = {"model": request.model, "input": items, "stream": streams, "store": False}

@@ -13,7 +13,8 @@ from rejelly_nb.core.runtime.replay import SnapshotSource
 from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import dumps
-from rejelly_nb.core.values.secrets import MASK
+from rejelly_nb.core.values.preview import preview
+from rejelly_nb.core.values.secrets import MASK, scrub
 from rejelly_nb.tracing.snapshot import restore_snapshot
 
 # How a trace marks a value that it did not record whole.
@@ -24,7 +25,8 @@ async def replay_run(run: Run, before: str | None, namespace: dict[str, Any]) ->
     agent, args, kwargs = _current_call(run, namespace)
     snapshot = restore_snapshot(run, before and _span_id(run, before), "before")
     options = run.options or RunOptions(trace={"name": run.name})
-    async with (opened := OpenRun(replace(options, source=SnapshotSource(snapshot)))):
+    options = replace(options, source=SnapshotSource(snapshot), snapshot=snapshot)
+    async with (opened := OpenRun(options)):
         opened.context.cells = next((s.data.get("cells") for s in run.trace.own("agent")), None)
         return await agent(*args, **kwargs)
 
@@ -44,7 +46,8 @@ def _span_id(run: Run, wanted: str) -> str:
 
 def _current_call(run: Run, namespace: dict[str, Any]) -> AgentCall:
     if run.call and isinstance(run.call.agent, Agent):
-        return run.call._replace(agent=_current_version(run.call.agent, namespace))
+        _check_unchanged(run, run.call.agent, run.call)
+        return run.call.copied()._replace(agent=_current_version(run.call.agent, namespace))
     calls = run.trace.own("agent")
     if len(calls) != 1:
         raise UsageError(
@@ -61,6 +64,20 @@ def _current_call(run: Run, namespace: dict[str, Any]) -> AgentCall:
         )
     bound = inspect.BoundArguments(agent.signature, _typed(agent.signature, arguments))
     return AgentCall(agent, bound.args, bound.kwargs)
+
+
+def _check_unchanged(run: Run, agent: Agent[..., Any], call: AgentCall) -> None:
+    """A run copies only plain data, up to a limit, so other arguments may have changed since."""
+    bound = agent.signature.bind(*call.args, **call.kwargs)
+    bound.apply_defaults()
+    for span in run.trace.own("agent")[:1]:
+        then, now = scrub(span.data["arguments"]), scrub(preview(bound.arguments))
+        if changed := [name for name in then if dumps(then[name]) != dumps(now.get(name))]:
+            raise UsageError(
+                f"%replay: `{changed[0]}` has changed since the run, and was too large or unusual "
+                f"to copy. Call {agent.id} with its earlier value, under "
+                "`async with run_with(snapshot=restore_snapshot(run)):`."
+            )
 
 
 def _current_version(then: Agent[..., Any], namespace: dict[str, Any]) -> Agent[..., Any]:

@@ -1,11 +1,12 @@
 """What unfolds under a row: prompts, replies, arguments, results and errors."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from typing import Any
 
 from rejelly_nb import render
+from rejelly_nb.core.events.sent import split_added
 from rejelly_nb.core.events.spans import RESERVED_PREFIX
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import LOG, USAGE
@@ -26,7 +27,7 @@ _CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks
 class Block:
     label: str
     text: str = ""
-    tone: str = ""  # "error", "warning" or "quiet"
+    tone: str = ""  # "error", "warning", "quiet" or "added"
     images: tuple[str, ...] = ()
 
 
@@ -88,7 +89,7 @@ def _generation(span: Span, limits: Limits) -> Iterator[Block]:
             if message["role"] in ("system", "user"):
                 label = "system" if message["role"] == "system" else "instruction"
                 yield _content(label, message["content"], limits)
-        if tools := turn.setup.get("tools"):
+        if tools := turn.given_setup.get("tools"):
             yield _value("tools", "\n".join(map(_tool_line, tools)), limits)
     prompts = span.own("promptAgent")
     if scope := data.get("scope") or (prompts and prompts[0].data.get("scope")):
@@ -126,14 +127,46 @@ def _turn(span: Span, limits: Limits) -> Iterator[Block]:
 
 
 def _sent(turn: Span, limits: Limits) -> Iterator[Block]:
-    if earlier := turn.tree.spans.get(turn.data.get("continues", "")):
-        generation = next(above for above in earlier.lineage() if above.kind == "generation")
-        where = "" if generation in turn.lineage() else f" of {generation.name}"
-        more = ", and then:" if turn.data.get("messages") else "."
-        yield Block("sent", f"All that {earlier.name}{where} sent{more}", "quiet")
-    for message in turn.data.get("messages", ()):
-        yield from _message(f"sent {message['role']}", message, limits)
-    setup = turn.setup if turn.data["turn"] == 1 else turn.data.get("setup", {})
+    earlier = turn.tree.spans.get(turn.data.get("continues", ""))
+    if "messages" in turn.changes or (earlier and "messages" in earlier.changes):
+        yield from _changed_messages(turn, earlier, limits)
+    else:
+        if earlier:
+            more = ", and then:" if turn.data.get("messages") else "."
+            yield Block("sent", f"All that {_turn_name(earlier, turn)} sent{more}", "quiet")
+        for message in turn.data.get("messages", ()):
+            yield from _message(f"sent {message['role']}", message, limits)
+    yield from _sent_setup(turn, earlier, limits)
+
+
+def _turn_name(earlier: Span, turn: Span) -> str:
+    generation = next(above for above in earlier.lineage() if above.kind == "generation")
+    return earlier.name if generation in turn.lineage() else f"{earlier.name} of {generation.name}"
+
+
+def _changed_messages(turn: Span, earlier: Span | None, limits: Limits) -> Iterator[Block]:
+    """The messages as middleware and the adapter left them, with what they wrote set apart."""
+    given, before = turn.given_messages, set(map(id, earlier.messages if earlier else ()))
+    for is_old, messages in groupby(turn.messages, lambda message: id(message) in before):
+        if is_old and earlier:
+            count = counted(len(list(messages)), "message")
+            yield Block("sent", f"{count} that {_turn_name(earlier, turn)} sent.", "quiet")
+            continue
+        for message in messages:
+            own, added = split_added(message, given)
+            if own:
+                yield from _message(f"sent {message['role']}", own, limits)
+            if added:
+                blocks = _message(f"added {message['role']}", added, limits)
+                yield from (replace(block, tone="added") for block in blocks)
+
+
+def _sent_setup(turn: Span, earlier: Span | None, limits: Limits) -> Iterator[Block]:
+    setup, before = turn.setup, earlier.setup if earlier and turn.data["turn"] > 1 else {}
+    if setup == before:
+        return
+    if not setup.get("tools") and turn.given_setup.get("tools"):
+        yield Block("sent tools", "None: they were left out of this request.", "quiet")
     if tools := setup.get("tools"):
         lines = (dumps(tool).decode() for tool in tools)
         yield _value("sent tools", "\n".join(lines), limits, "quiet")

@@ -3,6 +3,8 @@
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.values.json import dumps
 
+_NOT_SEARCHED = ("key", "behaviour", "sealed", "setup", "usage")
+
 
 def matching(roots: list[Span], query: str, failures_only: bool) -> frozenset[str] | None:
     """The ids of the spans that match, and of all above them. None means no filter."""
@@ -19,5 +21,5 @@ def matching(roots: list[Span], query: str, failures_only: bool) -> frozenset[st
 
 
 def _text_of(span: Span) -> str:
-    values = [value for key, value in span.data.items() if key not in ("key", "setup", "usage")]
+    values = [value for key, value in span.data.items() if key not in _NOT_SEARCHED]
     return dumps([span.name, span.id, span.attributes, values]).decode().casefold()

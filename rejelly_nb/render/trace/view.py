@@ -162,7 +162,16 @@ def _alerts(roots: list[Span], reports: list[JobProgress], statuses: Counter[str
     in_rows = sum(report["failed_tools"] for report in reports)
     if failed := in_rows + sum(len(root.tree.failed_tools) for root in roots):
         alerts.append(f"{counted(failed, 'tool call')} failed")
+    if any(map(_missed_its_snapshot, roots)):
+        alerts.append("Nothing could be replayed, so every request was sent")
     return alerts
+
+
+def _missed_its_snapshot(root: Span) -> bool:
+    if not root.data.get("snapshot"):
+        return False
+    answered = [r for r in root.records if r["type"] == "model" and r["status"] == "ok"]
+    return bool(answered) and not any(record["reused"] for record in answered)
 
 
 def _answer(root: Span, job: JobProgress | None, limits: Limits) -> list[Block]:

@@ -125,10 +125,10 @@ async def test_images_reach_the_model_as_images(model):
     assert [part["type"] for part in both] == ["text", "image"]
 
 
-async def test_a_long_result_is_cut_and_both_model_and_trace_are_told(model):
-    content = await told(model, "x" * 200_123)
-    assert content == "x" * 200_000 + "\n[Cut: the result has 123 more characters.]"
-    assert events("tool:call:end")[0].data["cut_chars"] == 123
+async def test_a_long_result_goes_whole_or_is_an_error(model):
+    assert await told(model, "x" * 200_000) == "x" * 200_000
+    assert "its result has 200,123 characters" in await told(model, "x" * 200_123)
+    assert events("tool:call:end")[-1].data["status"] == "error"
 
 
 async def test_a_result_that_cannot_be_converted_is_an_error_for_the_model(model):

@@ -4,16 +4,20 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 
 import pytest
 from distributed import Client, LocalCluster
 
 from rejelly_nb import (
+    call_tool,
+    cancel_run,
     create_agent,
     estimate,
     expect_resource,
     expect_scope,
+    is_cancelled,
     last_run,
     map_agent,
     run_with,
@@ -258,3 +262,32 @@ async def test_a_row_that_kills_every_worker_it_meets_fails_alone(client):
     out = await map_agent(fragile, range(12), client=client)
     assert list(out.index[out.run_status != "ok"]) == [3]
     assert out.run_error[3].startswith("WorkerLostError")
+
+
+async def test_a_tool_on_a_worker_can_cancel_its_row_and_sees_a_cancelled_job(client, tmp_path):
+    def work(name: str):
+        if name == "give up":
+            cancel_run()
+        (tmp_path / "began").touch()
+        for _ in range(2000):
+            if is_cancelled():
+                (tmp_path / "stopped").touch()
+                return
+            time.sleep(0.01)
+
+    @create_agent
+    async def agent(name):
+        return name if name == "fine" else await call_tool(work, name=name)
+
+    async def appears(name):
+        async with asyncio.timeout(20):
+            while not (tmp_path / name).exists():
+                await asyncio.sleep(0.01)
+
+    out = await map_agent(agent, ["give up", "fine"], client=client)
+    assert out.run_status.tolist() == ["cancelled", "ok"]
+    job = asyncio.ensure_future(map_agent(agent, ["wait"], client=client))
+    await appears("began")
+    last_run().cancel()
+    await asyncio.wait([job])
+    await appears("stopped")

@@ -264,3 +264,24 @@ async def test_a_model_that_has_run_still_pickles():
     model = LocalModel(max_tokens=1)
     await events_of(model, "Hello")
     assert text_in(await events_of(pickle.loads(pickle.dumps(model)), "Tell a story")) == "Once"
+
+
+async def test_the_trace_has_the_turns_that_the_engine_got(monkeypatch):
+    got = []
+
+    def generate(self, prompt, sampling, stop):
+        got.append(prompt.turns)
+        return real(self, prompt, sampling, stop)
+
+    def weather(city: str) -> str:
+        """Get the weather in a city."""
+        return "sunny"
+
+    real = LocalModel._generate
+    monkeypatch.setattr(LocalModel, "_generate", generate)
+    async with run_with(model="local") as run:
+        await ask("What is the weather in Oslo?", Literal["sunny", "wet"], tools=[weather])
+    turns = run.trace.find("turn")
+    assert [[(m["role"], m["content"]) for m in turn.messages] for turn in turns] == got
+    assert [len(turn.setup["tools"]) for turn in turns] == [1, 0]
+    assert {"role": "user", "content": "Who wrote Emma?"} in turns[0].added

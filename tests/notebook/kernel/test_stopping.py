@@ -217,3 +217,17 @@ def test_another_interrupt_does_not_cut_a_teardown_short(kernel):
     body = "await equip_resource('r', create=lambda: 1, destroy=close)\nsignal.raise_signal(2)"
     assert "Stopped" in kernel.attempt(f"%%agent\n{body}\nawait asyncio.sleep(600)").error
     assert kernel.eval("closed") == "[1]"
+
+
+@pytest.mark.parametrize("how", ["interrupt", "button"])
+def test_a_sync_tool_sees_an_interrupt_and_the_stop_button(kernel, how):
+    kernel.run(
+        "import threading\nsaw = threading.Event()\n"
+        "def work():\n    print('began', flush=True)\n"
+        "    while not rj.is_cancelled(): time.sleep(0.01)\n    saw.set()"
+    )
+    kernel.start("%%agent\nawait call_tool(work)")
+    kernel.wait_until(lambda result: "began" in result.stdout and result.live())
+    kernel.click(action="stop") if how == "button" else kernel.interrupt()
+    kernel.finish(10)
+    assert kernel.eval("saw.wait(10)") == "True"

@@ -113,3 +113,35 @@ def test_diff_never_picks_another_agents_run(kernel):
         kernel.run(call.format("one"))
     kernel.run(call.format("two"))
     assert "no earlier run of two" in kernel.attempt("%trace --diff").error
+
+
+CLERK = """\
+%%agent clerk(history)
+equip_system(rules)
+equip_tool(refund)
+reply = await prompt_chat(history)
+history += reply.delta
+reply.data
+"""
+
+
+def test_replay_uses_the_arguments_as_they_were_and_leaves_them_alone(kernel):
+    kernel.run("def refund():\n    print('refunded')\nrules = 'Be kind.'")
+    kernel.run("model = MockModel('Done').sequence(calls_tool('refund'))\n%model model")
+    kernel.run(CLERK)
+    kernel.run("history = [{'role': 'user', 'content': 'Refund me.'}]\nawait clerk(history)")
+    for _ in range(2):
+        replayed = kernel.run("%replay")
+        assert "refunded" not in replayed.stdout
+        assert "Nothing could be replayed" not in replayed.view["text/plain"]
+        assert kernel.eval("len(history), len(model.calls)") == "(4, 2)"
+    kernel.run("rules = 'Be firm.'")
+    assert "Nothing could be replayed" in kernel.run("%replay").view["text/plain"]
+    assert kernel.eval("len(history)") == "4"
+
+
+def test_replay_refuses_an_argument_that_changed_and_was_too_large_to_copy(kernel):
+    kernel.run("%%agent grow(items)\nitems.append(0)")
+    kernel.run("items = [0] * 30_000\nawait grow(items)")
+    assert "`items` has changed since the run" in kernel.attempt("%replay").error
+    assert kernel.eval("len(items)") == "30001"

@@ -1,0 +1,69 @@
+"""Copies of an agent's arguments, which the agent may go on to change."""
+
+import copy
+import dataclasses
+import math
+from collections import deque
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from rejelly_nb.core.values.convert import dataclass_fields
+from rejelly_nb.core.values.json import SCALARS, library_of
+
+T = TypeVar("T")
+
+_MAX_DEPTH = 100
+
+
+def copy_data(value: T, most_values: float = math.inf) -> T:
+    """Copy containers and records. Other objects, and all that is past the limit, are shared."""
+    copied: T = _Copier(most_values).copy(value, 0)
+    return copied
+
+
+class _Copier:
+    def __init__(self, room: float) -> None:
+        self._room = room
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, value: Any, depth: int) -> Any:
+        if type(value) in SCALARS or depth > _MAX_DEPTH:
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, list | deque | dict | set | tuple):
+            if len(value) > self._room:
+                return value
+            self._room -= len(value)
+            return self._container(value, depth + 1)
+        if library_of(value) == "pandas" and hasattr(value, "iloc"):
+            return value.copy(deep=value.size <= self._room)
+        if not _is_record(value):
+            return value
+        record = self._copies[id(value)] = copy.copy(value)
+        fields = vars(value) if hasattr(value, "__dict__") else dataclass_fields(value)
+        for name, field in fields.items():
+            object.__setattr__(record, name, self.copy(field, depth + 1))
+        return record
+
+    def _container(self, value: Any, depth: int) -> Any:
+        if type(value) is tuple:
+            return tuple(self.copy(item, depth) for item in value)
+        if type(value).__module__ not in ("builtins", "collections"):  # it may not be plain data
+            return value
+        copied = self._copies[id(value)] = copy.copy(value)
+        if isinstance(value, dict):
+            for key, item in value.items():
+                copied[key] = self.copy(item, depth)
+        elif isinstance(value, list | deque):
+            copied.clear()
+            copied.extend(self.copy(item, depth) for item in value)
+        return copied
+
+
+def _is_record(value: Any) -> bool:
+    if isinstance(value, BaseModel | SimpleNamespace):
+        return True
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
