@@ -136,10 +136,15 @@ async def test_a_long_stretch_of_bad_rows_does_not_stop_the_job():
 
 async def test_an_outage_stops_the_job_and_the_next_run_resumes_it():
     down = ModelError("Bad gateway.", status=502, retries=1, retry_after=0)
-    model = cent_model(lambda call: shout(call) if len(model.calls) <= 20 else down)
+    mended = asyncio.Event()
+    model = cent_model(
+        lambda call: shout(call) if len(model.calls) <= 20 or mended.is_set() else down
+    )
     first = await map_agent(echo, texts(200), model=model, concurrency=2)
     assert first.run_status.eq("cancelled").sum() > 150
-    second = await map_agent(echo, texts(200), model=(model := cent_model()))
+    mended.set()
+    model.calls.clear()
+    second = await map_agent(echo, texts(200), model=model)
     assert second.run_status.eq("ok").all()
     assert len(model.calls) == 180
 

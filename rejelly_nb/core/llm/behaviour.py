@@ -7,6 +7,7 @@ import re
 import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from datetime import date, time, timedelta
 from enum import Enum
 from functools import lru_cache, partial
@@ -35,11 +36,17 @@ _MUTATORS = re.compile(
     "(append|extend|pop)(left)?|add|update|insert|remove|discard|clear|setdefault|popitem"
 )
 _MAX_DEPTH = 50
+# A mock's function may name the mock, so a nested call must know what has been read.
+_reader: ContextVar["_Reader | None"] = ContextVar("rejelly_behaviour_reader", default=None)
 
 
 def behaviour_of(value: Any) -> str:
     """Secrets are left out, and so is what the code itself writes to, such as a log or a count."""
-    return digest(dumps(_Reader().read(value, 0)))[:16]
+    token = _reader.set(reader := _reader.get() or _Reader())
+    try:
+        return digest(dumps(reader.read(value, 0)))[:16]
+    finally:
+        _reader.reset(token)
 
 
 class _Reader:

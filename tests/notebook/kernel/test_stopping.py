@@ -227,7 +227,7 @@ def test_a_sync_tool_sees_an_interrupt_and_the_stop_button(kernel, how):
         "    while not rj.is_cancelled(): time.sleep(0.01)\n    saw.set()"
     )
     kernel.start("%%agent\nawait call_tool(work)")
-    kernel.wait_until(lambda result: "began" in result.stdout and result.live())
+    kernel.wait_for(lambda result: "began" in result.stdout and result.live()[0])
     kernel.click(action="stop") if how == "button" else kernel.interrupt()
     kernel.finish(10)
     assert kernel.eval("saw.wait(10)") == "True"
