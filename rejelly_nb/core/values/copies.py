@@ -19,7 +19,10 @@ _MAX_DEPTH = 100
 
 def copy_data(value: T, most_values: float = math.inf) -> T:
     """Copy containers and records. Other objects, and all that is past the limit, are shared."""
-    copied: T = _Copier(most_values).copy(value, 0)
+    try:
+        copied: T = _Copier(most_values).copy(value, 0)
+    except Exception:  # an object that refuses to be copied must not fail the agent's call
+        return value
     return copied
 
 
@@ -66,4 +69,7 @@ class _Copier:
 def _is_record(value: Any) -> bool:
     if isinstance(value, BaseModel | SimpleNamespace):
         return True
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    if dataclasses.is_dataclass(value):
+        return not isinstance(value, type)
+    is_notebooks = all(kind.__module__ == "__main__" for kind in type(value).__mro__[:-1])
+    return is_notebooks and hasattr(value, "__dict__") and not hasattr(value, "__del__")

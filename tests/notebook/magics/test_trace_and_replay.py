@@ -140,6 +140,13 @@ def test_replay_uses_the_arguments_as_they_were_and_leaves_them_alone(kernel):
     assert kernel.eval("len(history)") == "4"
 
 
+def test_replay_copies_an_object_of_the_notebooks_own_class(kernel):
+    kernel.run("class Chat:\n    def __init__(self): self.said = []\nchat = Chat()")
+    kernel.run("%%agent note(chat)\nchat.said.append('hi')\nlen(chat.said)")
+    kernel.run("await note(chat)")
+    assert (kernel.eval("%replay"), kernel.eval("chat.said")) == ("1", "['hi']")
+
+
 def test_replay_refuses_an_argument_that_changed_and_was_too_large_to_copy(kernel):
     kernel.run("%%agent grow(items)\nitems.append(0)")
     kernel.run("items = [0] * 30_000\nawait grow(items)")
