@@ -40,7 +40,9 @@ class Appender:
         return append(self.words, ctx, next)
 
 
-@pytest.mark.parametrize("holder", [dict, pd.DataFrame])
+@pytest.mark.parametrize(
+    "holder", [dict, pd.DataFrame, lambda w: pd.DataFrame(w, index=range(30_000))]
+)
 @pytest.mark.parametrize(
     "make", [closing_over, Appender, lambda w: Appender(w).__call__, partial(partial, append)]
 )
@@ -52,7 +54,7 @@ async def test_middleware_that_reads_other_values_gets_new_replies(server, make,
         "OK!",
         "OK!",
     ]
-    words["end"] = ["?"]
+    words["end"] = "?"
     assert await said(model) == "OK?"
     assert await said(augment_model(server.model(), [make(holder({"end": ["!"]}))])) == "OK!"
     assert len(server.requests) == 3

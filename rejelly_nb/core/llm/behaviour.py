@@ -3,10 +3,12 @@
 import dataclasses
 import dis
 import inspect
+import pickle
 import re
 import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import date, time, timedelta
 from enum import Enum
@@ -20,7 +22,7 @@ from pydantic import BaseModel
 
 from rejelly_nb.core import llm
 from rejelly_nb.core.llm.adapter import ModelAdapter
-from rejelly_nb.core.llm.content import MAX_RESULT_CELLS
+from rejelly_nb.core.llm.content import MAX_FRAME_CELLS
 from rejelly_nb.core.values.convert import dataclass_fields
 from rejelly_nb.core.values.functions import digest_of_code_alone
 from rejelly_nb.core.values.json import digest, dumps, library_of
@@ -86,10 +88,12 @@ def _inside(paths: frozenset[str], name: object) -> frozenset[str]:
 
 
 def _table(value: Any) -> str:
-    try:
-        return digest(llm.data.Encoder(MAX_RESULT_CELLS).json(value).encode())
-    except InvalidContentError:
-        return f"{type(value).__name__} {getattr(value, 'shape', '')}"
+    """A large table's pickle is quicker to make than its JSON, though equal ones may differ."""
+    with suppress(InvalidContentError):
+        return digest(llm.data.Encoder(MAX_FRAME_CELLS).json(value).encode())
+    with suppress(Exception):  # a cell may hold anything
+        return digest(pickle.dumps(value))
+    return type(value).__name__
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -169,10 +173,13 @@ def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     written: set[str] = set()
     # For each place where an expression such as `self.counts[key]` starts, the path that it names.
     named: dict[tuple[Any, ...], str] = {}
+    last_local = "?"
     for step in dis.get_instructions(code):
         op, name, at = step.opname, step.argval, step.positions
         start = (at.lineno, at.col_offset) if at else ()
-        path = named.get(start, "?")
+        path = named.get(start, last_local)
+        if op.startswith("LOAD_FAST") and isinstance(name, tuple):  # from 3.13, two loads in one
+            last_local = name[-1]
         is_mutator = op in ("LOAD_ATTR", "LOAD_METHOD") and _MUTATORS.fullmatch(name)
         if is_mutator or op in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             written.add(path)
