@@ -107,9 +107,7 @@ async def _recorded_or_run(
             value = await _run(definition, _validated(definition, call.arguments), for_model=True)
         finally:
             current.set(outer)
-        result["content"], cut = result_content(value)
-    if cut:
-        result["cut_chars"] = cut
+        result["content"] = result_content(value)
     result.update(cast(ToolCallEnd, recording.keep(dict(result), context.used_hooks)))
 
 

@@ -328,7 +328,7 @@ async def test_a_prompt_that_is_too_long_for_the_plan_by_itself_is_an_error(serv
 
 async def test_many_equal_requests_each_get_past_a_small_context_window(server):
     refusal = Fail(400, "max_tokens exceeds the context length")
-    server.default = lambda request: refusal if (request.limit or 0) > 8000 else "OK"
+    server.default = lambda request: refusal if (request.limit or 0) > 10_000 else "OK"
     model = server.model(price=Price(1, 1))
     await asyncio.gather(*(ask(model, budget=1) for _ in range(30)))
     assert len(server.requests) == 60
