@@ -42,7 +42,7 @@ def _fits(value: Any, annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if iscoroutine(value):  # a missing `await` has an error of its own
         return True
-    if is_numpy_scalar(value) and origin is Literal:
+    if is_numpy_scalar(value) and (origin is Literal or annotation is bool):
         value = value.item()
     if origin is Annotated:
         return _fits(value, arguments[0])

@@ -1,7 +1,7 @@
 """Whether a recorded result may stand in for a tool call, and recording one that may."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from time import time
 from typing import Any
@@ -11,13 +11,14 @@ from rejelly_nb.core.runtime.replay import Entry, Replay, relative_key
 from rejelly_nb.core.runtime.resume import ResumedRow
 from rejelly_nb.core.tools.agent_variables import state_of_locals
 from rejelly_nb.core.tools.definition import Tool
-from rejelly_nb.core.tools.fingerprint import Fingerprint, watching_call
+from rejelly_nb.core.tools.fingerprint import Fingerprint, fingerprint_if_pure, watching_call
 from rejelly_nb.core.values.contents import UNREAD
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.core.values.secrets import unseal
 from rejelly_nb.errors import UncheckedToolError
 
 _ARGUMENTS = "its arguments"
+_NO_WATCH = nullcontext()
 
 
 class Recording:
@@ -34,13 +35,20 @@ class Recording:
         self._sees: Fingerprint = {}
         self._locals = self._agent_locals()
 
-    @contextmanager
-    def watched(self, arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
+    def watched(self, arguments: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
         """Take the fingerprint, with any `arguments` that the key holds only a preview of."""
         outer, reuse = self._outer, self._definition.reuse
         if reuse is False or (reuse and not arguments):
-            yield
-            return
+            return _NO_WATCH
+        is_given_more = arguments or outer.scope or outer.run.providers
+        if not is_given_more and (sees := fingerprint_if_pure(self._definition)):
+            self._sees = sees
+            return _NO_WATCH
+        return self._watch(arguments)
+
+    @contextmanager
+    def _watch(self, arguments: Mapping[str, Any] | None) -> Iterator[None]:
+        outer, reuse = self._outer, self._definition.reuse
         with watching_call(outer.run.root, whole=self._may_serve()) as watch:
             if reuse is None:
                 self._sees = watch.fingerprint(self._definition, outer.scope, outer.run.providers)

@@ -57,8 +57,7 @@ class Watch:
     def fingerprint(
         self, definition: Tool, scope: Mapping[str, Any], providers: Mapping[str, Any]
     ) -> Fingerprint:
-        code = getattr(innermost(definition.handler), "__code__", None)
-        parts = {"its code": digest_code(code) if code else ""}
+        parts = _code_of(definition)
         with _lock:
             if scope:
                 parts["the scope"] = self._reader.read(scope).digest
@@ -104,6 +103,16 @@ class Watch:
         return content
 
 
+def _code_of(definition: Tool) -> Fingerprint:
+    code = getattr(innermost(definition.handler), "__code__", None)
+    return {"its code": digest_code(code) if code else ""}
+
+
+def fingerprint_if_pure(definition: Tool) -> Fingerprint | None:
+    """That of a tool which reads no variable, and so needs no watch."""
+    return None if next(_roots_of(definition, {}), None) else _code_of(definition)
+
+
 def _state(variable: _Variable, value: Any, digest: str) -> tuple[str, int, str]:
     """Many variables may hold the same number, and many closures the same list."""
     name, holder, _ = variable
@@ -147,11 +156,11 @@ def _resources_of(
 def _variables_of(function: FunctionType) -> Iterator[_Variable]:
     """What it reads. A list that it only appends to can't change its result, and is left out."""
     words, namespace = words_in(function.__code__), function.__globals__
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    found: list[tuple[_Variable, Any]] = [
-        ((name, cells[name], partial(_contents_of, cells[name])), value)
-        for name, value in closure_of(function)
-    ]
+    found: list[tuple[_Variable, Any]] = []
+    if function.__closure__:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+        for name, value in closure_of(function):
+            found.append(((name, cells[name], partial(_contents_of, cells[name])), value))
     if not is_installed(namespace.get("__name__")):
         for default in defaults_of(function):
             yield _fixed(f"a default of {function.__name__}", default)
