@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.errors import JobInputError
 from rejelly_nb.jobs.declared import converter_to, options_of
-from rejelly_nb.jobs.spellings import read_digits
+from rejelly_nb.jobs.spellings import read_digits, read_integer
 
 OMITTED: Any = object()
 """Stands for a missing cell whose parameter has a default."""
@@ -88,11 +88,10 @@ def _convert(value: Any, kind: type, column: Hashable) -> Any:
         value = int(value)
     if kind is str:
         return str(value) if isinstance(value, int | float) else value
+    read = read_integer if kind is int else read_digits
     try:
-        return _adapter(kind).validate_python(
-            read_digits(value) if isinstance(value, str) else value
-        )
-    except ValidationError:
+        return _adapter(kind).validate_python(read(value) if isinstance(value, str) else value)
+    except ValueError:
         raise JobInputError(
             f"{column!r} is {value!r:.60} in this row, which is no {kind.__name__}. Mend the "
             "value, or read the file with its decimal= and thousands= marks."

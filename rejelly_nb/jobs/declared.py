@@ -18,6 +18,7 @@ import numpy as np
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError, from_json
 
+from rejelly_nb.core.values.typed_dicts import with_usable_typed_dicts
 from rejelly_nb.jobs import spellings
 
 Converter = Callable[[Any], Any]
@@ -28,7 +29,7 @@ _DATA = (str, int, float, Decimal, date, np.ndarray, *_CONTAINERS)
 _SINGLE = (str, int, float, Decimal, date, time, timedelta, Path, UUID, Enum, NoneType)
 _UNCHECKED = (Any, object, Parameter.empty, Iterable, Iterator, Generator)
 _READERS: dict[Any, Converter] = {
-    int: spellings.read_digits,
+    int: spellings.read_integer,
     float: spellings.read_digits,
     Decimal: spellings.read_digits,
     date: spellings.read_date,
@@ -71,7 +72,7 @@ def converter_to(annotation: Any) -> Converter | None:
     try:
         targets = [_Target(option) for option in options]
     except (PydanticUserError, SchemaError, NameError):
-        # Pydantic can't check a protocol or, on Python 3.11, a `typing.TypedDict`.
+        # Pydantic can't check a protocol, or a type with a name that isn't defined.
         kind = dict if is_typeddict(options[0]) else kind_of(options[0])
         return converter_to(kind) if kind in _CONTAINERS else None
 
@@ -97,7 +98,9 @@ class _Target:
         self._choices = _choices_of(_bare(annotation))
         # Inside a tuple, since an adapter takes no config for a model or a dataclass itself.
         config = ConfigDict(arbitrary_types_allowed=True)
-        self._adapter = TypeAdapter(tuple[annotation], config=config)
+        self._adapter: TypeAdapter[Any] = TypeAdapter(
+            with_usable_typed_dicts(tuple[annotation]), config=config
+        )
         self._adapter.rebuild()
 
     def holds(self, value: Any) -> bool:
@@ -135,7 +138,9 @@ class _Target:
 
     def _validate(self, value: Any) -> Any:
         [result] = self._adapter.validate_python((value,))
-        return list(map(_existing, result)) if self._annotation == list[Path] else result
+        if get_args(self._annotation) in ((Path,), (Path, ...)):
+            return type(result)(map(_existing, result))
+        return result
 
     def _prepared(self, value: Any) -> Any:
         """The value in a spelling that pydantic reads, and reads rightly."""

@@ -37,6 +37,14 @@ def read_digits(text: str) -> str:
     return text
 
 
+def read_integer(text: str) -> str:
+    """Pydantic would read "2.000" as 2, though its point may group thousands."""
+    digits = read_digits(text)
+    if "," not in text and re.fullmatch(r"[-+]?[1-9]\d{0,2}\.000", digits):
+        raise ValueError("may group thousands. Read the file with its thousands= mark")
+    return digits
+
+
 def read_datetime(text: str) -> datetime:
     text = _narrow(re.sub(r"[年년月월] ?", "-", text).replace("日", " ").replace("일", " "))
     # This also reads "2026-W10", which names a week and no day.

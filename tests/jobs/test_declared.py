@@ -1,6 +1,6 @@
 """A cell reaches the agent as the type that its parameter declares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -165,3 +165,18 @@ async def test_declaring_a_type_costs_nothing_where_the_request_stays_the_same()
         out = await map_agent(reminder(annotation), ["2026-03-25 14:30:00"], model=model)
         assert list(out.value) == ["DUE 2026-03-25 14:30:00"]
     assert len(model.calls) == 1
+
+
+@pytest.mark.parametrize("annotation", [int, int | date])
+async def test_a_point_that_may_group_thousands_fails_an_integer(annotation):
+    assert "thousands=" in await received(annotation, "2.000")
+    assert await received(annotation, "2.0") == 2
+
+
+@pytest.mark.parametrize("annotation", [Sequence[Path], tuple[Path, ...], set[Path]])
+async def test_a_missing_file_in_any_collection_fails_its_row(annotation):
+    assert "does not exist" in await received(annotation, ["missing.jpg"])
+
+
+async def test_the_fields_of_a_typed_dict_get_their_types():
+    assert await received(Sized, '{"size": "3"}') == {"size": 3}

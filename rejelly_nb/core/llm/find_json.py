@@ -11,7 +11,7 @@ from rejelly_nb.core.values.json import clean_text
 _MAX_FALSE_STARTS = 16
 _FENCE = re.compile(r"^[ \t]*+```.*+$", re.MULTILINE)
 _LEAD = re.compile(r"\s*+(?:```\w*+\s*+)?")
-_CITATION = re.compile(r"\[\d++\][ :]*+\w")
+_CITATION = re.compile(r"\[\d++\](?:,? ?\[\d++\])*+[ :]*+\w")
 _SCALAR_LINE = re.compile(r'(?:-?\d++(?:\.\d++)?|true|false|null|"[^"\n]*+")(?=[ \t\r]*+\n)')
 _LONGEST_NUMBER = 64
 _BRACKET = re.compile(r"[\[{]")

@@ -1,6 +1,7 @@
 """Any Python value as a bounded preview for a trace."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
@@ -17,6 +18,7 @@ from rejelly_nb.core.values.secrets import MASK, mask, note_url, scrub
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
 PREVIEW_DEPTH = 12
+_URL_WITH_LOGIN = re.compile(r"[\w+]{2,30}://[^\s/:@]*:[^\s/]+@")
 
 
 def preview(value: Any) -> Any:
@@ -111,7 +113,7 @@ class _Preview:
                 shown["…"] = f"{len(value) - len(shown):,} more"
                 break
             name, is_secret, is_url = _label(key if type(key) is str else plain_key(key))
-            if is_url and isinstance(item, str):
+            if isinstance(item, str) and (is_url or _URL_WITH_LOGIN.match(item)):
                 note_url(item)
             shown[name] = self.of(mask(name, item) if is_secret else item, depth)
         return shown

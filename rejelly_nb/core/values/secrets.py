@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus
 
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.core.values.recognise import (
@@ -52,7 +53,8 @@ def _read_environment() -> None:
     for name, value in present.items() - _environment_read.items():
         for secret in secrets_in_variable(name := os.fsdecode(name), os.fsdecode(value)):
             if len(secret) >= 20 or is_distinctive(secret) or _MIXED.match(secret):
-                _add_key(secret)
+                for spelling in _spellings(secret):
+                    _add_key(spelling)
                 continue
             # It may be an ordinary word, so it is masked only where it stands as a password.
             for form in (":{}@", "password={}", name + "={}", f"'{name}': '{{}}'"):
@@ -60,6 +62,12 @@ def _read_environment() -> None:
                 _phrases[phrase] = form.replace("{}", MASK)
                 _add_key(phrase)
     _environment_read = present
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    """A secret as it is, and as a `repr` or a URL in an error's message has it."""
+    raw = os.fsencode(secret)
+    return secret, repr(secret)[1:-1], quote(raw, safe=""), quote_plus(raw)
 
 
 def mask(name: str, value: Any) -> Any:

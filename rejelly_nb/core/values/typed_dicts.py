@@ -1,15 +1,18 @@
 """Before Python 3.12, pydantic takes only the `TypedDict` of typing_extensions."""
 
+import dataclasses
 import operator
 import sys
 import typing
+from contextlib import suppress
 from functools import reduce
 from types import GenericAlias, UnionType
 from typing import Any
 
 import typing_extensions
 
-_NOT_COPIED = ("__dict__", "__weakref__", "__annotations__")
+_HOOK = "__get_pydantic_core_schema__"
+_NOT_COPIED = ("__dict__", "__weakref__", "__annotations__", _HOOK)
 
 
 def with_usable_typed_dicts(annotation: Any) -> Any:
@@ -21,6 +24,7 @@ def _replaced(annotation: Any, twins: dict[type, type]) -> Any:
     if typing_extensions.is_typeddict(annotation):
         return twins.get(annotation) or _twin(annotation, twins)
     if typing.get_origin(annotation) is None:
+        _hook_fields(annotation, set())
         return annotation
     given = getattr(annotation, "__args__", ())
     arguments = tuple(_replaced(argument, twins) for argument in given)
@@ -44,3 +48,27 @@ def _twin(original: Any, twins: dict[type, type]) -> Any:
         setattr(twin, name, vars(original)[name])
     twin.__annotations__ = {name: _replaced(field, twins) for name, field in fields.items()}
     return twin
+
+
+def _hook_fields(annotation: Any, seen: set[type]) -> None:
+    """Lead pydantic to the twin of each `typing.TypedDict` in a dataclass or a named tuple.
+
+    These can't have twins themselves, as the answer must be of the user's own class.
+    """
+    for argument in typing.get_args(annotation):
+        _hook_fields(argument, seen)
+    if not isinstance(annotation, type) or annotation in seen:
+        return
+    seen.add(annotation)
+    if typing.is_typeddict(annotation):
+        setattr(annotation, _HOOK, staticmethod(_schema_of_twin))
+    elif dataclasses.is_dataclass(annotation) or issubclass(annotation, tuple):
+        with suppress(NameError):  # pydantic says which name is missing
+            for field in typing.get_type_hints(annotation).values():
+                _hook_fields(field, seen)
+
+
+def _schema_of_twin(source: Any, handler: Any) -> Any:
+    twin = _replaced(typing.get_origin(source) or source, {})
+    arguments = typing.get_args(source)
+    return handler.generate_schema(twin[arguments] if arguments else twin)

@@ -64,6 +64,7 @@ async def test_the_candidate_that_validates_wins(reply):
         ('For example {"x": 0}. My answer: {"x": 1}', Point, "several different"),
         ('Like {"x": 0}:\n```json\n{"x": 1}\n```', Point, "several different"),
         ("[1] gives [4, 5]", list[int], "several different"),
+        ("[1], [2] give [4, 5]", list[int], "several different"),
         ('{"x": "one"} in the format {"x": 0}', Point, "valid integer"),
         ('{"x": 1,} in the format {"x": 0}', Point, "no complete"),
     ],

@@ -1,5 +1,6 @@
 import enum
 import json
+from dataclasses import dataclass
 from typing import Annotated, Literal, NotRequired, TypedDict
 
 import pytest
@@ -90,3 +91,15 @@ async def test_a_given_schema_also_says_where_a_list_is_wanted(model):
     echo = tool(lambda **given: given, name="echo", parameters=schema)
     await asker.fork(model=model.sequence(calls_tool("echo", ids="[1]", any="[2]")))(tools=[echo])
     assert tool_replies(model) == ['{"ids":[1],"any":"[2]"}']
+
+
+def test_a_typed_dict_inside_a_dataclass_is_enforced():
+    class Plant(TypedDict):
+        height: int
+
+    @dataclass
+    class Garden:
+        plants: list[Plant]
+
+    assert parse_reply('{"plants": [{"height": "2"}]}', Garden).data == Garden([{"height": 2}])
+    assert parse_reply('{"plants": [{}]}', Garden).issues == ("plants.0.height: Field required",)

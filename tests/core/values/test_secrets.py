@@ -4,6 +4,7 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
+from urllib.parse import quote_plus
 
 import pytest
 
@@ -202,3 +203,24 @@ async def test_a_reply_that_quotes_a_secret_is_reused_without_being_stored(secre
     files = [path for path in Path(os.environ["REJELLY_HOME"]).rglob("*") if path.is_file()]
     stored = b"".join(path.read_bytes() for path in files)
     assert b"I used" in stored and secret[4:].encode() not in stored
+
+
+async def test_the_password_of_a_url_is_masked_under_any_name():
+    @create_agent
+    async def connect(db: str): ...
+
+    await connect(f"postgresql+psycopg://ann:{(password := uuid.uuid4().hex)}@host/sales")
+    assert password not in str([event.data for event in last_run().events])
+
+
+@pytest.mark.parametrize("spell", [repr, quote_plus])
+async def test_a_password_is_masked_where_an_error_has_escaped_it(monkeypatch, spell):
+    monkeypatch.setenv("DB_PASSWORD", password := f"p@ss\\{(tail := uuid.uuid4().hex)}")
+
+    @create_agent
+    async def connect():
+        raise ValueError(spell(password))
+
+    with pytest.raises(ValueError):
+        await connect()
+    assert tail not in str([event.data for event in last_run().events])
