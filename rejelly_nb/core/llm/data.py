@@ -78,9 +78,10 @@ class Encoder:
     def _with_whole_cells(self, table: Any) -> Any:
         """pandas would write the printout of a cell that holds an array or an object."""
         if table.ndim == 1:
-            if table.dtype != object or all(map(prints_whole, table)):
+            # Columns of categories, and of Arrow's lists and structs, are of this kind too.
+            if table.dtype.kind != "O" or all(map(prints_whole, cells := table.astype(object))):
                 return table
-            return table.map(lambda cell: cell if prints_whole(cell) else self.text(cell))
+            return cells.map(lambda cell: cell if prints_whole(cell) else self.text(cell))
         table = table.copy(deep=False)
         for position, dtype in enumerate(table.dtypes):
             if dtype.kind == "O":

@@ -286,3 +286,10 @@ async def test_a_template_prints_values_as_written(template, value, text):
 
 async def test_an_array_in_a_cell_of_a_frame_is_not_abridged():
     assert ",1000," in await filled("{{ v }}", v=pd.DataFrame({"a": [np.arange(2000)]}))
+
+
+async def test_a_long_list_in_an_arrow_column_is_printed_whole():
+    numbers = list(range(2000))
+    column = pd.Series([numbers, None], dtype=pd.ArrowDtype(pa.list_(pa.int64())))
+    cell = json.dumps(numbers, separators=(",", ":"))
+    assert await filled("{{ df }}", df=column.to_frame("v")) == f',v\n0,"{cell}"\n1,\n'
