@@ -34,7 +34,7 @@ _encoder: ContextVar[Encoder] = ContextVar("encoder")
 
 def render(template: str, values: Mapping[str, Any]) -> Any:
     """The text, or a list of texts and image parts if there are pictures."""
-    token = _encoder.set(encoder := Encoder(MAX_FRAME_CELLS))
+    token = _encoder.set(encoder := Encoder(MAX_FRAME_CELLS, as_printed=True))
     try:
         text = _compile(template).render(values)
     finally:

@@ -26,6 +26,7 @@ from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.llm.content import refuse_coroutine
 from rejelly_nb.core.llm.files import begins_as_image, decode_text
+from rejelly_nb.core.llm.hidden import hidden_fields
 from rejelly_nb.core.llm.images import Picture, is_picture, read_picture, to_picture
 from rejelly_nb.core.llm.tables import (
     csv_text,
@@ -48,13 +49,14 @@ _ADDRESS = re.compile(r"<[^<>]* at 0x[0-9a-fA-F]+>")
 class Encoder:
     """Converts values to JSON types. A picture among them becomes "[image 1]", and is kept.
 
-    `limit` is the most cells that a table, an array or an iterator may have.
+    `limit` is the most cells that a table, an array or an iterator may have. With `as_printed`,
+    fields that are declared with `repr=False` are left out.
     """
 
-    __slots__ = ("limit", "pictures")
+    __slots__ = ("as_printed", "limit", "pictures")
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, *, as_printed: bool = False) -> None:
+        self.limit, self.as_printed = limit, as_printed
         self.pictures: list[Picture] = []
 
     def json(self, value: Any) -> str:
@@ -131,11 +133,12 @@ class Encoder:
             except InvalidContentError as error:  # pydantic would wrap it in an error of its own
                 refusals.append(error)
 
-        data = model.model_dump(mode="json", fallback=fallback)
+        hidden = (hidden_fields(model) or None) if self.as_printed else None
+        data = model.model_dump(mode="json", fallback=fallback, exclude=hidden)
         if refusals:
             raise refusals[0]
         if _has_numbered_enum(type(model)):
-            data = _with_names(data, model.model_dump())
+            data = _with_names(data, model.model_dump(exclude=hidden))
         return self.data(data)
 
     def _other(self, value: Any) -> Any:
@@ -149,6 +152,9 @@ class Encoder:
             return self._bytes(bytes(value))
         if table := read_table(without_style(value), self.limit):
             return [self._record(table.columns, row) for row in table.rows]
+        if self.as_printed and dataclasses.is_dataclass(value):
+            shown = [field.name for field in dataclasses.fields(value) if field.repr]
+            return self._record(shown, [getattr(value, name, None) for name in shown])
         if (fields := _fields_of(value)) is not None:
             return self._record(*fields)
         if library_of(value) == "numpy" and hasattr(value, "tolist"):

@@ -20,7 +20,7 @@ import pytest
 import sqlalchemy as sa
 from matplotlib.figure import Figure
 from PIL import Image
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy import orm
 
 from rejelly_nb import call_tool, create_agent, equip_instruction, errors, prompt_agent, tool
@@ -293,3 +293,17 @@ async def test_a_long_list_in_an_arrow_column_is_printed_whole():
     column = pd.Series([numbers, None], dtype=pd.ArrowDtype(pa.list_(pa.int64())))
     cell = json.dumps(numbers, separators=(",", ":"))
     assert await filled("{{ df }}", df=column.to_frame("v")) == f',v\n0,"{cell}"\n1,\n'
+
+
+async def test_a_template_leaves_out_the_fields_that_a_class_hides():
+    @dataclasses.dataclass
+    class Login:
+        user: str = "ann"
+        password: str = dataclasses.field(default="hunter2", repr=False)
+
+    class Settings(BaseModel):
+        logins: list[Login]
+        pin: int = Field(1234, repr=False)
+
+    text = await filled("{{ a }} {{ b }}", a=Login(), b=Settings(logins=[Login()]))
+    assert text == '{"user":"ann"} {"logins":[{"user":"ann"}]}'
