@@ -1,197 +1,139 @@
 """A digest of what a model's middleware or a mock's script does: its code and what that reads."""
 
-import dataclasses
-import dis
-import inspect
-import pickle
-import re
-import sysconfig
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from datetime import date, time, timedelta
-from enum import Enum
-from functools import lru_cache, partial
-from numbers import Number
-from pathlib import PurePath
-from types import CodeType, FunctionType, SimpleNamespace
+from dataclasses import is_dataclass
+from functools import partial
+from inspect import ismethod
+from logging import Logger
+from types import BuiltinMethodType, FunctionType, SimpleNamespace
 from typing import Any
 
-from pydantic import BaseModel
-
-from rejelly_nb.core import llm
 from rejelly_nb.core.llm.adapter import ModelAdapter
-from rejelly_nb.core.llm.content import MAX_FRAME_CELLS
-from rejelly_nb.core.values.convert import dataclass_fields
-from rejelly_nb.core.values.functions import digest_of_code_alone
-from rejelly_nb.core.values.json import digest, dumps, library_of
+from rejelly_nb.core.values.contents import Reader, fields_of, items_of
+from rejelly_nb.core.values.reach import (
+    MUTATORS,
+    PLAIN,
+    closure_of,
+    globals_of,
+    is_installed,
+    named_defaults_of,
+    words_in,
+)
 from rejelly_nb.core.values.recognise import is_secret
-from rejelly_nb.errors import InvalidContentError
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(PurePath(__file__).parents[2]),
-)
-_SPELLED = (str, bytes, Number, Enum, PurePath, date, time, timedelta, range, type(None))
-_MUTATORS = re.compile(
-    "(append|extend|pop)(left)?|add|update|insert|remove|discard|clear|setdefault|popitem"
-)
-_MAX_DEPTH = 50
-# A mock's function may name the mock, so a nested call must know what has been read.
-_reader: ContextVar["_Reader | None"] = ContextVar("rejelly_behaviour_reader", default=None)
+# A mock's function may name the mock, so a nested call must know which models are being read.
+_open_models: ContextVar[tuple[int, ...]] = ContextVar("rejelly_open_models", default=())
 
 
 def behaviour_of(value: Any) -> str:
     """Secrets are left out, and so is what the code itself writes to, such as a log or a count."""
-    token = _reader.set(reader := _reader.get() or _Reader())
-    try:
-        return digest(dumps(reader.read(value, 0)))[:16]
-    finally:
-        _reader.reset(token)
+    return _BehaviourReader().read(value).digest
 
 
-class _Reader:
+class _BehaviourReader(Reader):
+    """Also reads the variables of each function that it meets."""
+
     def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
+        super().__init__()
+        # The paths in a value that code changes, such as `stats.calls`. Holding it keeps its id.
+        self._written: dict[int, tuple[Any, set[str]]] = {}
+        self._written_by_methods: dict[type, set[str]] = {}
 
-    def read(self, value: Any, depth: int, written: frozenset[str] = frozenset()) -> Any:
-        """`written` has the paths in the value that code changes, such as `stats.calls`."""
-        if isinstance(value, _SPELLED):
-            return repr(value)
-        if depth > _MAX_DEPTH or id(value) in self._seen:
-            return None
-        if isinstance(value, list | tuple | deque | set | frozenset):
-            return self._items(value, depth + 1)
-        self._seen[id(value)] = value
+    def _split(self, value: Any) -> list[Any]:
+        kind: type = type(value)
+        if kind is list or kind is tuple:
+            return items_of(value)
+        if kind in (set, frozenset) and not PLAIN.issuperset(map(type, value)):
+            return sorted(value, key=lambda each: Reader().read(each).digest)
         if isinstance(value, ModelAdapter):
-            return [value.fingerprint(), value.behaviour_digest()]
-        if library_of(value) in ("numpy", "pandas", "polars", "pyarrow"):
-            return _table(value)
-        written |= _written_by(value)
-        parts = [
-            [self.read(name, depth + 1), self.read(part, depth + 1, _inside(written, name))]
-            for name, part in _parts(value)
-            if not (isinstance(name, str) and (name in written or is_secret(name, part)))
-        ]
-        return [type(value).__name__, parts]
+            return _identity_of(value)
+        if _is_log(value):
+            return []
+        written = self._written_in(value)
+        if kind is FunctionType:
+            return [*items_of(value), *self._kept_of(_variables_of(value), written)]
+        if issubclass(kind, partial):
+            return [value.func, *self._kept_of(_arguments_of(value), written)]
+        if issubclass(kind, Mapping):
+            return self._kept_of(list(value.items()), written)
+        self._note(kind, written)  # `self.log` may be an attribute of the class
+        fields = _own_members(value) if issubclass(kind, type) else fields_of(value).items()
+        if is_dataclass(kind) or kind is SimpleNamespace:  # a library's too, as in a mock's script
+            return [kind, *self._kept_of(sorted(fields), written)]
+        return items_of(value, {name for name, part in fields if self._omits(name, part, written)})
 
-    def _items(self, value: Any, depth: int) -> list[Any]:
-        if isinstance(value, list | deque):
-            self._seen[id(value)] = value
-        items = [self.read(item, depth) for item in value]
-        return sorted(items, key=dumps) if isinstance(value, set | frozenset) else items
+    def _kept_of(self, parts: Iterable[tuple[Any, Any]], written: set[str]) -> list[Any]:
+        return [each for part in parts if not self._omits(*part, written) for each in part]
 
+    def _omits(self, name: Any, part: Any, written: set[str]) -> bool:
+        """Whether to leave the part out. It also notes what is written further inside the part."""
+        if not isinstance(name, str):
+            return False
+        if written:
+            self._note(part, _inside(written, name))
+        return name in written or is_secret(name, part)
 
-def _inside(paths: frozenset[str], name: object) -> frozenset[str]:
-    return frozenset(path.partition(".")[2] for path in paths if path.startswith(f"{name}."))
+    def _note(self, value: Any, paths: set[str]) -> None:
+        if paths:
+            self._written.setdefault(id(value), (value, set()))[1].update(paths)
 
-
-def _table(value: Any) -> str:
-    """A large table's pickle is quicker to make than its JSON, though equal ones may differ."""
-    with suppress(InvalidContentError):
-        return digest(llm.data.Encoder(MAX_FRAME_CELLS).json(value).encode())
-    with suppress(Exception):  # a cell may hold anything
-        return digest(pickle.dumps(value))
-    return type(value).__name__
-
-
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
-    """What a value is made of, by name. A library's object, such as a logger, has no parts."""
-    if isinstance(value, Mapping):
-        yield from list(value.items())
-    elif isinstance(value, FunctionType):
-        yield from _function_parts(value)
-    elif isinstance(value, partial):
-        code = getattr(value.func, "__code__", None)
-        names = code.co_varnames[inspect.ismethod(value.func) : code.co_argcount] if code else ()
-        yield from [(0, value.func), (1, value.args[len(names) :]), *value.keywords.items()]
-        yield from zip(names, value.args, strict=False)
-    elif inspect.ismethod(value):
-        yield from enumerate([value.__func__, value.__self__])
-    elif isinstance(value, type) or inspect.ismodule(value) or inspect.isbuiltin(value):
-        yield 0, value.__name__
-    elif isinstance(value, re.Pattern):
-        yield value.pattern, value.flags
-    elif isinstance(value, BaseException):
-        yield 0, value.args
-    elif isinstance(value, BaseModel):
-        yield from value
-    elif dataclasses.is_dataclass(value):
-        yield from dataclass_fields(value).items()
-    elif (methods := _own_methods(value)) or isinstance(value, SimpleNamespace):
-        yield from [*enumerate(methods), *getattr(value, "__dict__", {}).items()]
-    elif callable(value):  # such as an agent, or a cached function
-        yield 0, inspect.getattr_static(value, "__wrapped__", None)
-        attributes = getattr(value, "__dict__", {}).items()
-        yield from (each for each in attributes if isinstance(each[1], _SPELLED))
+    def _written_in(self, value: Any) -> set[str]:
+        if (kind := type(value)) not in self._written_by_methods:
+            self._written_by_methods[kind] = _state_of(kind)
+        _, by_others = self._written.get(id(value), (value, ()))
+        return {*by_others, *self._written_by_methods[kind], *_written_by(value)}
 
 
-def _function_parts(fn: FunctionType) -> Iterator[tuple[Any, Any]]:
-    code = fn.__code__
-    yield 0, digest_of_code_alone(code) if _is_users(fn) else fn.__qualname__
-    parameters = reversed(code.co_varnames[: code.co_argcount])
-    yield from zip(parameters, reversed(fn.__defaults__ or ()), strict=False)
-    yield from (fn.__kwdefaults__ or {}).items()
-    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # it has no value yet
-            continue
-    if _is_users(fn):
-        yield from ((name, fn.__globals__.get(name)) for name in _names_in(code)[0])
+def _identity_of(model: ModelAdapter) -> list[Any]:
+    if id(model) in (above := _open_models.get()):
+        return [model.fingerprint()]
+    token = _open_models.set((*above, id(model)))
+    try:
+        return [model.fingerprint(), model.behaviour_digest()]
+    finally:
+        _open_models.reset(token)
 
 
-def _is_users(fn: object) -> bool:
-    if not isinstance(fn, FunctionType):
-        return False
-    file = fn.__code__.co_filename
-    return not file.startswith((*_LIBRARIES, "<frozen"))
+def _is_log(value: Any) -> bool:
+    """Whether it is a logger, or a method such as `lines.append`."""
+    if type(value) is BuiltinMethodType:
+        return bool(MUTATORS.fullmatch(value.__name__))
+    return issubclass(type(value), Logger)
 
 
-def _own_methods(value: Any) -> list[FunctionType]:
-    members = (each for kind in type(value).__mro__ for each in vars(kind).values())
-    return sorted(filter(_is_users, members), key=lambda method: method.__name__)
+def _variables_of(function: FunctionType) -> list[tuple[str, Any]]:
+    is_library = is_installed(function.__globals__.get("__name__"))
+    outer = () if is_library else globals_of(function)
+    return [*named_defaults_of(function), *closure_of(function), *outer]
+
+
+def _arguments_of(call: partial[Any]) -> list[tuple[Any, Any]]:
+    """Each under its parameter's name, which tells whether it is a secret or is written to."""
+    code = getattr(call.func, "__code__", None)
+    names = code.co_varnames[ismethod(call.func) : code.co_argcount] if code else ()
+    named = zip(names, call.args, strict=False)
+    return [*named, *enumerate(call.args[len(names) :]), *call.keywords.items()]
 
 
 def _written_by(value: Any) -> frozenset[str]:
-    if isinstance(value, partial):
+    if issubclass(type(value), partial):
         return _written_by(value.func)
-    if inspect.ismethod(value):
+    if ismethod(value):
         return _written_by(value.__func__)
-    if isinstance(value, FunctionType):
-        return _names_in(value.__code__)[1]
-    # What `__init__` sets is the object's configuration, and not its state.
-    methods = [each for each in _own_methods(value) if "init__" not in each.__name__]
-    return frozenset().union(*(_inside(_written_by(each), "self") for each in methods))
+    return words_in(value.__code__).written if type(value) is FunctionType else frozenset()
 
 
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that the code reads, and the variables and attributes that it changes."""
-    read: dict[str, None] = {}
-    written: set[str] = set()
-    # For each place where an expression such as `self.counts[key]` starts, the path that it names.
-    named: dict[tuple[Any, ...], str] = {}
-    last_local = "?"
-    for step in dis.get_instructions(code):
-        op, name, at = step.opname, step.argval, step.positions
-        start = (at.lineno, at.col_offset) if at else ()
-        path = named.get(start, last_local)
-        if op.startswith("LOAD_FAST") and isinstance(name, tuple):  # from 3.13, two loads in one
-            last_local = name[-1]
-        is_mutator = op in ("LOAD_ATTR", "LOAD_METHOD") and _MUTATORS.fullmatch(name)
-        if is_mutator or op in ("STORE_SUBSCR", "DELETE_SUBSCR"):
-            written.add(path)
-        elif op == "STORE_ATTR":  # after `+=`, the path already ends in the name
-            written.add(f"{path.removesuffix(f'.{name}')}.{name}")
-        elif op == "STORE_GLOBAL" or (op == "STORE_DEREF" and name in code.co_freevars):
-            written.add(name)
-        elif isinstance(name, CodeType):
-            read |= dict.fromkeys(_names_in(name)[0])
-            written |= _names_in(name)[1]
-        elif op.startswith("LOAD_") and op != "LOAD_CONST" and isinstance(name, str):
-            named[start] = f"{path}.{name}" if op in ("LOAD_ATTR", "LOAD_METHOD") else name
-            if op == "LOAD_GLOBAL":
-                read[name] = None
-    return tuple(read), frozenset(written)
+def _own_members(kind: type) -> list[tuple[str, Any]]:
+    bases = (base for base in kind.__mro__ if not is_installed(base.__module__))
+    return [member for base in bases for member in vars(base).items()]
+
+
+def _state_of(kind: type) -> set[str]:
+    """The paths that the user's methods change. What `__init__` sets is configuration."""
+    members = (each for name, each in _own_members(kind) if "init__" not in name)
+    return _inside((path for member in members for path in _written_by(member)), "self")
+
+
+def _inside(paths: Iterable[str], name: str) -> set[str]:
+    return {path.partition(".")[2] for path in paths if path.startswith(f"{name}.")}

@@ -6,6 +6,7 @@ import pickle
 import re
 from array import array
 from collections import OrderedDict, deque
+from collections.abc import Container
 from enum import Enum
 from functools import cached_property, partial
 from io import BytesIO
@@ -103,7 +104,8 @@ class Reader:
                     hasher.update(_encoded(items))
                     continue
                 # Whether equal tuples or columns are one object is not the user's choice.
-                if kind is not tuple and not hasattr(kind, "shape"):
+                is_column = hasattr(kind, "shape") and is_installed(kind.__module__)
+                if kind is not tuple and not is_column:
                     seen[id(value)] = len(seen), value
                 stack += items
         return Content(hasher.hexdigest(), tuple(functions))
@@ -112,9 +114,13 @@ class Reader:
         size = len(value) if type(value) in (dict, list, tuple, set) else 0
         self._spend(1 + size)
         try:
-            return _items_of(value)
+            return self._split(value)
         except Exception:  # an odd object must not fail the tool, so it counts by its type
             return []
+
+    def _split(self, value: Any) -> list[Any]:
+        """A subclass may add to a value's items, or leave some out."""
+        return items_of(value)
 
     def _spend(self, items: float) -> None:
         self._room -= items
@@ -140,7 +146,8 @@ def _is_large(value: Any) -> bool:
     return hasattr(kind, "shape")
 
 
-def _items_of(value: Any) -> list[Any]:
+def items_of(value: Any, omit: Container[str] = ()) -> list[Any]:
+    """What a value is made of, but for the attributes named in `omit`."""
     kind: type = type(value)
     if kind is dict or kind is MappingProxyType:
         return [*value, *value.values()]
@@ -150,16 +157,16 @@ def _items_of(value: Any) -> list[Any]:
         is_library = is_installed(value.__globals__.get("__name__"))
         return [value.__qualname__ if is_library else digest_code(value.__code__)]
     if issubclass(kind, type):
-        return _members_of(value)
+        return _members_of(value, omit)
     if issubclass(kind, ModuleType):
         return [value.__name__]
     if (items := _as_data(value)) is not None:
-        return items if is_installed(kind.__module__) else [kind, *items, *_state_of(value)]
+        return items if is_installed(kind.__module__) else [kind, *items, *_state_of(value, omit)]
     if (items := _as_wrapper(value)) is not None:
         return items
     if not is_installed(kind.__module__) or issubclass(kind, BaseModel):
-        return [kind, *_state_of(value)]
-    return _plain_attributes(value)
+        return [kind, *_state_of(value, omit)]
+    return _plain_attributes(value, omit)
 
 
 def _as_data(value: Any) -> list[Any] | None:
@@ -176,6 +183,8 @@ def _as_data(value: Any) -> list[Any] | None:
         return [value.name, value.value]
     if issubclass(kind, bytes | bytearray | array):
         return [bytes(value)]
+    if issubclass(kind, BaseException):
+        return list(value.args)
     if kind is re.Pattern:
         return [value.pattern, value.flags]
     if (items := array_contents(value)) is not None:
@@ -201,26 +210,26 @@ def _as_wrapper(value: Any) -> list[Any] | None:
     return [*items, getattr(value, "__name__", None)]
 
 
-def _members_of(kind: type) -> list[Any]:
+def _members_of(kind: type, omit: Container[str]) -> list[Any]:
     """A class of the user's counts by its methods and constants, and a library's by its name."""
     items: list[Any] = [kind.__name__]
     for base in kind.__mro__:
         if is_installed(base.__module__):
             continue
         for name, member in sorted(vars(base).items()):
-            if _is_written_by_user(name, member):
+            if name not in omit and _is_written_by_user(name, member):
                 items += [name, member]
     return items
 
 
 def _is_written_by_user(name: str, member: Any) -> bool:
     """Python, dataclasses and enums add members of their own, with names like `_x_`."""
-    if type(member) is FunctionType:
+    if type(member) is FunctionType and not name.startswith("__annotate"):
         return member.__code__.co_filename != "<string>" or not name.startswith("__")
     return not (name[0] == name[-1] == "_" or name.startswith("_abc_"))
 
 
-def _fields_of(value: Any) -> dict[str, Any]:
+def fields_of(value: Any, omit: Container[str] = ()) -> dict[str, Any]:
     slots = [
         name
         for base in type(value).__mro__
@@ -228,18 +237,19 @@ def _fields_of(value: Any) -> dict[str, Any]:
         for name, member in vars(base).items()
         if type(member) is MemberDescriptorType
     ]
-    return {**dict(named_attributes(value, slots)), **attributes_of(value)}
+    fields = {**dict(named_attributes(value, slots)), **attributes_of(value)}
+    return {name: fields[name] for name in fields if name not in omit} if omit else fields
 
 
-def _state_of(value: Any) -> list[Any]:
-    return [each for field in sorted(_fields_of(value).items()) for each in field]
+def _state_of(value: Any, omit: Container[str]) -> list[Any]:
+    return [each for field in sorted(fields_of(value, omit).items()) for each in field]
 
 
-def _plain_attributes(value: Any) -> list[Any]:
+def _plain_attributes(value: Any, omit: Container[str]) -> list[Any]:
     """A library's object counts by its public attributes, without the objects inside them."""
     if type(value).__module__.startswith("rejelly_nb.") and hasattr(value, "handler"):
         return [value.handler]  # a tool or an agent
-    public = [field for field in sorted(_fields_of(value).items()) if field[0][0] != "_"]
+    public = [field for field in sorted(fields_of(value, omit).items()) if field[0][0] != "_"]
     name = getattr(value, "__name__", None) if callable(value) else None
     return [name, *(each for field in public if _is_data(field[1]) for each in field)]
 

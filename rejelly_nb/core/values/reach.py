@@ -2,6 +2,7 @@
 
 import dis
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -13,6 +14,10 @@ from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+MUTATORS = re.compile(
+    "(append|extend|pop)(left)?|add|update|insert|remove|discard|clear|setdefault|popitem"
+    "|put(_nowait)?"
+)
 _ADDERS = frozenset({"append", "appendleft", "extend", "add"})
 
 
@@ -20,12 +25,14 @@ class Words(NamedTuple):
     """What some code names: all globals and attributes, and its string constants.
 
     `globals` are those that it loads. `read` has the outer variables that it does more than add to.
+    `written` has the variables and attributes that it changes, as paths such as `self.calls`.
     """
 
     names: frozenset[str]
     texts: frozenset[str]
     globals: tuple[str, ...]
     read: frozenset[str]
+    written: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
@@ -33,7 +40,7 @@ def words_in(code: CodeType) -> Words:
     inner = [words_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     texts = frozenset(each for each in code.co_consts if isinstance(each, str))
     loaded, read = set(), set()
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for step, following in pairwise(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             loaded.add(step.argval)
@@ -46,7 +53,29 @@ def words_in(code: CodeType) -> Words:
         texts.union(*(words.texts for words in inner)),
         tuple(sorted(loaded.union(*(words.globals for words in inner)))),
         frozenset(read).union(*(words.read for words in inner)),
+        frozenset(_written_in(steps, code.co_freevars)).union(*(words.written for words in inner)),
     )
+
+
+def _written_in(steps: list[dis.Instruction], outer: tuple[str, ...]) -> Iterator[str]:
+    # For each place where an expression such as `self.counts[key]` starts, the path that it names.
+    named: dict[tuple[Any, ...], str] = {}
+    last_local = "?"
+    for step in steps:
+        op, name, at = step.opname, step.argval, step.positions
+        start = (at.lineno, at.col_offset) if at else ()
+        path = named.get(start, last_local)
+        if op.startswith("LOAD_FAST") and isinstance(name, tuple):  # from 3.13, two loads in one
+            last_local = name[-1]
+        is_attribute = op in ("LOAD_ATTR", "LOAD_METHOD")
+        if (is_attribute and MUTATORS.fullmatch(name)) or op in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            yield path
+        elif op == "STORE_ATTR":  # after `+=`, the path already ends in the name
+            yield f"{path.removesuffix(f'.{name}')}.{name}"
+        elif op == "STORE_GLOBAL" or (op == "STORE_DEREF" and name in outer):
+            yield name
+        elif op.startswith("LOAD_") and op != "LOAD_CONST" and isinstance(name, str):
+            named[start] = f"{path}.{name}" if is_attribute else name
 
 
 def closure_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -61,8 +90,14 @@ def globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     return ((name, namespace[name]) for name in names if name in namespace)
 
 
+def named_defaults_of(function: FunctionType) -> list[tuple[str, Any]]:
+    code, values = function.__code__, function.__defaults__ or ()
+    names = code.co_varnames[code.co_argcount - len(values) : code.co_argcount]
+    return [*zip(names, values, strict=False), *(function.__kwdefaults__ or {}).items()]
+
+
 def defaults_of(function: FunctionType) -> list[Any]:
-    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [value for _, value in named_defaults_of(function)]
 
 
 def wrapped_by(value: Any) -> list[Any] | None:
