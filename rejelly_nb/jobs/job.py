@@ -54,11 +54,15 @@ class Job:
         self._question: ResumeError | None = None
         self._journal, self._arm = journal, arm
         self._counts = RowCounts(len(positions))
-        # Rows with tool results go first, as they show whether the tools have changed.
-        salts = journal.begun_rows(arm)
+        # Rows with tool results go first, as they show whether the tools have changed. Of those,
+        # the finished ones lead, since they show it without spending.
+        salts, finished = journal.begun_rows(arm), journal.finished_rows(arm)
         usable = [p for p in positions if p not in rows.faults]
         self._begun = {p for p in usable if rows.salts[p] in salts}
-        self._scheduler = Scheduler(sorted(usable, key=lambda p: p not in self._begun))
+        self._done = {p for p in self._begun if rows.salts[p] in finished}
+        self._scheduler = Scheduler(
+            sorted(usable, key=lambda p: (p not in self._done, p not in self._begun))
+        )
         self._throttle = Throttle()
         self._bar: Bar | None = None
         self.budget = JobBudget(journal, options.cap, self._throttle)
@@ -99,7 +103,8 @@ class Job:
         try:
             async with self._row_call() as call:
                 run_row, size = partial(self._run_row, call), self.options.concurrency
-                await run_pool(self._take_begun, run_row, size)
+                for group in (self._done, self._begun):
+                    await run_pool(partial(self._take_from, group), run_row, size)
                 if self._question:
                     raise self._question
                 await run_pool(scheduler.take, run_row, size)
@@ -110,9 +115,9 @@ class Job:
         finally:
             await cancel_and_wait([ticker])
 
-    def _take_begun(self) -> int | None:
+    def _take_from(self, group: set[int]) -> int | None:
         pending = self._scheduler.pending
-        is_next = pending and pending[0] in self._begun
+        is_next = pending and pending[0] in group
         return self._scheduler.take() if is_next and not self._question else None
 
     @asynccontextmanager
@@ -147,7 +152,8 @@ class Job:
         if question := _question_in(run.error):
             self._question = question
             return
-        replies.note_end(failed=run.status == "error")
+        if run.status in ("ok", "error"):
+            replies.note_end(failed=run.status == "error")
         self._scheduler.report(run.error, self.budget.check_refusal(run.error))
 
     def _record(self, position: int, outcome: Outcome) -> None:

@@ -51,7 +51,8 @@ class RowCounts:
         if models := models_of(usage):
             cost = dollars_text(usage) or "an unknown amount"
             sentences.append(f"Spent {cost} on {', '.join(models)}")
-        kinds = ((usage.reused, "model call"), (self._reused_tools, "tool result"))
+        replies = sum(item.reused for item in usage.items if item.type == "model")
+        kinds = ((replies, "model call"), (self._reused_tools, "tool result"))
         if reused := " and ".join(counted(count, noun) for count, noun in kinds if count):
             sentences.append(f"Reused {reused}{saving_text(usage)}")
         return ". ".join(sentences) + "."

@@ -83,6 +83,10 @@ class Journal:
         self.store.file.close_if_deleted()
         return "it was deleted while the job ran" if self.was_deleted else self.store.file.fault
 
+    def note_entry(self, salt: str, key: str, entry: Entry, job: str) -> None:
+        with self._lock:
+            self._next_commit += entry_statements(salt, key, entry, job)
+
     def note_run(self, events: Sequence[Event], is_row: bool) -> None:
         self._next_flush += run_statements(events, is_row)
 
@@ -117,10 +121,17 @@ class Journal:
         results = self._tool_results(self.job + arm, self.job + arm)
         return {salt for salt, entry in results if not entry.get("pilot")}
 
+    def finished_rows(self, arm: str) -> set[str]:
+        """The salts of the rows with tool results that ended `ok`."""
+        query = "SELECT salt, entry FROM replies WHERE job != '' AND job = ? AND key = ?"
+        ended = self.store.file.read(query, self.job + arm, FAILED)
+        return {salt for salt, text in ended if read_entry(text) == {FAILED: False}}
+
     def _tool_results(self, first_job: str, last_job: str) -> Iterator[tuple[str, Entry]]:
         query = "SELECT salt, entry FROM replies WHERE job != '' AND job BETWEEN ? AND ?"
         for salt, text in self.store.file.read(query, first_job, last_job):
-            if (entry := read_entry(text)) and ("content" in entry or "value" in entry):
+            entry = read_entry(text) or {}
+            if entry.keys() & {"content", "value", "raised"} and not entry.get("reuse"):
                 yield salt, entry
 
     def finish(self) -> None:
@@ -146,6 +157,7 @@ class RowReplies:
         self._began, self._waited = perf_counter(), waited
         self.resuming = journal.resuming
         self._has_results = False
+        self._errors: dict[str, Entry] = {}  # kept only if the row ends well despite them
         self.tools = ResumedRow(self, self.reload(), self.resuming)
 
     def reload(self) -> dict[str, Entry]:
@@ -175,13 +187,22 @@ class RowReplies:
         if "sees" in entry:
             self._has_results = True
             timed.setdefault("pilot", self.resuming.is_pilot)
-        self._journal.commit(*entry_statements(self._salt, key, timed, "" if lasts else self._job))
+        if "error" in entry:
+            self._errors[key] = timed
+        else:
+            job = "" if lasts else self._job
+            self._journal.commit(*entry_statements(self._salt, key, timed, job))
 
     def note_end(self, failed: bool) -> None:
         """Only a row that failed has its changed tools run again under `resume=True`."""
         has_results = self._has_results or any("sees" in e for e, _ in self._stored.values())
-        if has_results and (failed or FAILED in self._stored):
-            self.put(FAILED, {FAILED: failed})
+        errors = {} if failed or self.resuming.is_pilot else self._errors
+        if has_results:
+            self._journal.note_entry(self._salt, FAILED, {FAILED: failed}, self._job)
+        for key, entry in errors.items():
+            self._journal.note_entry(self._salt, key, entry, self._job)
+        if errors or (has_results and failed):
+            self._journal.commit()
 
     def discard(self, keys: Iterable[str]) -> None:
         StoredReplies(self._journal.store.file, self._salt, True).discard(keys)

@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 import time
 from contextlib import closing
@@ -10,18 +11,21 @@ from rejelly_nb import (
     compare,
     create_agent,
     equip_instruction,
+    equip_memory,
+    equip_resource,
     equip_tool,
     estimate,
     expect_resource,
     expect_scope,
     map_agent,
     prompt_agent,
+    record_tool_usage,
     run_with,
     tool,
 )
 from rejelly_nb.errors import ResumeError
 from rejelly_nb.middleware import timeout
-from tests.jobs.agents import cent_model, texts, use_tool, with_tool
+from tests.jobs.agents import cent_model, echo, texts, use_tool, with_tool
 
 ROWS = texts(40)
 
@@ -287,3 +291,143 @@ async def test_the_cap_of_a_job_with_failed_rows_counts_its_earlier_runs_until_i
 async def test_resume_is_a_bool():
     with pytest.raises(TypeError, match="resume must be True, False or None, not 'no'"):
         await map_agent(Office().clerk, ROWS, resume="no")
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("way", ["usage", "agent", "memory", "error"])
+async def test_a_finished_row_repeats_no_tool_and_keeps_its_answer(way, direct):
+    sent, broken, model = [], {"row 7"}, cent_model(use_tool)
+    writer = create_agent(model=cent_model())(echo.handler)
+
+    @create_agent(model=model)
+    async def clerk(text: str) -> str:
+        assert text not in broken
+        _, set_notes = equip_memory("notes", "")
+
+        async def send(text: str):
+            sent.append(text)
+            if way == "usage":
+                record_tool_usage("email", costs={"micro_usd": 5_000})
+            elif way == "memory":
+                set_notes(lambda notes: notes + text)
+            elif way == "error":
+                raise ValueError(f"{text} bounced")
+            return await writer(text) if way == "agent" else "sent"
+
+        equip_tool(send)
+        equip_instruction(text)
+        try:
+            answer = await (call_tool(send, text=text) if direct else prompt_agent())
+        except ValueError as error:
+            answer = repr(error)
+        return answer + equip_memory("notes", "")[0]
+
+    first = (await map_agent(clerk, ROWS)).drop(7)
+    broken.clear()
+    again = (await map_agent(clerk, ROWS)).drop(7)
+    assert sorted(sent) == sorted(ROWS)
+    same = ["value", "run_status", "run_tool_errors", "run_tokens"]
+    assert again[same].equals(first[same])
+    assert again.run_cost_usd.sum() == 0
+    assert again.run_saved_usd.sum() == pytest.approx(first.run_cost_usd.sum())
+
+
+async def test_memory_that_concurrent_tools_wrote_is_put_back_as_it_ended():
+    @create_agent(model=cent_model())
+    async def clerk(text: str) -> str:
+        assert text != "broken"
+        _, set_notes = equip_memory("notes", "")
+
+        async def note(word: str, delay: float):
+            await asyncio.sleep(delay)
+            set_notes(lambda notes: notes + word)
+
+        await asyncio.gather(
+            call_tool(note, word="a", delay=0.02), call_tool(note, word="b", delay=0)
+        )
+        return equip_memory("notes", "")[0]
+
+    for _ in range(2):
+        assert (await map_agent(clerk, ["fine", "broken"])).value[0] == "ba"
+
+
+async def test_a_failed_row_tries_the_tool_that_raised_again():
+    outage = iter([True, False])
+
+    def look(text: str):
+        if next(outage):
+            raise OSError("down")
+        return "1"
+
+    clerk = with_tool(look)
+
+    @create_agent(model=cent_model(use_tool))
+    async def count(text: str) -> int:
+        return int(await clerk(text))
+
+    assert (await map_agent(count, ["a"])).run_status[0] == "error"
+    assert (await map_agent(count, ["a"])).value[0] == 1
+
+
+@pytest.mark.parametrize("way", ["resource", "partial", "method", "helper", "outer"])
+async def test_a_tool_that_fills_an_object_of_its_agent_leaves_the_answer_right(way):
+    class Basket:
+        def __init__(self, found):
+            self.found = found
+
+        def add(self, text: str):
+            note(self.found, text)
+
+    def note(found, text: str):
+        found.append(text)
+
+    def resource(text: str):
+        expect_resource("found").append(text)
+
+    @create_agent(model=cent_model(use_tool))
+    async def collect(text: str):
+        assert text != "broken"
+        found = []
+        if way == "resource":
+            await equip_resource("found", create=lambda: found, expose=True)
+
+        def keep(text: str):
+            found.append(text)
+
+        def helper(text: str):
+            keep(text)
+
+        tools = {"partial": partial(note, found), "method": Basket(found).add, "helper": helper}
+        if way == "outer":
+            await with_tool(keep)(text)
+        else:
+            equip_tool(tools.get(way, resource))
+            equip_instruction(text)
+            await prompt_agent()
+        return "".join(found)
+
+    for _ in range(2):
+        assert (await map_agent(collect, ["a", "broken"])).value[0] == "a"
+
+
+async def test_a_change_that_only_one_finished_row_sees_stops_the_job_before_any_spends():
+    prices, broken, model = dict.fromkeys(ROWS, "10"), {"row 0"}, cent_model(use_tool)
+
+    @create_agent(model=model)
+    async def clerk(text: str) -> str:
+        price = prices[text]
+
+        def look(text: str):
+            return price
+
+        answer = await with_tool(look)(text)
+        assert text not in broken
+        return await with_tool(look)(f"{answer} again")
+
+    await map_agent(clerk, ROWS)
+    paid = len(model.calls)
+    broken.clear()
+    prices["row 39"] = "99"
+    with pytest.raises(ResumeError):
+        await map_agent(clerk, ROWS)
+    assert len(model.calls) == paid

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from rejelly_nb.core.runtime.context import current, in_agent
-from rejelly_nb.core.runtime.memory import NEW
+from rejelly_nb.core.runtime.effects import write_memory
 from rejelly_nb.core.values.json import copy_json
 from rejelly_nb.core.values.secrets import mask
 
@@ -27,8 +27,7 @@ def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], No
     def write(value: Any) -> None:
         value = copy_json(value, name)
         mask(str(key), value)  # registers a secret now, before a prompt can quote it
-        invocation.memory_before.setdefault(key, memory.get(key, NEW))
-        memory[key] = value
+        write_memory(invocation, key, value)
 
     def set_value(value: Any) -> None:
         if context := current.get():

@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from rejelly_nb.core.middleware import check_function
 from rejelly_nb.core.runtime.context import Invocation, in_agent, in_run
+from rejelly_nb.core.runtime.effects import note_unrepeatable
 from rejelly_nb.core.runtime.resources import Resource, Resources
 from rejelly_nb.core.values.json import is_numpy_scalar
 from rejelly_nb.errors import HookError, ResourceNotFoundError, RunEndedError
@@ -68,6 +69,7 @@ async def equip_resource(
     """
     context, invocation = in_agent("equip_resource")
     context.check_alive()
+    note_unrepeatable(invocation)
     _check_arguments(create, destroy, deps)
     resources = invocation.resources = invocation.resources or Resources()
     deps = tuple(deps)
@@ -108,14 +110,15 @@ def expect_resource(key: str, optional: bool = False) -> Any:
     """
     context = in_run("expect_resource")
     held = list(_held_above(context.invocation))
-    for resources in held:
+    for owner, resources in held:
         if (resource := resources.get(key)) and resource.exposed and resource.made:
             context.used_hooks = True  # a replay makes it anew, without what the tool did to it
+            note_unrepeatable(owner)
             return resource.value
     if key in context.run.providers or optional:
         return context.run.providers.get(key)
     exposed = (
-        r.key for resources in held for r in list(resources.values()) if r.exposed and r.made
+        r.key for _, resources in held for r in list(resources.values()) if r.exposed and r.made
     )
     known = ", ".join(dict.fromkeys([*exposed, *context.run.providers])) or "none"
     raise ResourceNotFoundError(
@@ -124,9 +127,9 @@ def expect_resource(key: str, optional: bool = False) -> Any:
     )
 
 
-def _held_above(invocation: Invocation | None) -> Iterator[dict[str, Resource]]:
+def _held_above(invocation: Invocation | None) -> Iterator[tuple[Invocation, dict[str, Resource]]]:
     """The resources of this agent and of each ancestor, nearest first."""
     while invocation:
         if invocation.resources:
-            yield invocation.resources.by_key
+            yield invocation, invocation.resources.by_key
         invocation = invocation.parent

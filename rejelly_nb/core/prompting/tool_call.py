@@ -20,7 +20,7 @@ from rejelly_nb.core.prompting.tool_reuse import Recording
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.replay import RESULT_FIELDS, Entry
 from rejelly_nb.core.tools.definition import Tool, to_tool
-from rejelly_nb.core.tools.returned import entry_for, restored
+from rejelly_nb.core.tools.returned import entry_for, entry_for_error, restored, restored_error
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import call_key, preview
 from rejelly_nb.errors import ToolArgumentsError
@@ -49,12 +49,21 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
     recording = Recording(outer, definition, key, call)
     start = ToolCallStart(name=definition.name, arguments=shown)
     with OpenSpan(TOOL_CALL, start) as span, recording.watched(arguments):
-        if (entry := recording.find()) and (served := restored(definition, entry)):
+        entry = recording.find()
+        if entry and (raised := restored_error(entry)):
+            span.result.update(_served(entry, recording))
+            raise raised
+        if entry and (served := restored(definition, entry)):
             span.result.update(_served(entry, recording))
             return served[0]
         current.set(context := _tool_context(outer, key))
         try:
-            value = await _run(definition, _validated(definition, arguments))
+            with recording.running():
+                value = await _run(definition, _validated(definition, arguments))
+        except Exception as error:
+            if _is_tools_own(error) and (entry := entry_for_error(error)):
+                recording.keep(entry | _failure(error), context.used_hooks)
+            raise
         finally:
             current.set(outer)
             outer.used_hooks |= context.used_hooks
@@ -86,10 +95,7 @@ async def answer_call(outer: Context, tools: Mapping[str, Tool], call: ToolCall)
             if is_fatal(error):
                 raise
             span.fail(error)
-            described = describe_error(error)
-            kind = "" if isinstance(error, ToolArgumentsError) else f"{described['type']}: "
-            report = {"error": True, "message": kind + described["message"]}
-            span.result["content"] = dumps(report).decode()
+            span.result["content"] = _report_of(error)
         return span.result["content"]
 
 
@@ -104,16 +110,36 @@ async def _recorded_or_run(
             return
         current.set(context := _tool_context(outer, key))
         try:
-            value = await _run(definition, _validated(definition, call.arguments), for_model=True)
+            with recording.running():
+                arguments = _validated(definition, call.arguments)
+                value = await _run(definition, arguments, for_model=True)
+            result["content"] = result_content(value)
+        except Exception as error:
+            if _is_tools_own(error):
+                recording.keep({"content": _report_of(error)} | _failure(error), context.used_hooks)
+            raise
         finally:
             current.set(outer)
-        result["content"] = result_content(value)
     result.update(cast(ToolCallEnd, recording.keep(dict(result), context.used_hooks)))
 
 
 def _served(entry: Entry, recording: Recording) -> ToolCallEnd:
-    result = {name: entry[name] for name in RESULT_FIELDS if name in entry}
-    return cast(ToolCallEnd, {**result, **recording.marks(), "reused": True})
+    result = {name: entry[name] for name in (*RESULT_FIELDS, "status", "error") if name in entry}
+    return cast(ToolCallEnd, {**result, **recording.serve(entry), "reused": True})
+
+
+def _is_tools_own(error: Exception) -> bool:
+    return not (is_fatal(error) or isinstance(error, ToolArgumentsError))
+
+
+def _failure(error: Exception) -> Entry:
+    return {"status": "error", "error": describe_error(error)}
+
+
+def _report_of(error: BaseException) -> str:
+    described = describe_error(error)
+    kind = "" if isinstance(error, ToolArgumentsError) else f"{described['type']}: "
+    return dumps({"error": True, "message": kind + described["message"]}).decode()
 
 
 def _tool_context(outer: Context, address: str) -> Context:

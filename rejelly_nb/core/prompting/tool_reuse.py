@@ -1,12 +1,15 @@
 """Whether a recorded result may stand in for a tool call, and recording one that may."""
 
+from asyncio import Task
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from time import time
 from typing import Any
 
+from rejelly_nb.core.runtime.booking import book_saving, saving_of
 from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.runtime.effects import Effects, note_unrepeatable
 from rejelly_nb.core.runtime.replay import Entry, Replay, relative_key
 from rejelly_nb.core.runtime.resume import ResumedRow
 from rejelly_nb.core.tools.agent_variables import state_of_locals
@@ -33,6 +36,7 @@ class Recording:
         needs_call = self._row or self._is_partial
         self._call = outer.address_of(b"any version " + call) if needs_call else ""
         self._sees: Fingerprint = {}
+        self._effects = Effects.around(outer.invocation)
         self._locals = self._agent_locals()
 
     def watched(self, arguments: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
@@ -55,6 +59,20 @@ class Recording:
             if arguments:
                 self._sees[_ARGUMENTS] = watch.digest(arguments)
             yield
+
+    def running(self) -> AbstractContextManager[None]:
+        """In a job, collect what the tool does to its agents."""
+        return self._effects.collected() if self._row else nullcontext()
+
+    def serve(self, entry: Entry) -> dict[str, str]:
+        """Do to the agents what the tool did, and return the marks for its trace."""
+        if (effects := entry.get("effects")) is None:
+            return {} if "error" in entry else self.marks()
+        self._outer.used_hooks = True
+        self._effects.write_again(effects["memory"])
+        for saving in effects["usage"]:
+            book_saving(self._outer, saving)
+        return {}
 
     def find(self) -> Entry | None:
         if not (self._replay and self._may_serve()):
@@ -94,11 +112,17 @@ class Recording:
     def keep(self, result: Entry, used_hooks: bool) -> dict[str, str]:
         """Store the result if it may be served again, and return the marks for its trace."""
         reuse = self._definition.reuse
-        if reuse is False or (
-            reuse is None and (used_hooks or self._locals != self._agent_locals())
-        ):
+        if reuse is False or self._locals != self._agent_locals():
+            note_unrepeatable(None if reuse is False else self._outer.invocation)
             return {}
-        marks = self.marks()
+        has_effects = used_hooks and reuse is None
+        only_for_job = has_effects or "error" in result
+        if only_for_job and (not self._row or (has_effects and not self._effects.are_whole)):
+            return {}
+        if has_effects:
+            usage = [saving_of(each) for each in self._effects.usage if each["status"] == "ok"]
+            result = {**result, "effects": {"memory": self._effects.memory, "usage": usage}}
+        marks = {} if only_for_job else self.marks()
         if self._replay and reuse:
             self._replay.put(self._key, {**result, **marks, "reuse": True})
         elif self._replay and self._row:
@@ -111,10 +135,11 @@ class Recording:
         return marks
 
     def _agent_locals(self) -> list[object]:
-        invocation = self._outer.invocation
-        if invocation is None or self._definition.reuse is not None:
+        outer, agents = self._outer, [each.handler for each in self._effects.agents]
+        if not agents or self._definition.reuse is not None:
             return []
-        return state_of_locals(invocation.handler, self._definition.handler)
+        provided = outer.run.providers.values()
+        return state_of_locals(self._definition.handler, agents, _tasks_of(outer), provided)
 
     def _fingerprint(self) -> str:
         """One digest for it all, so that a trace that is shared gives no single value away."""
@@ -138,6 +163,13 @@ def check_tools(context: Context, tools: Iterable[Tool]) -> None:
             with watching_call(context.run.root, whole=True) as watch:
                 sees = watch.fingerprint(definition, context.scope, context.run.providers)
                 row.check(place, definition.name, sees)
+
+
+def _tasks_of(context: Context | None) -> Iterator[Task[Any]]:
+    while context:
+        if context.task:
+            yield context.task
+        context = context.parent
 
 
 def _resumed_row(replay: Replay | None) -> ResumedRow | None:

@@ -1,15 +1,18 @@
 """Booking usage on the accounts and in the trace, and telling `on_update` listeners."""
 
 from time import time
+from typing import Any, cast
 
-from rejelly_nb.core.budget.usage import Usage, UsageRecord
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.middleware import mark_fatal
 from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.runtime.effects import note_usage
 
 _NO_TOKENS = Usage()
+_WHAT_WAS_USED = ("type", "provider", "model", "tool", "quantity", "unit", *TOKEN_FIELDS)
 
 
 def new_record(
@@ -56,6 +59,19 @@ def book(context: Context, record: UsageRecord) -> None:
     context.account.book(record)
     (context.invocation or context.run).own.add(record)
     (current_span.get() or context.run.span).send(USAGE, record)
+    note_usage(record)
+
+
+def saving_of(record: UsageRecord) -> dict[str, Any]:
+    """What to give `book_saving` when the work that this record paid for is reused."""
+    costs, saved = record["costs"], record["saved_nano_usd"]
+    total = None if costs is None or saved is None else nano_usd(costs) + saved
+    used = {name: value for name, value in record.items() if name in _WHAT_WAS_USED}
+    return {**used, "saved_nano_usd": total}
+
+
+def book_saving(context: Context, saving: dict[str, Any]) -> None:
+    book(context, cast(UsageRecord, {**new_record(context), **saving, "reused": True}))
 
 
 def notify(context: Context, record: UsageRecord) -> None:

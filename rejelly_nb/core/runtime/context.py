@@ -62,6 +62,9 @@ class Invocation:
     memory: dict[str, Any] = field(default_factory=dict)
     # The earlier values of the memory keys that this generation changed.
     memory_before: dict[str, Any] = field(default_factory=dict)
+    # When a tool last wrote to memory, and when each value that a job put back had been written.
+    memory_written: int = 0
+    memory_restored: dict[str, int] = field(default_factory=dict)
     memos: dict[str, Any] = field(default_factory=dict)
     # Maps the digest of a history, or a setup, to the id of the first turn span that recorded it.
     # It also holds the last request that middleware or an adapter changed.

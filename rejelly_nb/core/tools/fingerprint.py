@@ -34,6 +34,7 @@ _Known = OrderedDict[tuple[str, int], tuple[_Variable, Content]]
 
 MAX_RECORDED_ITEMS = 100_000
 _MAX_LOCALS = 256
+_MEMORY_HOOK = "rejelly_nb.core.hooks.memory"
 _MAX_OWN_CHANGES = 20_000
 
 # For each state that tools have brought about themselves, the digest that they first found.
@@ -156,6 +157,8 @@ def _resources_of(
 def _variables_of(function: FunctionType) -> Iterator[_Variable]:
     """What it reads. A list that it only appends to can't change its result, and is left out."""
     words, namespace = words_in(function.__code__), function.__globals__
+    if namespace.get("__name__") == _MEMORY_HOOK:  # a setter would lead to its whole agent
+        return
     found: list[tuple[_Variable, Any]] = []
     if function.__closure__:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))

@@ -1,6 +1,7 @@
-"""What `call_tool` returned, as JSON from which the same value can be made again."""
+"""What `call_tool` returned or raised, as JSON from which the same can be made again."""
 
 import math
+import sys
 from contextlib import suppress
 from typing import Any, get_type_hints
 
@@ -32,6 +33,26 @@ def restored(definition: Tool, entry: dict[str, Any]) -> tuple[Any] | None:
             return (copy_json(entry["value"]),)
         declared = get_type_hints(innermost(definition.handler))["return"]
         return (_adapter(declared).validate_json(dumps(entry["value"]), by_name=True),)
+    return None
+
+
+def entry_for_error(error: Exception) -> dict[str, Any] | None:
+    """The entry, if the error's class makes the same error from its arguments."""
+    kind = type(error)
+    with suppress(Exception):  # its arguments may not be JSON
+        entry = {"raised": [kind.__module__, kind.__name__, copy_json(list(error.args))]}
+        again = restored_error(entry)
+        if type(again) is kind and (str(again), vars(again)) == (str(error), vars(error)):
+            return entry
+    return None
+
+
+def restored_error(entry: dict[str, Any]) -> Exception | None:
+    with suppress(Exception):  # nothing was raised, or the class is gone
+        module, name, arguments = entry["raised"]
+        if issubclass(kind := getattr(sys.modules[module], name), Exception):
+            error: Exception = kind(*arguments)
+            return error
     return None
 
 
