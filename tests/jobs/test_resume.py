@@ -431,3 +431,17 @@ async def test_a_change_that_only_one_finished_row_sees_stops_the_job_before_any
     with pytest.raises(ResumeError):
         await map_agent(clerk, ROWS)
     assert len(model.calls) == paid
+
+
+async def test_another_model_for_an_agent_that_a_tool_calls_is_a_change():
+    writer = create_agent(model=cent_model(id="small"))(echo.handler)
+
+    async def draft(text: str):
+        return await writer(text)
+
+    office = Office()
+    office.send = draft
+    await office.begin()
+    writer = create_agent(model=cent_model(id="large"))(echo.handler)
+    with pytest.raises(ResumeError, match="in the model of echo"):
+        await map_agent(office.clerk, ROWS)

@@ -10,9 +10,11 @@ from threading import RLock
 from types import FunctionType, ModuleType
 from typing import Any
 
+from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.values.contents import UNREAD, Content, Reader
 from rejelly_nb.core.values.functions import digest_code, innermost
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.reach import (
     PLAIN,
     closure_of,
@@ -34,6 +36,8 @@ _Known = OrderedDict[tuple[str, int], tuple[_Variable, Content]]
 
 MAX_RECORDED_ITEMS = 100_000
 _MAX_LOCALS = 256
+# These are in layers above this one, so they are known by name.
+_AGENT = ("rejelly_nb.core.agents.agent", "Agent")
 _MEMORY_HOOK = "rejelly_nb.core.hooks.memory"
 _MAX_OWN_CHANGES = 20_000
 
@@ -136,6 +140,7 @@ def _roots_of(definition: Tool, visited: dict[FunctionType, None]) -> Iterator[_
     else:
         bound = wrapped_by(handler) or [handler]
         yield from (_fixed("what it is bound to", value) for value in bound)
+        yield from _model_of(handler)
         if isinstance(handler, partial):
             yield _fixed("what it is bound to", " ".join(handler.keywords))
     for layer in definition.middleware:
@@ -173,6 +178,19 @@ def _variables_of(function: FunctionType) -> Iterator[_Variable]:
             yield from _members_of(value, sorted(words.names), set())
         elif variable[0] in words.read or type(value) not in (list, set, deque):
             yield variable
+            yield from _model_of(value)
+
+
+def _model_of(value: Any) -> Iterator[_Variable]:
+    """An agent's content is only its function, but its model shapes its answer too."""
+    if (type(value).__module__, type(value).__name__) == _AGENT:
+        yield f"the model of {value.id}", value, partial(_identity_of, value.config.model)
+
+
+def _identity_of(model: object) -> object:
+    if isinstance(model, ModelAdapter):
+        return dumps([*model.fingerprint(), model.behaviour_digest()])
+    return model
 
 
 def _members_of(module: ModuleType, names: list[str], seen: set[object]) -> Iterator[_Variable]:
