@@ -10,9 +10,11 @@ from threading import RLock
 from types import FunctionType, ModuleType
 from typing import Any
 
+from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.values.contents import UNREAD, Content, Reader
 from rejelly_nb.core.values.functions import digest_code, innermost
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.reach import (
     PLAIN,
     closure_of,
@@ -34,6 +36,9 @@ _Known = OrderedDict[tuple[str, int], tuple[_Variable, Content]]
 
 MAX_RECORDED_ITEMS = 100_000
 _MAX_LOCALS = 256
+# These are in layers above this one, so they are known by name.
+_AGENT = ("rejelly_nb.core.agents.agent", "Agent")
+_MEMORY_HOOK = "rejelly_nb.core.hooks.memory"
 _MAX_OWN_CHANGES = 20_000
 
 # For each state that tools have brought about themselves, the digest that they first found.
@@ -135,6 +140,7 @@ def _roots_of(definition: Tool, visited: dict[FunctionType, None]) -> Iterator[_
     else:
         bound = wrapped_by(handler) or [handler]
         yield from (_fixed("what it is bound to", value) for value in bound)
+        yield from _model_of(handler)
         if isinstance(handler, partial):
             yield _fixed("what it is bound to", " ".join(handler.keywords))
     for layer in definition.middleware:
@@ -156,6 +162,8 @@ def _resources_of(
 def _variables_of(function: FunctionType) -> Iterator[_Variable]:
     """What it reads. A list that it only appends to can't change its result, and is left out."""
     words, namespace = words_in(function.__code__), function.__globals__
+    if namespace.get("__name__") == _MEMORY_HOOK:  # a setter would lead to its whole agent
+        return
     found: list[tuple[_Variable, Any]] = []
     if function.__closure__:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
@@ -170,6 +178,19 @@ def _variables_of(function: FunctionType) -> Iterator[_Variable]:
             yield from _members_of(value, sorted(words.names), set())
         elif variable[0] in words.read or type(value) not in (list, set, deque):
             yield variable
+            yield from _model_of(value)
+
+
+def _model_of(value: Any) -> Iterator[_Variable]:
+    """An agent's content is only its function, but its model shapes its answer too."""
+    if (type(value).__module__, type(value).__name__) == _AGENT:
+        yield f"the model of {value.id}", value, partial(_identity_of, value.config.model)
+
+
+def _identity_of(model: object) -> object:
+    if isinstance(model, ModelAdapter):
+        return dumps([*model.fingerprint(), model.behaviour_digest()])
+    return model
 
 
 def _members_of(module: ModuleType, names: list[str], seen: set[object]) -> Iterator[_Variable]:
