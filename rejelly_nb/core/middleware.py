@@ -49,10 +49,16 @@ def run_chain(
 
 
 async def _settled(layer: Callable[..., Any], *args: Any) -> Any:
-    result = layer(*args)
-    while isawaitable(result):  # the layer may have written `return next()` without `await`
-        result = await result
-    return result
+    # The layer may have written `return next()` without `await`.
+    return await fully_awaited(layer(*args))
+
+
+async def fully_awaited(value: Any) -> Any:
+    while isawaitable(value):
+        earlier, value = value, await value
+        if value is earlier:  # as a Dask collection does
+            break
+    return value
 
 
 async def settle(result: T | Awaitable[T]) -> T:

@@ -16,6 +16,7 @@ from uuid import UUID
 
 import numpy as np
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.types import PathType
 from pydantic_core import SchemaError, from_json
 
 from rejelly_nb.core.values.typed_dicts import with_usable_typed_dicts
@@ -77,6 +78,8 @@ def converter_to(annotation: Any) -> Converter | None:
         return converter_to(kind) if kind in _CONTAINERS else None
 
     def convert(value: Any) -> Any:
+        if isinstance(value, Path) and annotation is Path:
+            return spellings.read_path(str(value))
         if not isinstance(value, _DATA) or any(target.holds(value) for target in targets):
             return value
         errors = []
@@ -95,6 +98,8 @@ class _Target:
 
     def __init__(self, annotation: Any) -> None:
         self._annotation, self._kind = annotation, kind_of(annotation)
+        rules = getattr(annotation, "__metadata__", ())  # as `NewPath` and `FilePath` have
+        self._has_path_rule = any(isinstance(rule, PathType) for rule in rules)
         self._choices = _choices_of(_bare(annotation))
         # Inside a tuple, since an adapter takes no config for a model or a dataclass itself.
         config = ConfigDict(arbitrary_types_allowed=True)
@@ -154,7 +159,7 @@ class _Target:
         text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
         if self._choices:
             return self._choices.get(text, self._choices.get(_folded(text), value))
-        if self._annotation is Path:
+        if kind is Path and not self._has_path_rule:
             return spellings.read_path(text)
         if kind is str:
             return text

@@ -6,7 +6,7 @@ from dataclasses import is_dataclass
 from functools import partial
 from inspect import ismethod
 from logging import Logger
-from types import BuiltinMethodType, FunctionType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from rejelly_nb.core.llm.adapter import ModelAdapter
@@ -17,6 +17,7 @@ from rejelly_nb.core.values.reach import (
     closure_of,
     globals_of,
     is_installed,
+    members_named,
     named_defaults_of,
     words_in,
 )
@@ -105,7 +106,13 @@ def _is_log(value: Any) -> bool:
 def _variables_of(function: FunctionType) -> list[tuple[str, Any]]:
     is_library = is_installed(function.__globals__.get("__name__"))
     outer = () if is_library else globals_of(function)
-    return [*named_defaults_of(function), *closure_of(function), *outer]
+    variables = [*named_defaults_of(function), *closure_of(function), *outer]
+    names = sorted(words_in(function.__code__).names)
+    for alias, value in list(variables):
+        if type(value) is ModuleType:
+            members = members_named(value, names, set())
+            variables += [(f"{alias}.{name}", vars(module).get(name)) for module, name in members]
+    return variables
 
 
 def _arguments_of(call: partial[Any]) -> list[tuple[Any, Any]]:

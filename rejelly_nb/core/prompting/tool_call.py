@@ -14,7 +14,7 @@ from rejelly_nb.core.events.types import TOOL_CALL, ToolCallEnd, ToolCallStart
 from rejelly_nb.core.llm.answer import describe_faults
 from rejelly_nb.core.llm.content import Content, result_content
 from rejelly_nb.core.llm.messages import ToolCall
-from rejelly_nb.core.middleware import is_fatal, run_chain
+from rejelly_nb.core.middleware import fully_awaited, is_fatal, run_chain
 from rejelly_nb.core.prompting.sync_tools import run_sync_tool
 from rejelly_nb.core.prompting.tool_reuse import Recording
 from rejelly_nb.core.runtime.context import Context, current
@@ -170,6 +170,5 @@ async def _handle(definition: Tool, ctx: ToolContext, for_model: bool) -> Any:
         value = definition.handler(*args, **kwargs)
     else:
         value = await run_sync_tool(definition, args, kwargs, for_model)
-    while hasattr(value, "__await__"):  # repeats if an async tool returned `child(x)` unawaited
-        value = await value
-    return value
+    # An async tool may have returned `child(x)` unawaited.
+    return await fully_awaited(value) if hasattr(value, "__await__") else value

@@ -21,7 +21,7 @@ from rejelly_nb.core.values.reach import (
     defaults_of,
     globals_of,
     is_installed,
-    named_attributes,
+    members_named,
     words_in,
     wrapped_by,
 )
@@ -175,7 +175,8 @@ def _variables_of(function: FunctionType) -> Iterator[_Variable]:
         found += [(_global(namespace, name), value) for name, value in globals_of(function)]
     for variable, value in found:
         if type(value) is ModuleType:
-            yield from _members_of(value, sorted(words.names), set())
+            for module, name in members_named(value, sorted(words.names), set()):
+                yield _global(vars(module), name)
         elif variable[0] in words.read or type(value) not in (list, set, deque):
             yield variable
             yield from _model_of(value)
@@ -191,18 +192,6 @@ def _identity_of(model: object) -> object:
     if isinstance(model, ModelAdapter):
         return dumps([*model.fingerprint(), model.behaviour_digest()])
     return model
-
-
-def _members_of(module: ModuleType, names: list[str], seen: set[object]) -> Iterator[_Variable]:
-    """Those that the code names, in a module of the user's."""
-    if module in seen or is_installed(module.__name__):
-        return
-    seen.add(module)
-    for name, value in named_attributes(module, names):
-        if type(value) is ModuleType:
-            yield from _members_of(value, names, seen)
-        else:
-            yield _global(vars(module), name)
 
 
 def _global(namespace: dict[str, Any], name: str) -> _Variable:

@@ -18,7 +18,7 @@ from rejelly_nb.core.values.secrets import MASK, mask, note_url, scrub
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
 PREVIEW_DEPTH = 12
-_URL_WITH_LOGIN = re.compile(r"[\w+]{2,30}://[^\s/:@]*:[^\s/]+@")
+_URL_WITH_LOGIN = re.compile(r"[\w+]{2,30}://[^\s/:@]*:[^\s/]+@|.{1,300};\s*(?i:password|pwd)=")
 
 
 def preview(value: Any) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import pairwise
-from types import CodeType, FunctionType, MemberDescriptorType
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
@@ -131,6 +131,20 @@ def named_attributes(owner: Any, names: Iterable[str]) -> Iterator[tuple[str, An
                 continue
             with suppress(AttributeError, TypeError):  # the slot is empty, or `owner` is its class
                 yield name, value.__get__(owner)
+
+
+def members_named(
+    module: ModuleType, names: list[str], seen: set[object]
+) -> Iterator[tuple[ModuleType, str]]:
+    """The members with these names, in a module of the user's and in the modules that it has."""
+    if module in seen or is_installed(module.__name__):
+        return
+    seen.add(module)
+    for name, value in named_attributes(module, names):
+        if type(value) is ModuleType:
+            yield from members_named(value, names, seen)
+        else:
+            yield module, name
 
 
 @cache

@@ -84,7 +84,7 @@ def mask(name: str, value: Any) -> Any:
 
 def note_url(url: str) -> None:
     """Hide the password of a URL or a connection string in later text."""
-    if "@" in url:
+    if "@" in url or ";" in url:
         for secret in embedded_secrets(url):
             _remember(secret)
 
