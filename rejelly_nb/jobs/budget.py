@@ -18,6 +18,8 @@ from rejelly_nb.store.database import Statement
 from rejelly_nb.store.journal import Journal
 from rejelly_nb.store.recorder import recorder
 
+_ROWS_TO_TRUST_A_MEAN = 100
+
 
 class JobBudget:
     """The job's run books on `account`, and must pass its usage events to `note_usage`.
@@ -45,6 +47,13 @@ class JobBudget:
             return spent, unconfirmed
         earlier = self._spent_earlier.nano_usd, self._unconfirmed_earlier.nano_usd
         return spent - earlier[0], unconfirmed - earlier[1]
+
+    def look_ahead(self, rows_left: int, rows_paid: int, concurrency: int) -> None:
+        """Tell the caps how much work is left, so that they keep enough room for it."""
+        account = self.account
+        account.rows_left, account.peers = rows_left, min(concurrency, rows_left)
+        if rows_paid >= _ROWS_TO_TRUST_A_MEAN:
+            account.nano_usd_to_finish = account.spent.nano_usd / rows_paid * rows_left
 
     async def admit(self, claim: Claim) -> Reservation:
         record = claim.mark_unconfirmed(claim.record)

@@ -131,9 +131,8 @@ class Job:
                 yield cluster.call
 
     async def _run_row(self, call: RowCall, position: int) -> None:
-        account = self.budget.account
-        account.rows_left = len(self.positions) - len(self.outcomes)
-        account.peers = min(self.options.concurrency, account.rows_left)
+        rows_left = len(self.positions) - len(self.outcomes)
+        self.budget.look_ahead(rows_left, self._counts.paid, self.options.concurrency)
         salt = self.rows.salts[position]
         replies = RowReplies(self._journal, salt, self._arm, lambda: opened.run.account.waited_s)
         opened: OpenRun = OpenRun(

@@ -19,7 +19,7 @@ class RowCounts:
     def __init__(self, total: int) -> None:
         self.total = total
         self.statuses: Counter[str] = Counter()
-        self.reused = self.tool_errors = self._reused_tools = self._timed = 0
+        self.reused = self.tool_errors = self._reused_tools = self.paid = 0
         self._error_types: Counter[str] = Counter()
         self._began = monotonic()
 
@@ -30,12 +30,12 @@ class RowCounts:
         self._reused_tools += outcome.reused_tools
         if outcome.status == "error":
             self._error_types[outcome.error_type] += 1
-        self._timed += outcome.run_id is not None and not outcome.reused
+        self.paid += outcome.run_id is not None and not outcome.reused
 
     def seconds_left(self) -> float | None:
         """Estimate the time left from the pace of the rows that were not reused."""
         left = self.total - self.statuses.total()
-        return left * (monotonic() - self._began) / self._timed if self._timed and left else None
+        return left * (monotonic() - self._began) / self.paid if self.paid and left else None
 
     def describe(self, usage: UsageStats) -> str:
         statuses = self.statuses

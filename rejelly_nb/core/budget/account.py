@@ -50,10 +50,10 @@ class Account:
     """Usage of one kernel, job, run or agent, and the cap on it.
 
     `gates` are further admissions that a call must pass before it is sent, such as a job's
-    throttle. A job also sets `rows_left`, and `peers`, the number of them that can run at once.
+    throttle. A job also sets `peers`, `rows_left` and `nano_usd_to_finish`, for its claims.
     """
 
-    rows_left, peers = 0, 1
+    peers, rows_left, nano_usd_to_finish = 1, 0, math.inf
     waited_s = 0.0  # for how long calls booked here were waiting for room under a cap
     _waited_until = 0.0
     _carried = _carried_unconfirmed = Amount()
@@ -115,7 +115,9 @@ class Account:
             began = perf_counter()
             for account in self.chain:
                 claim.peers = max(claim.peers, account.peers)
-                claim.rows_left = max(claim.rows_left, account.rows_left)
+                if account.rows_left:  # the outermost job decides
+                    claim.rows_left = account.rows_left
+                    claim.nano_usd_to_finish = account.nano_usd_to_finish
                 if account.cap is not NO_CAP:
                     reservations.append(await account.admit(claim))
             self._note_wait(began, perf_counter())

@@ -3,6 +3,7 @@
 docs/budgets.md gives the rules in words.
 """
 
+import math
 from typing import NamedTuple
 
 from rejelly_nb.core.budget.claim import Claim
@@ -10,6 +11,8 @@ from rejelly_nb.core.budget.usage import Amount
 
 # Calls in flight hold at most this part of the room, so that a job can finish after an interrupt.
 PART_IN_FLIGHT = 0.6
+_MOST_IN_FLIGHT = 0.9  # once the rest is known to be enough to finish
+_FINISHING_MARGIN = 1.25
 _PART_WHILE_UNKNOWN = 0.3  # beside the first call, as the server may turn out to give no counts
 _PART_BESIDE_A_JUDGE = 0.8  # the rest is for the calls that middleware makes
 _SPARE_PART = 0.05  # what may go on widening bounds further than their replies suggest
@@ -80,6 +83,9 @@ def _wish(claim: Claim, room: Room) -> _Wish:
         return _Wish(max(needed, room.fits_now(claim, 0.5)), needed, part)
     part = 1 if alone and claim.has_own_limit else PART_IN_FLIGHT
     if longest:
+        if claim.nano_usd_to_finish < room.nano_usd < math.inf and not claim.may_call_others:
+            kept = _FINISHING_MARGIN * claim.nano_usd_to_finish / room.nano_usd
+            part = max(part, min(1 - kept, _MOST_IN_FLIGHT))
         return _Wish(max(_learned_bound(claim, room), 2 * cut_at), 2 * max(longest, cut_at), part)
     if room.held.calls and not claim.has_own_limit:
         part = _PART_WHILE_UNKNOWN

@@ -1,5 +1,6 @@
 """The most that one call may use."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -28,6 +29,7 @@ class Claim:
     depth: int = 0
     peers: int = 1  # how many calls like it may want to be in flight at once
     rows_left: int = 0  # in the job that it belongs to
+    nano_usd_to_finish: float = math.inf  # what those rows are expected to cost, if that is known
     lengths: ReplyLengths = field(default_factory=ReplyLengths)
     bounded: bool = False  # whether a cap relies on the reply being limited to `output_tokens`
 
