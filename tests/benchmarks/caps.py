@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import io
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from typing import Literal
 from urllib.request import urlopen
 
@@ -110,9 +111,10 @@ def dspy(url):
 
 
 def run_here(who, url, job, budget, scheduler):
-    """One job in this process. A job of another agent first loads what the library needs."""
+    """One job in this process. A small job first loads what the library needs."""
     with ExitStack() as stack:
-        client = None
+        client, report = None, sys.stdout
+        stack.enter_context(redirect_stdout(io.StringIO()))  # the peers draw progress there
         if scheduler:
             from distributed import Client
 
@@ -123,11 +125,12 @@ def run_here(who, url, job, budget, scheduler):
             asyncio.run(map_agent(triage, [order(-1, 1)], model=free, client=client, reuse=False))
         else:
             run(["Warm up."])
-        print(flush=True)
+        print(file=report, flush=True)
         wall, cpu = time.perf_counter(), time.process_time()
         with suppress(KeyboardInterrupt):
             answered = run(JOBS[job])
-            print(json.dumps([answered, time.perf_counter() - wall, time.process_time() - cpu]))
+            taken = time.perf_counter() - wall, time.process_time() - cpu
+            print(json.dumps([answered, *taken]), file=report)
 
 
 class Bench:
