@@ -8,7 +8,7 @@ from typing import Any
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import USAGE
-from rejelly_nb.core.llm.content import Content
+from rejelly_nb.core.llm.content import Content, describe_document
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import digest, same_json
@@ -137,7 +137,7 @@ def _setup_changes(turns: list[Span]) -> list[dict[str, Any]]:
 
 
 def _as_text(contents: list[Content]) -> str | None:
-    """An image becomes a digest, which is enough to tell that it changed."""
+    """An image or a PDF becomes a digest, which is enough to tell that it changed."""
     pieces = []
     for content in contents:
         if isinstance(content, str):
@@ -146,6 +146,9 @@ def _as_text(contents: list[Content]) -> str | None:
         for part in content:
             if part["type"] == "text":
                 pieces.append(part["text"])
+            elif part["type"] == "document":
+                mark = digest(part["document"]["url"].encode())[:8]
+                pieces.append(f"[{describe_document(part['document'])}, {mark}]")
             else:
                 pieces.append(f"[image {digest(part['image']['url'].encode())[:8]}]")
     return "\n\n".join(pieces) or None

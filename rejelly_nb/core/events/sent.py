@@ -73,6 +73,8 @@ def _key(message: Message) -> Hashable:
 
 
 def _spelling(part: Part) -> str:
+    if part["type"] == "document":
+        return part["document"]["url"]
     return part["text"] if part["type"] == "text" else part["image"]["url"]
 
 

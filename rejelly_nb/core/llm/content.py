@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 
 from rejelly_nb.core import llm
 from rejelly_nb.core.values.json import clean_text, dumps
+from rejelly_nb.core.values.wording import counted
 from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 
 MAX_IMAGE_BYTES = 20 * 2**20
@@ -30,7 +31,20 @@ class ImagePart(TypedDict):
     image: dict[str, str]
 
 
-Part = TextPart | ImagePart
+class Document(TypedDict):
+    name: str
+    pages: int
+    url: str  # "data:application/pdf;base64,…"
+
+
+class DocumentPart(TypedDict):
+    """A PDF."""
+
+    type: Literal["document"]
+    document: Document
+
+
+Part = TextPart | ImagePart | DocumentPart
 Content = str | list[Part]
 
 
@@ -125,6 +139,10 @@ def image_part(data: bytes, media_type: str) -> ImagePart:
         raise InvalidContentError(f"An image may take {MAX_IMAGE_BYTES >> 20} MB. Scale it down.")
     url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
     return {"type": "image", "image": {"url": url}}
+
+
+def describe_document(document: Document) -> str:
+    return f"{document['name']}, {counted(document['pages'], 'page')}"
 
 
 def result_content(value: Any) -> Content:

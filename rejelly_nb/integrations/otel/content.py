@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from rejelly_nb.core.events.tree import Span
-from rejelly_nb.core.llm.content import Content, Part
+from rejelly_nb.core.llm.content import Content, Part, describe_document
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.integrations.otel.attributes import Attributes, encode
 
@@ -57,6 +57,8 @@ def _parts(content: Content) -> list[dict[str, Any]]:
 def _part(part: Part) -> dict[str, Any]:
     if part["type"] == "text":
         return {"type": "text", "content": part["text"]}
+    if part["type"] == "document":
+        return {"type": "text", "content": f"[{describe_document(part['document'])}]"}
     url = part["image"]["url"]
     if url.startswith("data:"):  # inline images could exceed a collector's limit on batch size
         return {"type": "text", "content": f"[An image of {len(url) * 3 // 4:,} bytes]"}

@@ -58,6 +58,10 @@ def _message(message: Message, request: WireRequest) -> dict[str, Any]:
 
 
 def _part(part: Part) -> Any:
+    if part["type"] == "document":
+        document = part["document"]
+        file = {"filename": document["name"], "file_data": document["url"]}
+        return {"type": "file", "file": file}
     return part if part["type"] == "text" else {"type": "image_url", "image_url": part["image"]}
 
 

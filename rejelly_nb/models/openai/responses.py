@@ -72,6 +72,9 @@ def _assistant_item(text: str, phase: str | None) -> dict[str, Any]:
 def _part(part: Part) -> dict[str, Any]:
     if part["type"] == "text":
         return {"type": "input_text", "text": part["text"]}
+    if part["type"] == "document":
+        document = part["document"]
+        return {"type": "input_file", "filename": document["name"], "file_data": document["url"]}
     image = part["image"]
     return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
 
