@@ -18,7 +18,7 @@ from typing import Literal
 
 Mood = Literal["positive", "negative"]
 
-# A small model that runs here, free. Or: openai:gpt-5-mini, ollama:qwen3
+# A small model that runs here, free. Or: openai:gpt-6-luna, ollama:qwen3
 %model local
 %budget 1`,
   `%%agent mood(review: str) -> Mood

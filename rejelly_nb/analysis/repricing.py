@@ -23,7 +23,7 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
 
     `original_model` and `original_usd` keep what really ran, and what it cost.
 
-        reprice(usage_frame(), "openai:gpt-5-nano").cost_usd.sum()
+        reprice(usage_frame(), "openai:gpt-6-luna").cost_usd.sum()
     """
     usage = as_usage_frame(frame)
     provider, name, cost = _pricing(model)

@@ -55,7 +55,7 @@ async def compare(
     `score(row, answer)` gives a bool or a number; higher is better. A dict of agents or of models
     names them. The other options are those of `map_agent`, and `budget` caps all the runs together.
 
-        await compare(triage, tickets.head(50), models=["openai:gpt-5-mini", "ollama:qwen3"],
+        await compare(triage, tickets.head(50), models=["openai:gpt-6-luna", "ollama:qwen3"],
                       score=lambda row, answer: answer.team == row.label)
     """
     if models is not None and model is not None:

@@ -1,4 +1,4 @@
-"""From a string such as "openai:gpt-5-mini" to its adapter."""
+"""From a string such as "openai:gpt-6-luna" to its adapter."""
 
 from collections.abc import Callable
 from difflib import get_close_matches

@@ -27,7 +27,7 @@ return await prompt_agent(Triage)
 """
 START = """\
 %load_ext rejelly_nb
-%model openai:gpt-5-mini
+%model openai:gpt-6-luna
 %equip_scope company="Acme"
 from rejelly_nb import compare, cost_summary, estimate, map_agent
 """
@@ -40,7 +40,7 @@ def find_order(order_id: str) -> dict:
     return orders.loc[order_id].to_dict()
 '''
 COMPARE = """\
-await compare(triage, tickets.head(50), models=["openai:gpt-5-mini", "ollama:qwen3"],
+await compare(triage, tickets.head(50), models=["openai:gpt-6-luna", "ollama:qwen3"],
               score=lambda row, answer: answer.team == row.label)
 """
 
@@ -79,9 +79,9 @@ def test_two_thousand_tickets_go_from_a_first_try_to_an_exported_module(tmp_path
             kernel.start("out = await map_agent(triage, tickets, budget=5)")
             assert "2,000 of 2,000 rows" in kernel.finish(170).view["text/plain"]
             assert kernel.eval("bool((out.team == tickets.label).all())") == "True"
-            paid = [r for r in server.requests if r.body["model"] == "gpt-5-mini"]
+            paid = [r for r in server.requests if r.body["model"] == "gpt-6-luna"]
             assert len(paid) == 2 * (2000 + 2)
-            total = "cost_summary(by=['agent', 'model']).cost_usd['triage', 'gpt-5-mini']"
+            total = "cost_summary(by=['agent', 'model']).cost_usd['triage', 'gpt-6-luna']"
             assert kernel.eval(f"bool(abs({total} / forecast.cost_usd - 1) < 0.05)") == "True"
 
             assert "orders (DataFrame)" in kernel.run("%agent_export triage triage.py").stdout

@@ -82,7 +82,7 @@ class Agent(Generic[P, R]):
     def fork(self, **overrides: Unpack[AgentOptions]) -> "Agent[P, R]":
         """Return a copy with other options.
 
-        cheap = triage.fork(model="openai:gpt-5-nano")
+        cheap = triage.fork(model="openai:gpt-6-luna")
         """
         check_options("fork", overrides, AgentOptions)
         return Agent(self.handler, replace(self.config, is_copy=True, **overrides))
@@ -115,7 +115,7 @@ def create_agent(
 ) -> Any:
     """Make an agent of an async function.
 
-    @create_agent(model="openai:gpt-5-mini")
+    @create_agent(model="openai:gpt-6-luna")
     async def triage(ticket: str) -> Triage:
         equip_instruction(ticket)
         return await prompt_agent(Triage)

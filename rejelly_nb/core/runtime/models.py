@@ -35,14 +35,14 @@ def to_adapter(model: ModelLike | None) -> ModelAdapter:
     if model is None:
         raise NoModelError(
             "No model is chosen. In a notebook, run `%model local` (needs no key) or "
-            '`%model openai:gpt-5-mini`. Elsewhere, use @create_agent(model="…"), '
+            '`%model openai:gpt-6-luna`. Elsewhere, use @create_agent(model="…"), '
             'run_with(model="…") or the REJELLY_MODEL environment variable.'
         )
     if isinstance(model, str):
         return host.resolve_model(model)
     if isinstance(model, type) or not hasattr(model, "stream") or not hasattr(model, "provider"):
         raise NoModelError(
-            f"{model!r:.60} is not a model. Use a string such as 'openai:gpt-5-mini', "
+            f"{model!r:.60} is not a model. Use a string such as 'openai:gpt-6-luna', "
             "or an adapter with `id`, `provider` and `stream`."
         )
     return WrappedModel(model)

@@ -18,5 +18,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def qualified_name(provider: str | None, name: str) -> str:
-    """A model's name as users write it, such as `openai:gpt-5-mini`. A tool has no provider."""
+    """A model's name as users write it, such as `openai:gpt-6-luna`. A tool has no provider."""
     return f"{provider}:{name}" if provider and provider != name else name

@@ -35,7 +35,7 @@ def with_limit(
 ) -> ModelMiddleware:
     """Keep a model under a rate. A call waits its turn, or with `wait=False` raises RateLimitError.
 
-    augment_model("openai:gpt-5-mini", [with_limit(rpm=500, tpm=200_000, concurrency=20)])
+    augment_model("openai:gpt-6-luna", [with_limit(rpm=500, tpm=200_000, concurrency=20)])
 
     Equal limits on one model, or under one `name`, are one limit: in this process, or in every
     process whose `store` is the same Redis URL.

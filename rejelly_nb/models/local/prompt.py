@@ -114,7 +114,7 @@ def _text(message: Message) -> str:
     if not isinstance(content, str) and any(part["type"] == "image" for part in content):
         raise ModelError(
             f"A local model reads only text, but a {message['role']} message holds an image. "
-            "Leave it out, or use a model that can see, such as openai:gpt-5-mini."
+            "Leave it out, or use a model that can see, such as openai:gpt-6-luna."
         )
     return text_of(content)
 

@@ -45,7 +45,7 @@ _load = cache(import_module)
 class OpenAIModel(ModelAdapter):
     """A model on OpenAI, on a preset provider, or on any compatible server.
 
-    OpenAIModel("gpt-5-mini", reasoning_effort="low")
+    OpenAIModel("gpt-6-luna", reasoning_effort="low")
     OpenAIModel("anthropic:claude-haiku-4-5", max_tokens=2000)
     OpenAIModel("name", base_url=url, api_key=key, price=Price(input=0.25, output=2))
 

@@ -50,7 +50,7 @@ class SetupMagics(SessionMagics):
         """Set the default model, or show it with its price.
 
         %model local
-        %model openai:gpt-5-mini
+        %model openai:gpt-6-luna
         %model my_model
         """
         text, rest = split_code(line, is_expression) or _split_model_string(line)
@@ -60,7 +60,7 @@ class SetupMagics(SessionMagics):
         if model := self.session.model or default_model():
             print(magics.describe_model(model))
         else:
-            print("No model is chosen. Try `%model local`, or `%model openai:gpt-5-mini`.")
+            print("No model is chosen. Try `%model local`, or `%model openai:gpt-6-luna`.")
 
     @no_var_expand
     @needs_local_scope

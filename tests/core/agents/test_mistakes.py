@@ -119,7 +119,7 @@ async def test_a_hook_outside_an_agent_says_where_it_may_be_used(hook):
         (lambda: equip_trace_attr("user", 7), "Attributes are a dict"),
         (lambda: equip_trace_attr({}, target="run"), '"root"'),
         (lambda: create_agent(plain), "`async def plain"),
-        (lambda: create_agent("openai:gpt-5-mini"), "Options go by name"),
+        (lambda: create_agent("openai:gpt-6-luna"), "Options go by name"),
         (lambda: create_agent(ask, retries=1), "no option 'retries'"),
         (lambda: asker.fork(max_turn_steps=0), "1 or more"),
         (lambda: asker.fork(model=MockModel), "is not a model"),

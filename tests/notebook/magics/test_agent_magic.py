@@ -165,7 +165,7 @@ def test_with_no_model_the_error_shows_the_ways_to_choose_one(kernel):
 
 def test_a_missing_key_and_a_dead_server_get_short_errors(kernel):
     ask = "\nequip_instruction('x')\nawait prompt_agent()"
-    assert "OPENAI_API_KEY" in kernel.attempt("%%agent --model openai:gpt-5-mini" + ask).error
+    assert "OPENAI_API_KEY" in kernel.attempt("%%agent --model openai:gpt-6-luna" + ask).error
     kernel.run("dead = rj.models.OpenAIModel('m', base_url='http://127.0.0.1:9/v1')")
     error = kernel.attempt("%%agent --model dead" + ask).error
     assert "127.0.0.1:9" in error and len(error.splitlines()) < 14

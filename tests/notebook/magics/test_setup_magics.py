@@ -69,13 +69,13 @@ def test_resources_reach_agents_as_the_very_objects(kernel):
 
 def test_the_model_is_shown_with_its_price(kernel):
     assert kernel.run("%model").stdout == "mock: $1.00 in, $10.00 out, per million tokens\n"
-    assert "$0.25 in, $2.00 out" in kernel.run("%model openai:gpt-5-mini  # cheap").stdout
+    assert "$0.10 in, $0.50 out" in kernel.run("%model openai:gpt-6-luna  # cheap").stdout
     assert kernel.run("local = echo\n%model local").stdout.startswith("local:")
     assert "price unknown" in kernel.run("%model MockModel(price=None)").stdout
 
 
 def test_a_model_typo_keeps_the_earlier_model(kernel):
-    assert "Did you mean 'openai:gpt-5-mini'?" in kernel.attempt("%model gpt-5-mini").error
+    assert "Did you mean 'openai:gpt-6-luna'?" in kernel.attempt("%model gpt-6-luna").error
     assert kernel.run("%model").stdout.startswith("mock")
 
 
