@@ -8,8 +8,8 @@ from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import digest, dumps, parse_json
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import WireRequest
-from rejelly_nb.models.openai.reader import Reader
+from rejelly_nb.models.openai.reader import OpenAIReader
+from rejelly_nb.models.remote.negotiation import WireRequest
 
 PATH = "/chat/completions"
 _FINISH = {
@@ -112,7 +112,7 @@ class _Call:
         return closes and _is_object("".join(self.arguments))
 
 
-class ChatReader(Reader):
+class ChatReader(OpenAIReader):
     def __init__(self, request: WireRequest) -> None:
         super().__init__(request)
         self._count = 0

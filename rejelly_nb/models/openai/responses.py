@@ -7,8 +7,8 @@ from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.http.errors import ServerFault
-from rejelly_nb.models.openai.negotiation import WireRequest
-from rejelly_nb.models.openai.reader import Reader
+from rejelly_nb.models.openai.reader import OpenAIReader
+from rejelly_nb.models.remote.negotiation import WireRequest
 
 PATH = "/responses"
 # Chat Completions' names for settings that are nested here.
@@ -79,7 +79,7 @@ def _part(part: Part) -> dict[str, Any]:
     return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
 
 
-class ResponsesReader(Reader):
+class ResponsesReader(OpenAIReader):
     """Each item is read from its deltas or, if it had none, when it is done."""
 
     def __init__(self, request: WireRequest) -> None:

@@ -16,7 +16,7 @@ from rejelly_nb.core.llm import reply
 from rejelly_nb.core.runtime import request
 from rejelly_nb.models import OpenAIModel, Price
 from rejelly_nb.models.http import sse
-from rejelly_nb.models.openai import stream
+from rejelly_nb.models.remote import stream
 from tests.models.helpers import answer, ask, attempts, chat, rows, until
 from tests.support.openai_server import Fail, OpenAIServer, Raw, Say, chunk
 from tests.support.programs import free_port, require_program

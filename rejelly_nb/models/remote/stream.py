@@ -10,7 +10,7 @@ from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.errors import ModelError, ServerUnreachableError
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.http.sse import MAX_EVENT_BYTES, SseDecoder
-from rejelly_nb.models.openai.reader import Reader
+from rejelly_nb.models.remote.reader import Reader
 
 if TYPE_CHECKING:
     from rejelly_nb.models.http.client import Response

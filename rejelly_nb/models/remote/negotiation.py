@@ -14,9 +14,9 @@ from rejelly_nb.core.llm.tokens import prompt_tokens
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.http.endpoint import Endpoint
 from rejelly_nb.models.http.errors import OVERFLOW
-from rejelly_nb.models.openai.allowance import Allowance
-from rejelly_nb.models.openai.strict_schema import enforceable
 from rejelly_nb.models.presets import SchemaMode
+from rejelly_nb.models.remote.allowance import Allowance
+from rejelly_nb.models.remote.strict_schema import enforceable
 
 _WEAKER: dict[SchemaMode, SchemaMode] = {"json_schema": "json_object", "json_object": "prompt"}
 _OTHER_LIMIT_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}

@@ -1,0 +1,1 @@
+"""What the adapters of servers share: arguments, prices, sending, and following a stream."""

@@ -1,0 +1,233 @@
+"""The base of the adapters that send requests to a server."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
+
+from rejelly_nb.core.budget.usage import Costs, Usage, usd_to_nano
+from rejelly_nb.core.llm.adapter import ModelAdapter, model_name
+from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
+from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.core.values.secrets import register_secret
+from rejelly_nb.errors import (
+    ModelConfigError,
+    ModelError,
+    OutputTruncatedError,
+    RequestAdjustedError,
+)
+from rejelly_nb.models.http.endpoint import Endpoint, find_endpoint
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
+from rejelly_nb.models.http.identity import is_credential, routing_digest
+from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
+from rejelly_nb.models.price import Price
+from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
+from rejelly_nb.models.remote.reader import Reader
+from rejelly_nb.models.remote.stream import read_reply
+from rejelly_nb.models.settings import check, check_choice, checked_headers, split_settings
+
+_FREE = Price(0, 0)
+_MAX_ADJUSTMENTS = 12
+_RETRIES_IF_NEVER_REACHED = 1
+
+# aiohttp and the price list take longer to import than all the rest, so they wait for a call.
+_load = cache(import_module)
+
+
+class Wire(NamedTuple):
+    """An API: where a request goes, how its body is made, and how its reply is read."""
+
+    path: str
+    make_body: Callable[[WireRequest], dict[str, Any]]
+    make_reader: Callable[[WireRequest], Reader]
+
+
+class RemoteModel(ModelAdapter):
+    """A model behind an HTTP API. A subclass says which APIs it speaks, and to whom."""
+
+    _APIS: ClassVar[Mapping[str, Wire]]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        provider: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        api: Api | None = None,
+        price: Price | None = None,
+        schema_mode: SchemaMode | Literal["auto"] = "auto",
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 600,
+        retries: int = 6,
+        **settings: Any,
+    ) -> None:
+        check_choice("provider", provider, (None, *PRESETS))
+        check_choice("api", api, (None, *self._APIS))
+        check_choice("schema_mode", schema_mode, ("auto", *get_args(SchemaMode)))
+        check(isinstance(name, str) and name.strip(), "name", "a model's name", name)
+        check(isinstance(price, Price | None), "price", "a Price(input=…, output=…)", price)
+        check(isinstance(api_key, str | None), "api_key", "a string", type(api_key))
+        check(type(retries) is int and retries >= 0, "retries", "0 or more", retries)
+        is_time = isinstance(timeout, int | float) and 0 < timeout < math.inf
+        check(is_time, "timeout", "a number of seconds", timeout)
+        self._base_url = None if base_url is None else str(base_url)
+        self.provider, self.id = self._identify(name.strip(), provider, self._base_url)
+        self.price, self.timeout, self.retries = price, timeout, retries
+        self._api, self._api_key, self._headers = api, api_key, checked_headers(headers or {})
+        self._schema_mode = None if schema_mode == "auto" else schema_mode
+        self._settings, self.max_tokens = split_settings(copy_json(settings, "settings"))
+        self._negotiations: dict[str, Negotiation] = {}
+        self._hide_secrets()
+        if self._base_url is not None:
+            self._endpoint()
+
+    def _identify(self, name: str, provider: str | None, base_url: str | None) -> tuple[str, str]:
+        """The provider and the model's own name."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        where = f", base_url={self._negotiation().endpoint.url!r}" if self._base_url else ""
+        name = self.id if self.provider == CUSTOM else model_name(self)
+        return f"{type(self).__name__}({name!r}{where})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_negotiations": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._hide_secrets()
+
+    def _hide_secrets(self) -> None:
+        register_secret((self._api_key or "").strip())
+        for name, value in self._headers.items():
+            if is_credential(name, value):
+                register_secret(value.rpartition(" ")[2])
+
+    def _endpoint(self) -> Endpoint:
+        return find_endpoint(self.provider, self._base_url)
+
+    def _negotiation(self) -> Negotiation:
+        endpoint = self._endpoint()
+        if (negotiation := self._negotiations.get(endpoint.url)) is None:
+            negotiation = Negotiation(endpoint, self._schema_mode, endpoint.dialect.limit_field)
+            self._negotiations[endpoint.url] = negotiation
+        return negotiation
+
+    @property
+    def settings(self) -> dict[str, Any]:  # type: ignore[override]
+        """All that shapes a reply besides the prompt: a stored reply is reused only under these."""
+        url = self._endpoint().url
+        chosen = {"api": self._api, "schema_mode": self._schema_mode, "max_tokens": self.max_tokens}
+        return {"endpoint": url, **{k: v for k, v in chosen.items() if v}, **self._settings}
+
+    def behaviour_digest(self) -> str:
+        query = self._endpoint().query
+        return routing_digest(self._headers, query) if self._headers or query else ""
+
+    @property
+    def output_limit(self) -> int | None:  # type: ignore[override]
+        return self._negotiation().output_limit
+
+    def price_for(self, prompt_tokens: int = 0) -> Price | None:
+        """The rates for a prompt of this size, or None if they are unknown."""
+        if self.price or (preset := PRESETS.get(self.provider)) is None:
+            return self.price
+        if preset.catalog:
+            catalog = _load("rejelly_nb.models.list_prices")
+            tier = self._settings.get("service_tier")
+            listed: Price | None = catalog.list_price(preset.catalog, self.id, prompt_tokens, tier)
+            return listed
+        # Ollama hands its cloud models on to a paid service.
+        is_own = self._endpoint().own_server
+        return _FREE if is_own and not self.id.endswith((":cloud", "-cloud")) else None
+
+    def calculate_cost(self, usage: Usage) -> Costs | None:
+        if self.price is None and usage.cost_usd is not None:
+            return {"nano_usd": usd_to_nano(usage.cost_usd)}
+        price = self.price_for(usage.prompt_tokens)
+        return price.cost(usage) if price else None
+
+    async def stream(
+        self, messages: Sequence[Message], options: StreamOptions
+    ) -> AsyncIterator[ModelEvent]:
+        negotiation = self._negotiation()
+        endpoint, request = negotiation.endpoint, self._request(negotiation, messages, options)
+        path, make_body, make_reader = self._APIS[self._api or endpoint.dialect.api]
+        key, reader = endpoint.key(self._api_key), make_reader(request)
+        headers = endpoint.headers(key) | self._headers
+        if request.schema_mode:
+            yield Note({"schema_mode": request.schema_mode})
+        if request.schema_mode or request.messages is not messages:
+            yield request.as_sent()
+        post, failure = _load("rejelly_nb.models.http.client").post, None
+        yield Queued(False)  # starts the call's timer, so that it excludes the import above
+        try:
+            response = await post(
+                endpoint.url_of(path), headers, dumps(make_body(request)), self.timeout
+            )
+            negotiation.reached, batches = True, read_reply(response, reader, self.timeout)
+            try:
+                yield Note({"http_status": response.status})
+                async for batch in batches:
+                    for event in batch:
+                        yield event
+            finally:
+                await batches.aclose()
+                response.close()
+        except (ServerFault, BrokenConnection) as fault:
+            failure = self._explain(fault, negotiation, request, key)
+        for event in reader.drain() if failure else reader.close():
+            yield event
+        if usage := reader.counted():
+            yield usage
+        if failure:
+            raise failure
+        if reader.finish == "length" and request.limit_is_allowance:
+            raise OutputTruncatedError(
+                f"The reply of {model_name(self)} was cut off at {request.limit:,} tokens, the "
+                "most that your plan or balance allows. Raise that, or ask for less."
+            )
+
+    def _request(
+        self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions
+    ) -> WireRequest:
+        settings, limit = self._settings, self.max_tokens
+        if options.additional_options:
+            added, added_limit = split_settings(options.additional_options)
+            if "service_tier" in added:
+                raise ModelConfigError("service_tier changes the price, so set it on the model.")
+            settings, limit = settings | added, added_limit or limit
+        return negotiation.request(self.id, messages, options, settings, limit)
+
+    def _explain(
+        self,
+        fault: ServerFault | BrokenConnection,
+        negotiation: Negotiation,
+        request: WireRequest,
+        key: str,
+    ) -> ModelError:
+        name, retries = model_name(self), self.retries
+        if isinstance(fault, BrokenConnection):
+            if not fault.sent and not negotiation.reached:  # more likely a wrong URL than an outage
+                retries = min(retries, _RETRIES_IF_NEVER_REACHED)
+            return fault.to_error(name, negotiation.endpoint, self.timeout, retries)
+        error = fault.to_error(name, negotiation.endpoint, key, retries)
+        is_invalid = fault.status in (400, 422) and not isinstance(error, ModelConfigError)
+        change = negotiation.fit_allowance(request, fault.message)
+        if is_invalid and not change:
+            change = negotiation.adjust(request, fault.message)
+        if change:
+            return RequestAdjustedError(
+                f"{name} refused the request, which is sent again {change}: {fault.message:.300}",
+                status=fault.status,
+                retries=_MAX_ADJUSTMENTS,
+                retry_after=0,
+            )
+        # Nothing is left to adjust, so forget what we learned: it may be wrong.
+        if is_invalid and type(error) is ModelError:
+            self._negotiations.pop(negotiation.endpoint.url, None)
+        return error
