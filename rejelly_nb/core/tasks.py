@@ -68,6 +68,13 @@ async def _await_one(task: "asyncio.Task[T]") -> T:
     return result
 
 
+def first_in_group(error: BaseException | None) -> BaseException | None:
+    """The error that ended a task group, or the error itself if it is not a group."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def is_time_to_yield() -> bool:
     """Whether to yield to the loop. Replay never waits, so it would block Stop and live views."""
     global _last_yield

@@ -10,6 +10,7 @@ from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import UsageRecord, lock, unconfirmed_in
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.run_with import enclosing_account
+from rejelly_nb.core.tasks import first_in_group
 from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetExceededError, UnrecordedSpendError
 from rejelly_nb.jobs.throttle import Throttle
@@ -92,9 +93,7 @@ class JobBudget:
 
     def check_refusal(self, error: BaseException | None) -> bool:
         """Whether the error came from a cap on or above the job, rather than one inside the row."""
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if not isinstance(error, BudgetExceededError):
+        if not isinstance(error := first_in_group(error), BudgetExceededError):
             return False
         for cap in (account.cap for account in self.account.chain):
             limits = {"usd": cap.nano_usd / NANO_PER_USD, "tokens": cap.tokens, "calls": cap.calls}

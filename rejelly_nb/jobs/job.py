@@ -13,14 +13,15 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.events.bus import EventBus
 from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, MODEL_CALL, USAGE, JobProgress
 from rejelly_nb.core.runtime.context import current
-from rejelly_nb.core.runtime.run import ROW, RunOptions
+from rejelly_nb.core.runtime.run import ROW, Run, RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
-from rejelly_nb.core.tasks import cancel_and_wait
+from rejelly_nb.core.tasks import cancel_and_wait, first_in_group
 from rejelly_nb.core.tools.fingerprint import watching_job
 from rejelly_nb.errors import ResumeError
 from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
+from rejelly_nb.jobs.kept import KeptAnswers
 from rejelly_nb.jobs.options import JobOptions
 from rejelly_nb.jobs.progress import Bar, RowCounts, models_of
 from rejelly_nb.jobs.results import result_frame
@@ -63,7 +64,7 @@ class Job:
         self._scheduler = Scheduler(
             sorted(usable, key=lambda p: (p not in self._done, p not in self._begun))
         )
-        self._throttle = Throttle()
+        self._throttle, self._answers = Throttle(), KeptAnswers(agent)
         self._bar: Bar | None = None
         self.budget = JobBudget(journal, options.cap, self._throttle)
 
@@ -133,7 +134,7 @@ class Job:
     async def _run_row(self, call: RowCall, position: int) -> None:
         rows_left = len(self.positions) - len(self.outcomes)
         self.budget.look_ahead(rows_left, self._counts.paid, self.options.concurrency)
-        salt = self.rows.salts[position]
+        salt, kept = self.rows.salts[position], None
         replies = RowReplies(self._journal, salt, self._arm, lambda: opened.run.account.waited_s)
         opened: OpenRun = OpenRun(
             RunOptions(trace={"name": f"row {position}"}, source=replies, kind="row")
@@ -143,14 +144,26 @@ class Job:
                 async with opened as run:
                     if not self._opened.in_row:
                         opened.span.merge({ROW: run.id})
-                    run.value = await call(self.rows.arguments(position), replies)
+                    if kept := self._answers.serve(replies):
+                        run.value = kept.value
+                    else:
+                        run.value = await call(self.rows.arguments(position), replies)
         finally:
             run = opened.run
-            self._record(position, Outcome.of(run, replies.seconds))
+            outcome = Outcome.of(run, replies.seconds)
+            if kept:
+                outcome.tool_errors, outcome.reused = kept.tool_errors, True
+            if isinstance(cause := first_in_group(run.error), ResumeError):
+                self._question = cause
+            else:
+                self._record(position, outcome)
             self._journal.note_run(run.events, is_row=True)
-        if question := _question_in(run.error):
-            self._question = question
-            return
+        if not isinstance(cause, ResumeError):
+            self._end_row(run, replies)
+
+    def _end_row(self, run: Run, replies: RowReplies) -> None:
+        if run.status == "ok" and replies.would_repeat and self._journal.reuse:
+            self._answers.keep(replies, run)
         if run.status in ("ok", "error"):
             replies.note_end(failed=run.status == "error")
         self._scheduler.report(run.error, self.budget.check_refusal(run.error))
@@ -220,9 +233,3 @@ class Job:
         yield "last_run().value has the rows so far."
         if self._journal.reuse:
             yield "Run it again to resume."
-
-
-def _question_in(error: BaseException | None) -> ResumeError | None:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error if isinstance(error, ResumeError) else None

@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from rejelly_nb.core.budget.usage import Amount, UsageRecord
 from rejelly_nb.core.events.bus import Event, log
 from rejelly_nb.core.runtime.replay import Entry
-from rejelly_nb.core.runtime.resume import FAILED, ResumedRow, Resuming, is_old
+from rejelly_nb.core.runtime.resume import FAILED, WOULD_REPEAT, ResumedRow, Resuming, is_old
 from rejelly_nb.errors import ResumeError
 from rejelly_nb.store.database import Statement
 from rejelly_nb.store.store import (
@@ -156,6 +156,7 @@ class RowReplies:
         self._journal, self._salt, self._job = journal, salt, journal.job + arm
         self._began, self._waited = perf_counter(), waited
         self.resuming = journal.resuming
+        self.would_repeat: str | None = None  # a tool that ran, and can't be served next time
         self._has_results = False
         self._errors: dict[str, Entry] = {}  # kept only if the row ends well despite them
         self.tools = ResumedRow(self, self.reload(), self.resuming)
@@ -182,6 +183,9 @@ class RowReplies:
         return entry
 
     def put(self, key: str, entry: Entry) -> None:
+        if key == WOULD_REPEAT:
+            self.would_repeat = entry["tool"]
+            return
         lasts = self._journal.reuse and ("message" in entry or entry.get("reuse"))
         timed = {**entry, "row_seconds": round(self.seconds, 4)}
         if "sees" in entry:

@@ -249,7 +249,7 @@ async def test_what_a_tool_changes_itself_is_no_change(way):
     assert len(log) + count == 40
 
 
-async def test_a_tool_that_fills_a_variable_of_its_agent_runs_again():
+async def test_a_pilots_row_whose_tool_fills_a_variable_of_its_agent_has_the_right_answer():
     @create_agent(model=cent_model(use_tool))
     async def collect(text: str):
         found = []

@@ -61,15 +61,17 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
             with recording.running():
                 value = await _run(definition, _validated(definition, arguments))
         except Exception as error:
-            if _is_tools_own(error) and (entry := entry_for_error(error)):
-                recording.keep(entry | _failure(error), context.used_hooks)
+            if _is_tools_own(error):
+                entry = entry_for_error(error)
+                recording.keep(entry and entry | _failure(error), context.used_hooks)
             raise
         finally:
             current.set(outer)
             outer.used_hooks |= context.used_hooks
         span.result["value"] = preview(value)
-        if entry := entry_for(definition, value, span.result["value"]):
-            span.result.update(cast(ToolCallEnd, entry | recording.keep(entry, context.used_hooks)))
+        entry = entry_for(definition, value, span.result["value"])
+        marks = recording.keep(entry, context.used_hooks)
+        span.result.update(cast(ToolCallEnd, (entry or {}) | marks))
         return value
 
 

@@ -109,16 +109,18 @@ class Recording:
         marks = {"key": self._key} | ({"other_key": self._call} if self._is_partial else {})
         return marks | {"fingerprint": self._fingerprint()} if self._sees else marks
 
-    def keep(self, result: Entry, used_hooks: bool) -> dict[str, str]:
+    def keep(self, result: Entry | None, used_hooks: bool) -> dict[str, str]:
         """Store the result if it may be served again, and return the marks for its trace."""
         reuse = self._definition.reuse
         if reuse is False or self._locals != self._agent_locals():
             note_unrepeatable(None if reuse is False else self._outer.invocation)
-            return {}
+            return self._not_kept()
+        if result is None:
+            return self._not_kept()
         has_effects = used_hooks and reuse is None
         only_for_job = has_effects or "error" in result
         if only_for_job and (not self._row or (has_effects and not self._effects.are_whole)):
-            return {}
+            return self._not_kept()
         if has_effects:
             usage = [saving_of(each) for each in self._effects.usage if each["status"] == "ok"]
             result = {**result, "effects": {"memory": self._effects.memory, "usage": usage}}
@@ -133,6 +135,11 @@ class Recording:
         elif self._replay:
             self._replay.put(self._key, result | marks)
         return marks
+
+    def _not_kept(self) -> dict[str, str]:
+        if self._row and self._definition.reuse is not False:
+            self._row.note_unservable(self._definition.name)
+        return {}
 
     def _agent_locals(self) -> list[object]:
         outer, agents = self._outer, [each.handler for each in self._effects.agents]

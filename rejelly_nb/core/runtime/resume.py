@@ -10,6 +10,8 @@ from rejelly_nb.errors import ResumeError
 MAX_AGE_SECONDS = 24 * 3600
 FAILED = "failed"
 """The key of the entry that says whether a row with tool results ended in an error."""
+WOULD_REPEAT = "would repeat"
+"""The key under which a row names a tool that would run again if the row did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +43,7 @@ class ResumedRow:
 
     def check(self, place: str, tool: str, sees: dict[str, str]) -> None:
         if (saw := self.unchecked[place]) != sees:
-            raise _changed(tool, saw, sees)
+            raise _changed(f"tool {tool}", saw, sees)
         del self.unchecked[place]
 
     def result_of(
@@ -49,25 +51,34 @@ class ResumedRow:
     ) -> tuple[str, Entry] | None:
         """The result to serve and the key that it is under, or None to run the tool."""
         entry = self._source.get(key := self._keys.get(call, key))
-        if entry is None or "sees" not in entry:  # an older one, which the user chose to keep
-            return (key, entry) if entry else None
+        return (key, entry) if entry and self.holds(key, f"tool {tool}", sees) else None
+
+    def holds(self, key: str, maker: str, sees: dict[str, str]) -> bool:
+        """Whether the entry under this key may be served. Raises if the user has to choose."""
+        entry = self._source.get(key) or {}
+        if "sees" not in entry:  # an older one, which the user chose to keep
+            return bool(entry)
         same = entry["sees"] == sees
         if self._how.keeps:
             holds = same or not self._failed
         elif entry.get("pilot"):
             holds = same and not is_old(entry)
         elif not (holds := same):
-            raise _changed(tool, entry["sees"], sees)
+            raise _changed(maker, entry["sees"], sees)
         if holds and entry.get("pilot") and not self._how.is_pilot:  # the job now rests on it
             self._source.put(key, {**entry, "pilot": False})
-        return (key, entry) if holds else None
+        return holds
+
+    def note_unservable(self, tool: str) -> None:
+        """Tell the job that a call of this tool has no result that could stand in for it."""
+        self._source.put(WOULD_REPEAT, {"tool": tool})
 
 
 def is_old(entry: Entry) -> bool:
     return bool(time() - entry["time"] > MAX_AGE_SECONDS)
 
 
-def _changed(tool: str, saw: dict[str, str], sees: dict[str, str]) -> ResumeError:
+def _changed(maker: str, saw: dict[str, str], sees: dict[str, str]) -> ResumeError:
     differing = (name for name in saw | sees if saw.get(name) != sees.get(name))
     names = list(dict.fromkeys(name.partition(" #")[0] for name in differing))
-    return ResumeError.since(f"its tool {tool} has changed since, in {', '.join(names[:5])}")
+    return ResumeError.since(f"its {maker} has changed since, in {', '.join(names[:5])}")

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from functools import partial
 from threading import RLock
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from rejelly_nb.core.llm.adapter import ModelAdapter
-from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.middleware import Middleware
 from rejelly_nb.core.values.contents import UNREAD, Content, Reader
 from rejelly_nb.core.values.functions import digest_code, innermost
 from rejelly_nb.core.values.json import dumps
@@ -46,6 +46,16 @@ _own_changes: OrderedDict[tuple[str, int, str], str] = OrderedDict()
 _lock = RLock()  # a sync tool may run agents in its thread
 
 
+class Subject(Protocol):
+    """A tool, or something else that is called as one is."""
+
+    @property
+    def handler(self) -> Callable[..., Any]: ...
+
+    @property
+    def middleware(self) -> tuple[Middleware, ...]: ...
+
+
 class Watch:
     """Reads each variable once, when a tool first sees it.
 
@@ -60,7 +70,7 @@ class Watch:
         self._locals: _Known = OrderedDict()  # bounded, as each row may make its own closures
 
     def fingerprint(
-        self, definition: Tool, scope: Mapping[str, Any], providers: Mapping[str, Any]
+        self, definition: Subject, scope: Mapping[str, Any], providers: Mapping[str, Any]
     ) -> Fingerprint:
         parts = _code_of(definition)
         with _lock:
@@ -108,12 +118,12 @@ class Watch:
         return content
 
 
-def _code_of(definition: Tool) -> Fingerprint:
+def _code_of(definition: Subject) -> Fingerprint:
     code = getattr(innermost(definition.handler), "__code__", None)
     return {"its code": digest_code(code) if code else ""}
 
 
-def fingerprint_if_pure(definition: Tool) -> Fingerprint | None:
+def fingerprint_if_pure(definition: Subject) -> Fingerprint | None:
     """That of a tool which reads no variable, and so needs no watch."""
     return None if next(_roots_of(definition, {}), None) else _code_of(definition)
 
@@ -133,7 +143,7 @@ def _note_own_change(variable: _Variable, found: str, reader: Reader) -> None:
         _own_changes.popitem(last=False)
 
 
-def _roots_of(definition: Tool, visited: dict[FunctionType, None]) -> Iterator[_Variable]:
+def _roots_of(definition: Subject, visited: dict[FunctionType, None]) -> Iterator[_Variable]:
     if isinstance(handler := definition.handler, FunctionType):
         visited[handler] = None
         yield from _variables_of(handler)

@@ -14,6 +14,7 @@ from rejelly_nb import (
     call_tool,
     cancel_run,
     create_agent,
+    equip_memory,
     estimate,
     expect_resource,
     expect_scope,
@@ -289,6 +290,29 @@ async def test_workers_notice_changed_data_and_go_on_as_told(client, model, serv
     assert len(server.requests) == 10
     await map_agent(clerk, texts(6), client=client, resume=True)
     assert Counter(log.read_text().split()) == {"10": 5, "20": 5, "30": 1}
+
+
+@pytest.mark.parametrize("way", ["memory", "variable"])
+async def test_workers_repeat_no_tool_of_a_finished_row(client, model, tmp_path, way):
+    log, mended = tmp_path / "sent.txt", tmp_path / "mended"
+
+    @create_agent(model=model)
+    async def clerk(text: str):
+        assert text != "row 3" or mended.exists()
+        notes, (_, set_note) = [], equip_memory("note", "")
+
+        def send(text: str):
+            with log.open("a") as file:
+                print(text, file=file)
+            notes.append(text) if way == "variable" else set_note(text)
+
+        await call_tool(send, text=text)
+        return "".join(notes) + equip_memory("note", "")[0]
+
+    await map_agent(clerk, texts(6), client=client)
+    mended.touch()
+    assert list((await map_agent(clerk, texts(6), client=client)).value) == texts(6)
+    assert sorted(log.read_text().splitlines()) == texts(6)
 
 
 async def test_a_tool_on_a_worker_can_cancel_its_row_and_sees_a_cancelled_job(client, tmp_path):

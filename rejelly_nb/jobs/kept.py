@@ -1,0 +1,132 @@
+"""Keeping a finished row's answer, where running the row again would repeat one of its tools."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from operator import attrgetter
+from time import time
+from typing import Any, NamedTuple, get_type_hints
+
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.events.types import LOG, TOOL_CALL, USAGE, LogData
+from rejelly_nb.core.middleware import Middleware
+from rejelly_nb.core.runtime.booking import book_saving, saving_of
+from rejelly_nb.core.runtime.context import in_run
+from rejelly_nb.core.runtime.replay import Entry, Replay
+from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.runtime.run_with import enclosing_model
+from rejelly_nb.core.tools.fingerprint import Fingerprint, watching_call
+from rejelly_nb.core.values.functions import cached_by_spelling, innermost
+from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.errors import ResumeError
+from rejelly_nb.store.journal import RowReplies
+
+_KEY = "answer"
+_adapter = cached_by_spelling(TypeAdapter)
+
+
+class Kept(NamedTuple):
+    value: Any
+    tool_errors: int
+
+
+class _AgentAsTool(NamedTuple):
+    handler: Agent[..., Any]
+    middleware: tuple[Middleware, ...]
+
+
+class KeptAnswers:
+    """An answer is stored and checked as if its row were one call of a tool, the agent."""
+
+    def __init__(self, agent: Agent[..., Any]) -> None:
+        self._agent = agent
+
+    def keep(self, replies: RowReplies, run: Run) -> None:
+        records = [record for record in USAGE.data_in(run.events) if record["status"] == "ok"]
+        tools = TOOL_CALL.end.data_in(run.events)
+        entry = {
+            **self._entry_for(run.value),
+            "run_id": run.id,
+            "usage": list(map(saving_of, records)),
+            "tool_errors": sum(tool["status"] == "error" for tool in tools),
+            "tool": replies.would_repeat,
+            "sees": self._sees,
+            "call": _KEY,
+            "time": time(),
+        }
+        Replay(replies, 0).put(_KEY, entry)
+
+    def serve(self, replies: RowReplies) -> Kept | None:
+        """The row's kept answer, if it holds. Its work is booked on the row's run, as saved."""
+        entry = Replay(replies, 0).get(_KEY)
+        if entry is None or (entry["pilot"] and replies.resuming.is_pilot):
+            return None
+        if not replies.tools.holds(_KEY, f"agent {self._agent.id}", self._sees):
+            return None
+        if (answer := self._restored(entry)) is None:
+            if replies.resuming.keeps or entry["pilot"]:
+                return None
+            raise ResumeError(
+                f"This job was begun earlier, and going on would run its tool {entry['tool']} "
+                "again in finished rows, as their answers can't be stored. Pass resume=True to go "
+                "on all the same. To prevent this, give the agent a return type that pydantic "
+                "can read from JSON."
+            )
+        context = in_run("map_agent")
+        for saving in entry["usage"]:
+            book_saving(context, saving)
+        why = f"The answer of run {entry['run_id']} was kept, so as not to repeat {entry['tool']}."
+        context.run.span.emit(LOG, LogData(level="info", message=why))
+        return Kept(answer[0], entry["tool_errors"])
+
+    @cached_property
+    def _sees(self) -> Fingerprint:
+        context, config = in_run("map_agent"), self._agent.config
+        agent = self._agent.fork(model=config.model or enclosing_model())
+        with watching_call(context.run.root, whole=True) as watch:
+            return watch.fingerprint(
+                _AgentAsTool(agent, config.middleware), context.scope, context.run.providers
+            )
+
+    def _entry_for(self, value: Any) -> Entry:
+        """JSON from which the same value can be made again. Failing that, the entry says so."""
+        for entry in _ways_to_store(value):
+            with suppress(Exception):  # `==` may be anything
+                again = self._restored(entry)
+                if again and again[0] == value and repr(again[0]) == repr(value):
+                    return entry
+        return {"value": None, "type": "lost"}
+
+    def _restored(self, entry: Entry) -> tuple[Any] | None:
+        """The value in a tuple, since it may be None itself."""
+        with suppress(Exception):  # the type is gone, or the JSON no longer fits it
+            match entry["type"]:
+                case "lost":
+                    return None
+                case "json":
+                    return (copy_json(entry["value"]),)
+                case "declared":
+                    kind = get_type_hints(innermost(self._agent.handler))["return"]
+                case name:
+                    kind = _loaded_class(name)
+            return (_adapter(kind).validate_json(dumps(entry["value"]), by_name=True),)
+        return None
+
+
+def _ways_to_store(value: Any) -> Iterator[Entry]:
+    try:
+        plain = to_jsonable_python(value, by_alias=False)
+    except (ValueError, TypeError):
+        return
+    for kind in ("json", "declared", f"{type(value).__module__}:{type(value).__qualname__}"):
+        yield {"value": plain, "type": kind}
+
+
+def _loaded_class(name: str) -> Any:
+    """Nothing is imported, as a store may come from someone else."""
+    module, _, qualified = name.partition(":")
+    return attrgetter(qualified)(sys.modules[module])
