@@ -2,13 +2,22 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, TOKEN_FIELDS, Costs, Usage, nano_usd
+from rejelly_nb.core.budget.usage import (
+    LONG_WRITES,
+    NANO_PER_UNIT,
+    PARTLY_PRICED,
+    TOKEN_FIELDS,
+    Costs,
+    Usage,
+    nano_usd,
+)
 from rejelly_nb.core.llm.adapter import ModelLike, cost_of
 from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.values.wording import NANO_PER_USD
@@ -27,11 +36,13 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
     """
     usage = as_usage_frame(frame)
     provider, name, cost = _pricing(model)
+    columns = [*TOKEN_FIELDS, LONG_WRITES] if LONG_WRITES in usage else TOKEN_FIELDS
 
     @cache
     def dollars(tokens: tuple[int, ...]) -> float:
-        costs = cost(Usage(*tokens)) if any(tokens) else {}
-        if costs is None or (costs and costs.keys().isdisjoint(NANO_PER_UNIT)):
+        counts: dict[str, Any] = dict(zip(columns, tokens, strict=False))
+        costs = cost(Usage(**counts)) if any(tokens) else {}
+        if costs is None or PARTLY_PRICED in costs or (costs and not NANO_PER_UNIT.keys() & costs):
             raise UnpricedModelError(
                 f"{name} has no known price in dollars. Give one, per million tokens: "
                 "reprice(frame, Price(input=0.25, output=2))."
@@ -47,7 +58,7 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
                 "only their sum. Give the run itself: reprice(run, ...)."
             )
     reused = usage["reused"].to_numpy(bool)
-    tokens = zip(*(usage.loc[calls, column].tolist() for column in TOKEN_FIELDS), strict=True)
+    tokens = zip(*(usage.loc[calls, column].fillna(0).tolist() for column in columns), strict=True)
     worth = np.zeros(len(usage))
     worth[calls] = list(map(dollars, tokens))
     return usage.drop(columns="unconfirmed_usd", errors="ignore").assign(

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from rejelly_nb.core.budget.totals import UsageStats
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS
+from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.spool import FIELDS, Batch, batch_of
@@ -63,7 +63,10 @@ def _records_of_item(item: UsageStats) -> Iterator[dict[str, Any]]:
             **{name: tokens[name] - reused[name] for name in TOKEN_FIELDS},
             "quantity": item.call_count if is_model else item.quantity,
             "costs": None if item.unpriced else item.costs,
-            "details": {"unconfirmed": item.unconfirmed.nano_usd},
+            "details": {
+                "unconfirmed": item.unconfirmed.nano_usd,
+                LONG_WRITES: tokens[LONG_WRITES] - reused[LONG_WRITES],
+            },
             "saved_nano_usd": 0,
             "estimated": item.estimated > 0,
             "reused": False,
@@ -73,6 +76,7 @@ def _records_of_item(item: UsageStats) -> Iterator[dict[str, Any]]:
             **{name: reused[name] for name in TOKEN_FIELDS},
             "quantity": item.reused,
             "costs": {},
+            "details": {LONG_WRITES: reused[LONG_WRITES]},
             "saved_nano_usd": item.saved_nano_usd,
             "estimated": False,
             "reused": True,

@@ -8,7 +8,16 @@ import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.sources import Source, batches_of
-from rejelly_nb.core.budget.usage import NANO_PER_UNIT, Costs, UsageRecord, nano_usd, unconfirmed_in
+from rejelly_nb.core.budget.usage import (
+    LONG_WRITES,
+    NANO_PER_UNIT,
+    PARTLY_PRICED,
+    Costs,
+    UsageRecord,
+    long_writes_in,
+    nano_usd,
+    unconfirmed_in,
+)
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.store.ledger import row_ids
 from rejelly_nb.store.spool import FIELDS, Batch
@@ -44,10 +53,13 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
         "cost_usd": cost,
         "saved_usd": _dollars(records["saved_nano_usd"]),
         "unconfirmed_usd": _unconfirmed(records),
-        "priced": ~np.isnan(cost),
+        "priced": np.array(
+            [c is not None and PARTLY_PRICED not in c for c in records["costs"]], bool
+        ),
         **{name: np.array(records[name], bool) for name in ("estimated", "reused")},
         "status": text_column(records["status"]),
         **{name: np.array(records[name], float) for name in ("duration_s", "ttft_s")},
+        **_long_writes(records),
         **_other_units(records["costs"]),
         **attribute_columns(records["attributes"]),
     }
@@ -90,13 +102,22 @@ def _unconfirmed(records: Batch) -> Any:
     return nanos / NANO_PER_USD
 
 
+def _long_writes(records: Batch) -> dict[str, Any]:
+    """A column that a frame has only if some call was cached for long."""
+    written, details = records["cache_write_tokens"], records["details"]
+    counts = np.zeros(len(written), np.int64)
+    for row in np.flatnonzero(written).tolist():
+        counts[row] = long_writes_in({"cache_write_tokens": written[row], "details": details[row]})
+    return {LONG_WRITES: counts} if counts.any() else {}
+
+
 def paid_tokens(usage: pd.DataFrame, column: str) -> "pd.Series[Any]":
     """A column of token counts, with 0 for the replies that were reused."""
     return usage[column].mask(usage["reused"].astype(bool), 0)
 
 
 def _other_units(costs: Sequence[Costs | None]) -> dict[str, Any]:
-    units = sorted(set().union(*filter(None, costs)) - NANO_PER_UNIT.keys())
+    units = sorted(set().union(*filter(None, costs)) - {*NANO_PER_UNIT, PARTLY_PRICED})
     return {
         f"cost_{unit}": pd.array([None if c is None else c.get(unit, 0) for c in costs], "Int64")
         for unit in units

@@ -48,7 +48,7 @@ class Claim:
 
     def mark_unconfirmed(self, record: UsageRecord) -> UsageRecord:
         """A copy of a record of this call that says the most that it can have used."""
-        details = dict(self.record["details"] or {})
+        details = (self.record["details"] or {}) | (record["details"] or {})
         if self.bounded or self.has_own_limit:
             details["at_most"] = list(self.amount(self.output_tokens)[:2])
         return {**record, "estimated": True, "details": details}

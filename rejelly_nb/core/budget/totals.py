@@ -7,13 +7,16 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from rejelly_nb.core.budget.usage import (
+    LONG_WRITES,
     NANO_PER_UNIT,
+    PARTLY_PRICED,
     TOKEN_FIELDS,
     Amount,
     Costs,
     Usage,
     UsageRecord,
     lock,
+    long_writes_in,
     nano_usd,
     unconfirmed_in,
 )
@@ -29,8 +32,10 @@ def _add_tokens(tokens: Usage, counts: Mapping[str, Any]) -> None:
     tokens.prompt_tokens += counts["prompt_tokens"]
     tokens.completion_tokens += counts["completion_tokens"]
     tokens.cache_read_tokens += counts["cache_read_tokens"]
-    tokens.cache_write_tokens += counts["cache_write_tokens"]
     tokens.reasoning_tokens += counts["reasoning_tokens"]
+    if written := counts["cache_write_tokens"]:
+        tokens.cache_write_tokens += written
+        tokens.long_cache_write_tokens += long_writes_in(counts)
 
 
 class UsageStats:
@@ -74,7 +79,8 @@ class UsageStats:
 
     def _add_totals(self, part: "UsageStats") -> None:
         for mine, its in (self.tokens, part.tokens), (self.reused_tokens, part.reused_tokens):
-            _add_tokens(mine, {name: getattr(its, name) for name in TOKEN_FIELDS})
+            counts = {name: getattr(its, name) for name in TOKEN_FIELDS}
+            _add_tokens(mine, {**counts, "details": {LONG_WRITES: its.long_cache_write_tokens}})
         for name in _SUMMED:
             setattr(self, name, getattr(self, name) + getattr(part, name))
         self.unconfirmed = self.unconfirmed.plus(part.unconfirmed)
@@ -125,7 +131,10 @@ class UsageStats:
 
     def _add_costs(self, costs: Costs) -> None:
         for unit, amount in costs.items():
-            self.costs[unit] = self.costs.get(unit, 0) + amount
+            if unit == PARTLY_PRICED:
+                self.unpriced += amount
+            else:
+                self.costs[unit] = self.costs.get(unit, 0) + amount
 
     def _group(self) -> dict[Hashable, "UsageStats"]:
         items = {key: item.copy() for key, item in self._grouped.items()}

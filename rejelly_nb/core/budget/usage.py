@@ -14,6 +14,8 @@ from rejelly_nb.core.forks import hold_across_forks
 from rejelly_nb.core.values.wording import NANO_PER_USD
 
 NANO_PER_UNIT = {"nano_usd": 1, "micro_usd": 1_000}
+PARTLY_PRICED = "partly_priced"  # a unit of `Costs`: the calls whose dollars leave something out
+LONG_WRITES = "long_cache_write_tokens"
 
 TOKEN_FIELDS: Final = (
     "prompt_tokens",
@@ -36,7 +38,13 @@ class Usage:
     """The token counts of a call. If a model yields several, the last one counts.
 
     Cached tokens are part of `prompt_tokens`, and reasoning tokens of `completion_tokens`.
-    `cost_usd` is a charge that the server itself reported.
+    The other fields are what the reply says about its own price:
+
+    - `cost_usd` is a charge that the server itself reported.
+    - `long_cache_write_tokens` are those of `cache_write_tokens` kept for an hour or more.
+    - `model` and `tier` served the request. A tier is such as "flex", "fast" or "batch".
+    - `extras` counts what has a rate of its own, as in `{"web_searches": 2}`. If the rate is not
+      known, the cost is marked as partial.
     """
 
     type: ClassVar = "usage"
@@ -46,6 +54,10 @@ class Usage:
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     cost_usd: float | None = None
+    long_cache_write_tokens: int = 0
+    model: str | None = None
+    tier: str | None = None
+    extras: dict[str, int] | None = None
 
     @property
     def total_tokens(self) -> int:
@@ -60,7 +72,8 @@ class UsageRecord(TypedDict):
 
     The `details` of a model call that had a claim give its `variant`, a hash of its agent's code
     and its model's settings. If the call is `estimated` and its reply was bounded, they also
-    give the nano-dollars and tokens that it used `at_most`.
+    give the nano-dollars and tokens that it used `at_most`. Any call's may give its
+    `long_cache_write_tokens`.
     """
 
     time: float
@@ -96,6 +109,11 @@ class UsageRecord(TypedDict):
 def nano_usd(costs: Mapping[str, int]) -> int:
     """Add up the units that are dollars."""
     return costs.get("nano_usd", 0) + costs.get("micro_usd", 0) * NANO_PER_UNIT["micro_usd"]
+
+
+def long_writes_in(record: Mapping[str, Any]) -> int:
+    """Few calls have any, so they are kept in `details` and not in a field of every record."""
+    return int((record["details"] or {}).get(LONG_WRITES, 0)) if record["cache_write_tokens"] else 0
 
 
 def usd_to_nano(usd: float | Decimal) -> int:

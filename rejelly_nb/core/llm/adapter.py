@@ -50,6 +50,11 @@ class ModelAdapter:
         """Whole numbers per billing unit, or None if the price is unknown."""
         return None
 
+    def possible_usages(self, prompt_tokens: int, completion_tokens: int) -> list[Usage]:
+        """The ways in which so many tokens may be billed. A cap holds room for the dearest."""
+        plain = Usage(prompt_tokens, completion_tokens)
+        return [plain, Usage(prompt_tokens, completion_tokens, cache_write_tokens=prompt_tokens)]
+
     def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
         """The most tokens that this prompt can be billed as."""
         return prompt_tokens(messages, options, worst=True)
@@ -131,6 +136,10 @@ class WrappedModel(ModelAdapter):
     def calculate_cost(self, usage: Usage) -> Costs | None:
         calculate = getattr(self.model, "calculate_cost", None) or super().calculate_cost
         return calculate(usage)
+
+    def possible_usages(self, prompt_tokens: int, completion_tokens: int) -> list[Usage]:
+        usages = getattr(self.model, "possible_usages", None) or super().possible_usages
+        return usages(prompt_tokens, completion_tokens)
 
     def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
         count = getattr(self.model, "max_prompt_tokens", None) or super().max_prompt_tokens

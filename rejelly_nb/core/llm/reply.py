@@ -8,7 +8,7 @@ from numbers import Number
 from time import perf_counter
 from typing import Any
 
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage
+from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS, Usage
 from rejelly_nb.core.llm.events import (
     Extra,
     Finish,
@@ -26,6 +26,7 @@ from rejelly_nb.errors import OutputTruncatedError
 
 MAX_REPLY_CHARS = 8_000_000
 MAX_TOOL_CALLS = 1_000
+_COUNTS = (*TOKEN_FIELDS, LONG_WRITES)
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -122,7 +123,7 @@ class Reply:
 
 def _checked(usage: Usage) -> Usage:
     """Refuse what would spoil every total and cap, and make counts such as 10.0 plain ints."""
-    for name in TOKEN_FIELDS:
+    for name in _COUNTS:
         count = getattr(usage, name)
         if type(count) is not int or count < 0:
             if not _is_amount(count) or count != int(count):

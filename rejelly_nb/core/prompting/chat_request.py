@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import cast
 
 from rejelly_nb.core.budget.claim import Claim
-from rejelly_nb.core.budget.usage import Usage, nano_usd
+from rejelly_nb.core.budget.usage import nano_usd
 from rejelly_nb.core.events.types import ModelCallEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name, own_limit
 from rejelly_nb.core.llm.messages import Message
@@ -78,11 +78,8 @@ class ChatRequest(Request):
 
         @cache
         def price(output: int) -> int | None:
-            plain = cost_of(model, Usage(prompt, output))
-            if plain is None:
-                return None
-            caching = cost_of(model, Usage(prompt, output, cache_write_tokens=prompt))
-            return max(nano_usd(plain), nano_usd(caching or {}))
+            costs = [cost_of(model, usage) for usage in model.possible_usages(prompt, output)]
+            return max([nano_usd(cost) for cost in costs if cost is not None], default=None)
 
         least = min(bound, cut_at + 1 if cut_at else LEAST_BOUND)
         record = self.first_record(estimate_usage(self.messages, self.options, 0))

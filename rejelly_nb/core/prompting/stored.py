@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
+from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS, Usage, UsageRecord, nano_usd
 from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter, cost_of
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
@@ -14,6 +14,8 @@ from rejelly_nb.core.runtime.replay import Entry, Replay
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import copy_json
+
+_TERMS = (LONG_WRITES, "model", "tier", "extras")
 
 
 def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> Entry:
@@ -35,6 +37,9 @@ def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> E
         "usage": tokens,
         "nano_usd": cost,
     }
+    # These are apart from "usage", so that an older version can still read the entry.
+    if terms := {name: value for name in _TERMS if (value := getattr(reply.usage, name, None))}:
+        entry["terms"] = terms
     if others or first["model"] != model.id or first["provider"] != model.provider:
         entry["other_models"] = True
     return entry
@@ -78,7 +83,7 @@ def _tokens_written(entry: Entry) -> int:
 
 def serve(attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStream | None) -> None:
     """Book a stored reply at no cost, and play it to the stream's consumers."""
-    usage, message = Usage(**entry["usage"]), entry["message"]
+    usage, message = Usage(**entry["usage"], **entry.get("terms", {})), entry["message"]
     record = new_record(attempts.context, model, usage, attempts.turn)
     today = None if entry.get("other_models") else cost_of(model, usage)
     record["reused"] = True

@@ -3,7 +3,7 @@
 from time import time
 from typing import Any, cast
 
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, UsageRecord, nano_usd
+from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS, Usage, UsageRecord, nano_usd
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.llm.adapter import ModelAdapter
@@ -22,7 +22,7 @@ def new_record(
     turn: int | None = None,
 ) -> UsageRecord:
     """A new record with no cost yet. It is for the model if one is given, and else for a tool."""
-    run, invocation = context.run, context.invocation
+    run, invocation, long_writes = context.run, context.invocation, usage.long_cache_write_tokens
     return {
         "time": time(),
         "run_id": run.run.id,
@@ -43,7 +43,7 @@ def new_record(
         "reasoning_tokens": usage.reasoning_tokens,
         "quantity": None,
         "unit": None,
-        "details": None,
+        "details": {LONG_WRITES: long_writes} if long_writes else None,
         "costs": {},
         "saved_nano_usd": 0,
         "estimated": False,

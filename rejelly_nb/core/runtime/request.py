@@ -174,7 +174,8 @@ class Request:
             if self._claim and used.estimated:
                 record = self._claim.mark_unconfirmed(record)
             elif self._claim:
-                record["details"] = self._claim.record["details"]
+                own, claimed = record["details"], self._claim.record["details"] or {}
+                record["details"] = claimed | own if own else claimed
             book(context, record)
             self._attempts.records.append(record)
             self._attempts.open_requests -= 1

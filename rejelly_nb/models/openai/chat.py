@@ -126,6 +126,7 @@ class ChatReader(OpenAIReader):
         if usage := chunk.get("usage"):
             self.silent_steps += usage != self.usage
             self.usage, self.usage_is_early = usage, not self.finish
+            self.note_terms(chunk)
         if not (choices := chunk.get("choices")):
             if chunk.get("object") == "error":
                 raise ServerFault(chunk)
@@ -141,6 +142,7 @@ class ChatReader(OpenAIReader):
                 self._add_rest(delta)
         if reason := choice.get("finish_reason"):
             self.usage_is_early &= not usage
+            self.note_terms(chunk)
             self._end(reason.strip().lower(), choice, chunk)
 
     def _add_parts(self, parts: list[Any], pieces: list[str]) -> None:

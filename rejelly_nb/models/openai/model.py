@@ -38,6 +38,10 @@ class OpenAIModel(RemoteModel):
             return prefix, rest
         return "openai" if base_url is None else CUSTOM, name
 
+    def _asks_for_long_writes(self) -> bool:
+        options = self._settings.get("prompt_cache_options")
+        return isinstance(options, dict) and options.get("ttl") == "12h"
+
     def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
         tokens = super().max_prompt_tokens(messages, options)
         if "gpt-4o-mini" in self.id:

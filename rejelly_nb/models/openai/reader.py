@@ -5,10 +5,25 @@ from typing import Any, TypeGuard
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.models.remote.reader import Reader
 
+_TICKS_PER_USD = 10**10  # xAI's unit
+
 
 class OpenAIReader(Reader):
+    _model: str | None = None
+    _tier: str | None = None
+
+    def note_terms(self, reply: dict[str, Any]) -> None:
+        """Keep the model and the tier that a chunk or a response says are serving it."""
+        model, tier = reply.get("model"), reply.get("service_tier")
+        if model and isinstance(model, str):
+            self._model = model
+        if tier and isinstance(tier, str) and tier != "auto":
+            self._tier = tier
+
     def counted(self) -> Usage | None:
-        return read_usage(self.usage) if isinstance(self.usage, dict) else None
+        if usage := read_usage(self.usage) if isinstance(self.usage, dict) else None:
+            usage.model, usage.tier = self._model, self._tier
+        return usage
 
 
 def read_usage(raw: dict[str, Any]) -> Usage | None:
@@ -26,7 +41,21 @@ def read_usage(raw: dict[str, Any]) -> Usage | None:
     reasoning = _count(outputs, "reasoning_tokens") or outside
     read = min(read, prompt)
     written = min(written, prompt - read)
-    return Usage(prompt, completion + outside, read, written, reasoning, _charge(raw))
+    usage = Usage(prompt, completion + outside, read, written, reasoning, _charge(raw))
+    if written:
+        by_lifetime = inputs and inputs.get("cache_write_tokens_details")
+        usage.long_cache_write_tokens = min(written, _count(by_lifetime, "ttl_12h_tokens"))
+    usage.extras = _extras(inputs, outputs)
+    return usage
+
+
+def _extras(inputs: Any, outputs: Any) -> dict[str, int] | None:
+    counts = {
+        "input_audio_tokens": _count(inputs, "audio_tokens"),
+        "output_audio_tokens": _count(outputs, "audio_tokens"),
+        "output_image_tokens": _count(outputs, "image_tokens"),
+    }
+    return {name: count for name, count in counts.items() if count} or None
 
 
 def _count(counts: Any, *names: str) -> int:
@@ -42,6 +71,8 @@ def _is_amount(value: Any) -> TypeGuard[float]:
 
 
 def _charge(raw: dict[str, Any]) -> float | None:
+    if type(ticks := raw.get("cost_in_usd_ticks")) is int and ticks > 0:
+        return ticks / _TICKS_PER_USD
     if not _is_amount(cost := raw.get("cost")):
         return None
     if not raw.get("is_byok"):

@@ -161,6 +161,7 @@ class ResponsesReader(OpenAIReader):
 
     def _end(self, response: dict[str, Any]) -> None:
         self.usage, status = response.get("usage"), response.get("status")
+        self.note_terms(response)
         if status in ("failed", "cancelled") or response.get("error"):
             raise ServerFault(response.get("error") or f"the response was {status}")
         if not self._finished_items:

@@ -27,6 +27,7 @@ from rejelly_nb.models.price import Price
 from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
 from rejelly_nb.models.remote.reader import Reader
 from rejelly_nb.models.remote.stream import read_reply
+from rejelly_nb.models.remote.terms import Surprises, Terms
 from rejelly_nb.models.settings import check, check_choice, checked_headers, split_settings
 
 _FREE = Price(0, 0)
@@ -81,6 +82,7 @@ class RemoteModel(ModelAdapter):
         self._schema_mode = None if schema_mode == "auto" else schema_mode
         self._settings, self.max_tokens = split_settings(copy_json(settings, "settings"))
         self._negotiations: dict[str, Negotiation] = {}
+        self._surprises = Surprises()
         self._hide_secrets()
         if self._base_url is not None:
             self._endpoint()
@@ -138,7 +140,7 @@ class RemoteModel(ModelAdapter):
             return self.price
         if preset.catalog:
             catalog = _load("rejelly_nb.models.list_prices")
-            tier = self._settings.get("service_tier")
+            tier = self._tier()
             listed: Price | None = catalog.list_price(preset.catalog, self.id, prompt_tokens, tier)
             return listed
         # Ollama hands its cloud models on to a paid service.
@@ -148,8 +150,25 @@ class RemoteModel(ModelAdapter):
     def calculate_cost(self, usage: Usage) -> Costs | None:
         if self.price is None and usage.cost_usd is not None:
             return {"nano_usd": usd_to_nano(usage.cost_usd)}
+        preset = PRESETS.get(self.provider)
+        if self.price is None and preset and preset.catalog:
+            catalog = _load("rejelly_nb.models.list_prices")
+            listed: Costs | None = catalog.list_cost(preset.catalog, self.id, self._tier(), usage)
+            return listed
         price = self.price_for(usage.prompt_tokens)
         return price.cost(usage) if price else None
+
+    def possible_usages(self, prompt_tokens: int, completion_tokens: int) -> list[Usage]:
+        every = (Terms(long_writes=self._asks_for_long_writes()), *self._surprises.dearer)
+        return [usage for each in every for usage in each.usages(prompt_tokens, completion_tokens)]
+
+    def _tier(self) -> str | None:
+        """The tier of service that requests ask for."""
+        return self._settings.get("service_tier")
+
+    def _asks_for_long_writes(self) -> bool:
+        """Whether requests ask to be cached for an hour or more, which costs more."""
+        return False
 
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions
@@ -183,6 +202,7 @@ class RemoteModel(ModelAdapter):
         for event in reader.drain() if failure else reader.close():
             yield event
         if usage := reader.counted():
+            self._surprises.note(usage, self)
             yield usage
         if failure:
             raise failure
