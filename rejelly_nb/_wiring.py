@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from rejelly_nb import models, render, store
+from rejelly_nb import models, render
 from rejelly_nb.core.events.bus import get_event_bus
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.host import host
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 host.resolve_model = lambda spec: models.resolve_model(spec)
-host.reply_lengths = lambda record: store.open_store().reply_lengths(record)
+host.reply_lengths = recorder.reply_lengths
 host.show = lambda value: render.bundle(value)
 host.save = lambda run, path: render.save_run(run, path)
 get_event_bus().subscribe(USAGE.name, recorder.note_usage)

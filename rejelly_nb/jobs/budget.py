@@ -15,8 +15,7 @@ from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetExceededError, UnrecordedSpendError
 from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.render.jobs import HELD_BACK
-from rejelly_nb.store.database import Statement
-from rejelly_nb.store.journal import Journal
+from rejelly_nb.store.journal import Journal, ProvisionalRow
 from rejelly_nb.store.recorder import recorder
 
 _ROWS_TO_TRUST_A_MEAN = 100
@@ -59,24 +58,29 @@ class JobBudget:
     async def admit(self, claim: Claim) -> Reservation:
         record = claim.mark_unconfirmed(claim.record)
         call = _Sending(self, unconfirmed_in(record).nano_usd)
+        if not call.nano_usd:
+            return call
         with lock:
             self._in_flight += call.nano_usd
-        if call.nano_usd and recorder.writes_through(self._journal):
-            call.ledger_row = self._journal.commit_sending(record)
-        elif call.nano_usd and self._journal.reuse:
-            self._journal.commit()
-        if call.nano_usd and self.cap_nano_usd is not None and (fault := self._store_fault()):
+        if recorder.writes_through(self._journal):
+            call.ledger_row = self._journal.note_sending(record)
+        try:
+            if self._journal.reuse:
+                await self._journal.commit_with_others()
+                self._check_store()
+        except BaseException:
             call.release()
+            raise
+        return call
+
+    def _check_store(self) -> None:
+        if self.cap_nano_usd is not None and (fault := self._journal.fault()):
             raise UnrecordedSpendError(
                 f"The job has stopped, because it can't record what it spends in "
                 f"{self._journal.store.file.path}: {fault}. A restart would spend the cap again. "
                 "Run it again when that folder can be written, or set REJELLY_HOME to another. "
                 "With reuse=False, nothing is stored and the cap covers one run."
             )
-        return call
-
-    def _store_fault(self) -> str | None:
-        return self._journal.fault() if self._journal.reuse else None
 
     def leave(self, call: "_Sending", is_answered: bool) -> None:
         with lock:
@@ -142,7 +146,7 @@ class _Sending:
 
     budget: JobBudget
     nano_usd: int
-    ledger_row: Statement | None = None
+    ledger_row: ProvisionalRow | None = None
 
     def settle(self, record: UsageRecord) -> None:
         self.budget.leave(self, record["status"] == "ok")

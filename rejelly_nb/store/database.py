@@ -40,8 +40,8 @@ class StoreFile:
         self._main: sqlite3.Connection | None = None
         self._fallback: sqlite3.Connection | None = None
 
-    def write(self, *statements: Statement) -> int | None:
-        """Run the statements as one transaction. Returns the rowid that the last one inserted."""
+    def write(self, *statements: Statement) -> list[int | None]:
+        """Run the statements as one transaction. Returns the rowid that each one inserted."""
         with self._lock:
             try:
                 if main := self._writable():
@@ -51,7 +51,7 @@ class StoreFile:
             with suppress(sqlite3.Error):  # if this fails too, the user has already been warned
                 self._fallback = self._fallback or _temporary()
                 return _transact(self._fallback, statements)
-            return None
+            return [None] * len(statements)
 
     def erase(self, *statements: Statement) -> None:
         """Like `write`, for deletions, which must reach the fallback too."""
@@ -163,12 +163,10 @@ def _inode_of(path: Path) -> int:
         return 0
 
 
-def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -> int | None:
-    rowid = None
+def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -> list[int | None]:
     with connection:
-        for statement in statements:
-            rowid = connection.execute(*statement).lastrowid
-    return rowid
+        execute = connection.cursor().execute
+        return [execute(*statement).lastrowid for statement in statements]
 
 
 def _create(path: Path) -> None:

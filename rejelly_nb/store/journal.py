@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from threading import RLock
 from time import perf_counter
@@ -21,6 +22,7 @@ from rejelly_nb.store.store import (
     StoredReplies,
     entry_statements,
     open_store,
+    pruning_statement,
     read_entry,
     run_statements,
     scratch_store,
@@ -28,6 +30,16 @@ from rejelly_nb.store.store import (
 )
 
 _LOCK_POLL_SECONDS = 0.1
+_SECONDS_TO_GATHER = 0.005
+_REMOVE_USAGE = "DELETE FROM usage WHERE rowid = ? AND time = ? AND run_id = ? AND estimated"
+
+
+@dataclass(slots=True, eq=False)
+class ProvisionalRow:
+    """A call in flight, as the ledger has it in case the process is killed."""
+
+    record: UsageRecord
+    rowid: int | None = None
 
 
 class Journal:
@@ -38,6 +50,9 @@ class Journal:
         self._lock = RLock()  # sync tools book usage from their threads
         self._next_commit: list[Statement] = []
         self._next_flush: list[Statement] = []
+        self._provisional: list[ProvisionalRow] = []
+        self._committed_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
         self._spend: Callable[[], Statement] | None = None
         self._deletions = store.file.deletions
         self.resuming = Resuming(keeps=not reuse)
@@ -61,18 +76,18 @@ class Journal:
         with self._lock:
             self._next_commit.append(usage_statement(record))
 
-    def commit_sending(self, record: UsageRecord) -> Statement:
-        """Put a call in the ledger before it is sent, in case the process is killed.
-
-        Returns what to give `note_answered`, to take it out again.
-        """
-        rowid = self.commit(usage_statement(record))
-        query = "DELETE FROM usage WHERE rowid = ? AND time = ? AND run_id = ? AND estimated"
-        return query, (rowid, record["time"], record["run_id"])
-
-    def note_answered(self, removal: Statement) -> None:
+    def note_sending(self, record: UsageRecord) -> ProvisionalRow:
         with self._lock:
-            self._next_commit.append(removal)
+            self._provisional.append(row := ProvisionalRow(record))
+        return row
+
+    def note_answered(self, row: ProvisionalRow) -> None:
+        with self._lock:
+            if row in self._provisional:
+                self._provisional.remove(row)
+            else:
+                place = row.rowid, row.record["time"], row.record["run_id"]
+                self._next_commit.append((_REMOVE_USAGE, place))
 
     @property
     def was_deleted(self) -> bool:
@@ -90,16 +105,46 @@ class Journal:
     def note_run(self, events: Sequence[Event], is_row: bool) -> None:
         self._next_flush += run_statements(events, is_row)
 
-    def commit(self, *statements: Statement) -> int | None:
+    def commit(self) -> None:
         with self._lock:
-            spend = [self._spend()] if self._spend else []
-            due, self._next_commit = [*self._next_commit, *spend, *statements], []
-            return self.store.file.write(*due) if due else None
+            due, self._next_commit = self._next_commit, []
+            rows, self._provisional = self._provisional, []
+            if self._spend:
+                due.append(self._spend())
+            if due or rows:
+                added = [usage_statement(row.record) for row in rows]
+                rowids = self.store.file.write(*due, *added)
+                for row, rowid in zip(rows, rowids[len(due) :], strict=True):
+                    row.rowid = rowid
+            self._committed_at = perf_counter()
+
+    async def commit_with_others(self) -> None:
+        """Let the other tasks that are ready go first, so that one commit serves them all."""
+        asked_at = perf_counter()
+        await asyncio.sleep(0)
+        with self._lock:
+            if self._committed_at <= asked_at:
+                self.commit()
+
+    def commit_soon(self) -> None:
+        """Commit now, unless commits come so fast that the next is a few milliseconds away."""
+        if perf_counter() - self._committed_at > _SECONDS_TO_GATHER:
+            self.commit()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_SECONDS_TO_GATHER, self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._timer = None
+        if self._next_commit:
+            self.commit()
 
     def flush(self) -> None:
         """Commit, with the traces too."""
-        traces, self._next_flush = self._next_flush, []
-        self.commit(*traces)
+        with self._lock:
+            traces, self._next_flush = self._next_flush, []
+            self._next_commit += [*traces, pruning_statement()] if traces else []
+            self._timer = None  # its loop may have been a thread's, and be closed
+            self.commit()
 
     def has_replies(self, salt: str) -> bool:
         return bool(self.store.file.read("SELECT 1 FROM replies WHERE salt = ? LIMIT 1", salt))
@@ -195,7 +240,11 @@ class RowReplies:
             self._errors[key] = timed
         else:
             job = "" if lasts else self._job
-            self._journal.commit(*entry_statements(self._salt, key, timed, job))
+            self._journal.note_entry(self._salt, key, timed, job)
+            if "message" in entry:
+                self._journal.commit_soon()
+            else:  # losing a tool's result would repeat what the tool did
+                self._journal.commit()
 
     def note_end(self, failed: bool) -> None:
         """Only a row that failed has its changed tools run again under `resume=True`."""

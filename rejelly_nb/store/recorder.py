@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from rejelly_nb import store
+from rejelly_nb.core.budget.lengths import ReplyLengths
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.store.ledger import ledger
@@ -27,6 +28,10 @@ class Recorder:
             journal.note_usage(event.data)
         elif self.stores_every_run:
             store.open_store().add_usage(event.data)
+
+    def reply_lengths(self, record: UsageRecord) -> ReplyLengths:
+        journal = _journal.get()
+        return (journal.store if journal else store.open_store()).reply_lengths(record)
 
     def writes_through(self, journal: "Journal") -> bool:
         return _journal.get() is journal

@@ -70,7 +70,7 @@ class Store:
             yield batch | {name: from_json(f"[{','.join(batch[name])}]") for name in _JSON_FIELDS}
 
     def save_run(self, run: Run) -> None:
-        self.file.write(*run_statements(run.events, is_row=False))
+        self.file.write(*run_statements(run.events, is_row=False), pruning_statement())
 
     def load_run(self, id: str) -> Run:
         """Return the run whose id starts like this."""
@@ -150,8 +150,12 @@ def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
     packed = packer.compress(dumps([event.to_dict() for event in kept])) + packer.flush()
     if len(packed) > MAX_TRACE_BYTES:
         return []
-    row = (len(packed), events[0].data["run_id"], is_row, packed)
-    return [(_ADD_RUN, row), (_PRUNE_RUNS, (MAX_TRACE_BYTES,))]
+    return [(_ADD_RUN, (len(packed), events[0].data["run_id"], is_row, packed))]
+
+
+def pruning_statement() -> Statement:
+    """Drops the oldest traces, down to the limit. It goes after those that add some."""
+    return _PRUNE_RUNS, (MAX_TRACE_BYTES,)
 
 
 # The key includes the process id, since a connection must not be used or closed after a fork.

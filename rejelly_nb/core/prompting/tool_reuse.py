@@ -3,7 +3,7 @@
 from asyncio import Task
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from time import time
 from typing import Any
 
@@ -36,8 +36,9 @@ class Recording:
         needs_call = self._row or self._is_partial
         self._call = outer.address_of(b"any version " + call) if needs_call else ""
         self._sees: Fingerprint = {}
-        self._effects = Effects.around(outer.invocation)
+        self._if_pure = fingerprint_if_pure(definition)
         self._locals = self._agent_locals()
+        self._effects = Effects.around(outer.invocation) if self._row else None
 
     def watched(self, arguments: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
         """Take the fingerprint, with any `arguments` that the key holds only a preview of."""
@@ -45,8 +46,8 @@ class Recording:
         if reuse is False or (reuse and not arguments):
             return _NO_WATCH
         is_given_more = arguments or outer.scope or outer.run.providers
-        if not is_given_more and (sees := fingerprint_if_pure(self._definition)):
-            self._sees = sees
+        if self._if_pure and not is_given_more:
+            self._sees = self._if_pure
             return _NO_WATCH
         return self._watch(arguments)
 
@@ -62,11 +63,11 @@ class Recording:
 
     def running(self) -> AbstractContextManager[None]:
         """In a job, collect what the tool does to its agents."""
-        return self._effects.collected() if self._row else nullcontext()
+        return self._effects.collected() if self._effects else _NO_WATCH
 
     def serve(self, entry: Entry) -> dict[str, str]:
         """Do to the agents what the tool did, and return the marks for its trace."""
-        if (effects := entry.get("effects")) is None:
+        if not self._effects or (effects := entry.get("effects")) is None:
             return {} if "error" in entry else self.marks()
         self._outer.used_hooks = True
         self._effects.write_again(effects["memory"])
@@ -106,8 +107,12 @@ class Recording:
 
     def marks(self) -> dict[str, str]:
         """What a trace needs, for a snapshot to serve the result."""
-        marks = {"key": self._key} | ({"other_key": self._call} if self._is_partial else {})
-        return marks | {"fingerprint": self._fingerprint()} if self._sees else marks
+        marks = {"key": self._key}
+        if self._is_partial:
+            marks["other_key"] = self._call
+        if self._sees:
+            marks["fingerprint"] = self._fingerprint()
+        return marks
 
     def keep(self, result: Entry | None, used_hooks: bool) -> dict[str, str]:
         """Store the result if it may be served again, and return the marks for its trace."""
@@ -119,11 +124,13 @@ class Recording:
             return self._not_kept()
         has_effects = used_hooks and reuse is None
         only_for_job = has_effects or "error" in result
-        if only_for_job and (not self._row or (has_effects and not self._effects.are_whole)):
-            return self._not_kept()
-        if has_effects:
-            usage = [saving_of(each) for each in self._effects.usage if each["status"] == "ok"]
-            result = {**result, "effects": {"memory": self._effects.memory, "usage": usage}}
+        if only_for_job and not self._row:
+            return {}
+        if has_effects and (effects := self._effects):
+            if not effects.are_whole:
+                return self._not_kept()
+            usage = [saving_of(each) for each in effects.usage if each["status"] == "ok"]
+            result = {**result, "effects": {"memory": effects.memory, "usage": usage}}
         marks = {} if only_for_job else self.marks()
         if self._replay and reuse:
             self._replay.put(self._key, {**result, **marks, "reuse": True})
@@ -142,18 +149,15 @@ class Recording:
         return {}
 
     def _agent_locals(self) -> list[object]:
-        outer, agents = self._outer, [each.handler for each in self._effects.agents]
-        if not agents or self._definition.reuse is not None:
+        outer = self._outer
+        if self._if_pure or not outer.invocation or self._definition.reuse is not None:
             return []
+        agents = [each.handler for each in Effects.around(outer.invocation).agents]
         provided = outer.run.providers.values()
         return state_of_locals(self._definition.handler, agents, _tasks_of(outer), provided)
 
     def _fingerprint(self) -> str:
-        """One digest for it all, so that a trace that is shared gives no single value away."""
-        sees = dict(self._sees)
-        arguments = sees.pop(_ARGUMENTS, None)
-        whole = UNREAD if UNREAD in sees.values() else digest(dumps(sees))
-        return f"{whole}/{arguments}" if arguments else whole
+        return _digest_of(*self._sees.items())
 
     def _relative(self, key: str) -> str:
         return relative_key(key, self._replay.depth if self._replay else 0)
@@ -170,6 +174,15 @@ def check_tools(context: Context, tools: Iterable[Tool]) -> None:
             with watching_call(context.run.root, whole=True) as watch:
                 sees = watch.fingerprint(definition, context.scope, context.run.providers)
                 row.check(place, definition.name, sees)
+
+
+@lru_cache(maxsize=256)
+def _digest_of(*parts: tuple[str, str]) -> str:
+    """One digest for it all, so that a trace that is shared gives no single value away."""
+    sees = dict(parts)
+    arguments = sees.pop(_ARGUMENTS, None)
+    whole = UNREAD if UNREAD in sees.values() else digest(dumps(sees))
+    return f"{whole}/{arguments}" if arguments else whole
 
 
 def _tasks_of(context: Context | None) -> Iterator[Task[Any]]:

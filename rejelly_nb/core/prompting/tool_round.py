@@ -1,11 +1,11 @@
 """One round of tool calls, inside the loop middleware."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from rejelly_nb.core.events.spans import OpenSpan
 from rejelly_nb.core.events.types import TOOL_ROUND, ToolRoundStart
-from rejelly_nb.core.llm.content import ToolContent, result_content
+from rejelly_nb.core.llm.content import Content, ToolContent, result_content
 from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
@@ -30,24 +30,21 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
         if prompt.draft.loop_middleware:
             outputs = await _through_middleware(runtime, calls, step)
             prompt.tool_turns.append(ToolTurn(calls, tuple(outputs)))
+            contents = [output.content for output in outputs]
         else:
-            outputs = await _run_calls(context, runtime.tools_by_name, calls)
+            contents = await _run_calls(context, runtime.tools_by_name, calls)
     prompt.tool_rounds += 1
     return [
-        {"role": "tool", "content": output.content, "tool_call_id": output.call_id}
-        for output in outputs
-    ]
-
-
-async def _run_calls(
-    context: Context, tools: Mapping[str, Tool], calls: Sequence[ToolCall]
-) -> list[ToolOutput]:
-    """Run each call in its own task, so that no tool can swallow the run's cancellation."""
-    contents = await gather_or_cancel([answer_call(context, tools, call) for call in calls])
-    return [
-        ToolOutput(call.id, content if isinstance(content, str) else ToolContent(content))
+        {"role": "tool", "content": content, "tool_call_id": call.id}
         for call, content in zip(calls, contents, strict=True)
     ]
+
+
+def _run_calls(
+    context: Context, tools: Mapping[str, Tool], calls: Sequence[ToolCall]
+) -> Awaitable[list[Content]]:
+    """Run each call in its own task, so that no tool can swallow the run's cancellation."""
+    return gather_or_cancel([answer_call(context, tools, call) for call in calls])
 
 
 async def _through_middleware(
@@ -58,7 +55,12 @@ async def _through_middleware(
     real: dict[int, ToolOutput] = {}  # outputs of real calls, which are already converted
 
     async def run_calls(calls: Sequence[ToolCall]) -> list[ToolOutput]:
-        outputs = await _run_calls(runtime.context(), runtime.tools_by_name, list(calls))
+        calls = list(calls)
+        contents = await _run_calls(runtime.context(), runtime.tools_by_name, calls)
+        outputs = [
+            ToolOutput(call.id, content if isinstance(content, str) else ToolContent(content))
+            for call, content in zip(calls, contents, strict=True)
+        ]
         real.update({id(output): output for output in outputs})
         return outputs
 

@@ -124,8 +124,13 @@ def _code_of(definition: Subject) -> Fingerprint:
 
 
 def fingerprint_if_pure(definition: Subject) -> Fingerprint | None:
-    """That of a tool which reads no variable, and so needs no watch."""
-    return None if next(_roots_of(definition, {}), None) else _code_of(definition)
+    """That of a plain function which reads no variable, and so needs no watch."""
+    function = definition.handler
+    if type(function) is not FunctionType or definition.middleware:
+        return None
+    if function.__closure__ or function.__dict__ or next(_variables_of(function), None):
+        return None
+    return {"its code": digest_code(function.__code__)}
 
 
 def _state(variable: _Variable, value: Any, digest: str) -> tuple[str, int, str]:

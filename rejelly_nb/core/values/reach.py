@@ -97,7 +97,7 @@ def named_defaults_of(function: FunctionType) -> list[tuple[str, Any]]:
 
 
 def defaults_of(function: FunctionType) -> list[Any]:
-    return [value for _, value in named_defaults_of(function)]
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def wrapped_by(value: Any) -> list[Any] | None:
