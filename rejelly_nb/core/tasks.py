@@ -61,7 +61,12 @@ async def _await_one(task: "asyncio.Task[T]") -> T:
     """Like `await task`, but a cancellation that the task swallows still reaches the caller."""
     waiter = asyncio.current_task()
     assert waiter
-    cancels = waiter.cancelling()
+    if not (cancels := waiter.cancelling()):
+        try:  # a task that never waits is done by then, which saves a pass of the event loop
+            await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            await cancel_and_wait([task])
+            raise
     result = await task
     if waiter.cancelling() > cancels:
         raise asyncio.CancelledError

@@ -122,7 +122,10 @@ class History:
     unanswered: frozenset[str] = frozenset()
 
     def extend(self, new: Messages) -> "History":
-        messages = _to_messages(new)
+        return self.extend_with_own(_to_messages(new))
+
+    def extend_with_own(self, messages: list[Message]) -> "History":
+        """Add messages that the runtime has checked, and that no user's code holds."""
         digests, unanswered = [], set(self.unanswered)
         last = self.digests[-1] if self.digests else ""
         for message in messages:

@@ -4,7 +4,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
-from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.messages import Message, to_message
 from rejelly_nb.core.prompting.policy import PromptRuntime, create_agent_policy
 from rejelly_nb.core.prompting.tool_round import execute_tools
 from rejelly_nb.core.prompting.validation import execute_validated_turn
@@ -23,9 +23,7 @@ class ChatResult(Generic[T]):
     delta: list[Message]
 
 
-async def _chat(runtime: PromptRuntime, schema: Any, chat: Chat) -> ChatResult[Any]:
-    if chat is not None:
-        runtime = runtime.extend(chat)
+async def _tool_loop(runtime: PromptRuntime, schema: Any) -> ChatResult[Any]:
     delta: list[Message] = []
     while True:
         turn = await execute_validated_turn(runtime, schema=schema)
@@ -37,12 +35,19 @@ async def _chat(runtime: PromptRuntime, schema: Any, chat: Chat) -> ChatResult[A
                 f"{runtime.max_turn_steps} turns. Tell it when to stop, or raise max_turn_steps."
             )
         new = turn.delta + await execute_tools(runtime, turn.tool_calls)
-        runtime = runtime.extend(new)
+        history = runtime.history.extend_with_own(new)
+        runtime = PromptRuntime(runtime.prompt, history, runtime.tools_by_name, runtime.adapter)
         delta += new
 
 
 async def _answer(runtime: PromptRuntime, schema: Any) -> Any:
-    return (await _chat(runtime, schema, None)).data
+    return (await _tool_loop(runtime, schema)).data
+
+
+async def _chat(runtime: PromptRuntime, schema: Any, chat: Chat) -> ChatResult[Any]:
+    result = await _tool_loop(runtime if chat is None else runtime.extend(chat), schema)
+    # The trace holds these messages too, so the caller gets copies.
+    return ChatResult(result.data, list(map(to_message, result.delta)))
 
 
 _prompt_agent = create_agent_policy(_answer, id="prompt_agent")

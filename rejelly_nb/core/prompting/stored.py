@@ -1,5 +1,6 @@
 """A turn's reply as it is stored, and serving one that was."""
 
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS, Usage, UsageRecord, nano_usd
@@ -16,12 +17,13 @@ from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import copy_json
 
 _TERMS = (LONG_WRITES, "model", "tier", "extras")
+_terms_of, _token_counts = attrgetter(*_TERMS), itemgetter(*TOKEN_FIELDS)
 
 
 def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> Entry:
     """There are several records if middleware made several requests."""
     first, *others = records
-    tokens: dict[str, Any] = {name: first[name] for name in TOKEN_FIELDS}
+    tokens: dict[str, Any] = dict(zip(TOKEN_FIELDS, _token_counts(first), strict=True))
     cost = None if first["costs"] is None else nano_usd(first["costs"])
     for record in others:
         for name in TOKEN_FIELDS:
@@ -38,8 +40,8 @@ def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> E
         "nano_usd": cost,
     }
     # These are apart from "usage", so that an older version can still read the entry.
-    if terms := {name: value for name in _TERMS if (value := getattr(reply.usage, name, None))}:
-        entry["terms"] = terms
+    if reply.usage and any(terms := _terms_of(reply.usage)):
+        entry["terms"] = {name: value for name, value in zip(_TERMS, terms, strict=True) if value}
     if others or first["model"] != model.id or first["provider"] != model.provider:
         entry["other_models"] = True
     return entry

@@ -46,7 +46,7 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
     outer.check_alive()
     shown = preview(arguments)
     key = outer.address_of(call := call_key(definition.name, shown))
-    recording = Recording(outer, definition, key, call)
+    recording = Recording(outer, definition, key, lambda: call)
     start = ToolCallStart(name=definition.name, arguments=shown)
     with OpenSpan(TOOL_CALL, start) as span, recording.watched(arguments):
         entry = recording.find()
@@ -105,7 +105,7 @@ async def _recorded_or_run(
     outer: Context, key: str, definition: Tool, call: ToolCall, result: ToolCallEnd
 ) -> None:
     """Fill `result` with the content, and with its `key` if it may be served again."""
-    recording = Recording(outer, definition, key, dumps([call.name, call.arguments]))
+    recording = Recording(outer, definition, key, lambda: dumps([call.name, call.arguments]))
     with recording.watched():
         if entry := recording.find():
             result.update(_served(entry, recording))

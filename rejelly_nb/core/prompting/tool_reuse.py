@@ -1,7 +1,7 @@
 """Whether a recorded result may stand in for a tool call, and recording one that may."""
 
 from asyncio import Task
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from time import time
@@ -27,14 +27,16 @@ _NO_WATCH = nullcontext()
 class Recording:
     """One call of a tool. `call` identifies it as `key` does, but whatever the tool's code."""
 
-    def __init__(self, outer: Context, definition: Tool, key: str, call: bytes) -> None:
+    def __init__(
+        self, outer: Context, definition: Tool, key: str, call: Callable[[], bytes]
+    ) -> None:
         self._outer, self._definition, self._key = outer, definition, key
         self._replay = replay = outer.run.replay
         self._row = _resumed_row(replay)
         # A partial's key changes with its arguments, even where the tool itself changed them.
         self._is_partial = isinstance(definition.handler, partial) and definition.reuse is None
         needs_call = self._row or self._is_partial
-        self._call = outer.address_of(b"any version " + call) if needs_call else ""
+        self._call = outer.address_of(b"any version " + call()) if needs_call else ""
         self._sees: Fingerprint = {}
         self._if_pure = fingerprint_if_pure(definition)
         self._locals = self._agent_locals()
@@ -163,10 +165,9 @@ class Recording:
         return relative_key(key, self._replay.depth if self._replay else 0)
 
 
-def check_tools(context: Context, tools: Iterable[Tool]) -> None:
+def check_tools(context: Context, replay: Replay, tools: Iterable[Tool]) -> None:
     """Stop a resumed row before it asks its model anything, if its tools have changed."""
-    replay = context.run.replay
-    if not (replay and (row := _resumed_row(replay)) and row.unchecked):
+    if not ((row := _resumed_row(replay)) and row.unchecked):
         return
     for definition in tools:
         place = _place_of(replay, context, definition)

@@ -1,11 +1,12 @@
 """One round of tool calls, inside the loop middleware."""
 
+import asyncio
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from rejelly_nb.core.events.spans import OpenSpan
 from rejelly_nb.core.events.types import TOOL_ROUND, ToolRoundStart
-from rejelly_nb.core.llm.content import Content, ToolContent, result_content
+from rejelly_nb.core.llm.content import Content, ToolContent, result_content, to_content
 from rejelly_nb.core.llm.messages import Message, ToolCall, ToolOutput
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
@@ -26,6 +27,8 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
     context, prompt = runtime.context(), runtime.prompt
     calls, step = tuple(calls), prompt.tool_rounds + 1
     context.check_alive()
+    if context.is_cancelled():
+        await asyncio.sleep(0)  # the run's cancellation arrives here, before any tool starts
     with OpenSpan(TOOL_ROUND, ToolRoundStart(step=step)):
         if prompt.draft.loop_middleware:
             outputs = await _through_middleware(runtime, calls, step)
@@ -35,9 +38,13 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
             contents = await _run_calls(context, runtime.tools_by_name, calls)
     prompt.tool_rounds += 1
     return [
-        {"role": "tool", "content": content, "tool_call_id": call.id}
+        {"role": "tool", "content": _copied(content), "tool_call_id": call.id}
         for call, content in zip(calls, contents, strict=True)
     ]
+
+
+def _copied(content: Content) -> Content:
+    return content if isinstance(content, str) else to_content(content) or ""
 
 
 def _run_calls(

@@ -97,20 +97,23 @@ async def take_turn(
     context, prompt, model = runtime.context(), runtime.prompt, runtime.adapter
     number = prompt.turns = prompt.turns + 1
     setup, limit = _setup_of(runtime, options, answer, True), own_limit(model, options)
+    history = runtime.history.digests[-1].encode()
     # A reply is stored under a key without its limit. Older stores have keys with the limit.
-    setups = (
-        dict.fromkeys([_setup_of(runtime, options, answer, False), setup]) if limit else [setup]
-    )
-    keys = [context.address_of(runtime.history.digests[-1].encode() + each) for each in setups]
+    unlimited = _setup_of(runtime, options, answer, False) if limit else setup
+    keys = [context.address_of(history + unlimited)]
+    if unlimited != setup:
+        keys.append(context.address_of(history + setup))
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
     attempts = Attempts(context, number)
     start: TurnStart = {"turn": number, "provider": model.provider, "model": model.id}
     span = OpenSpan(TURN, start)
     _describe_request(span, runtime, options, setup)
     with span:
-        check_tools(context, runtime.tools_by_name.values())
-        replay, behaviour = context.run.replay, behaviour_in(context.run, model)
-        if found := replay and find_entry(replay, keys, behaviour, limit):
+        replay, behaviour, found = context.run.replay, behaviour_in(context.run, model), None
+        if replay:
+            check_tools(context, replay, runtime.tools_by_name.values())
+            found = find_entry(replay, keys, behaviour, limit)
+        if found:
             key, entry = found
             serve(attempts, model, entry, stream)
             span.result["reused"] = True

@@ -17,6 +17,7 @@ from rejelly_nb.core.values.functions import digest_code, innermost
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.reach import (
     PLAIN,
+    Words,
     closure_of,
     defaults_of,
     globals_of,
@@ -128,9 +129,18 @@ def fingerprint_if_pure(definition: Subject) -> Fingerprint | None:
     function = definition.handler
     if type(function) is not FunctionType or definition.middleware:
         return None
-    if function.__closure__ or function.__dict__ or next(_variables_of(function), None):
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or vars(function):
         return None
+    words, namespace = words_in(function.__code__), function.__globals__
+    for name in words.globals:
+        if name in namespace and _is_read(name, namespace[name], words):
+            return None
     return {"its code": digest_code(function.__code__)}
+
+
+def _is_read(name: str, value: Any, words: Words) -> bool:
+    """A list that a tool only appends to can't change its result."""
+    return name in words.read or type(value) not in (list, set, deque)
 
 
 def _state(variable: _Variable, value: Any, digest: str) -> tuple[str, int, str]:
@@ -175,7 +185,6 @@ def _resources_of(
 
 
 def _variables_of(function: FunctionType) -> Iterator[_Variable]:
-    """What it reads. A list that it only appends to can't change its result, and is left out."""
     words, namespace = words_in(function.__code__), function.__globals__
     if namespace.get("__name__") == _MEMORY_HOOK:  # a setter would lead to its whole agent
         return
@@ -192,7 +201,7 @@ def _variables_of(function: FunctionType) -> Iterator[_Variable]:
         if type(value) is ModuleType:
             for module, name in members_named(value, sorted(words.names), set()):
                 yield _global(vars(module), name)
-        elif variable[0] in words.read or type(value) not in (list, set, deque):
+        elif _is_read(variable[0], value, words):
             yield variable
             yield from _model_of(value)
 
