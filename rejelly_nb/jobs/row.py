@@ -11,7 +11,7 @@ from rejelly_nb.core.events.spans import error_text
 from rejelly_nb.core.events.types import TOOL_CALL, USAGE, JobRows, Status
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.core.values.preview import preview
+from rejelly_nb.core.values.preview import previews
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.jobs.arguments import Arguments
 from rejelly_nb.store.journal import RowReplies
@@ -24,7 +24,7 @@ async def call_agent(agent: Agent[..., Any], arguments: Arguments) -> Any:
     if arguments.plain is not arguments.typed:
         plain = BoundArguments(agent.signature, dict(arguments.plain))
         plain.apply_defaults()
-        in_run("map_agent").cells = preview(plain.arguments)
+        in_run("map_agent").cells = previews(plain.arguments)[1]
     bound = BoundArguments(agent.signature, arguments.typed)
     return await agent(*bound.args, **bound.kwargs)
 

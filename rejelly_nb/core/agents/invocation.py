@@ -26,7 +26,8 @@ from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current,
 from rejelly_nb.core.runtime.memory import take_memory_changes
 from rejelly_nb.core.runtime.threads import close_to_threads
 from rejelly_nb.core.tasks import Children, is_time_to_yield
-from rejelly_nb.core.values.preview import call_key, preview
+from rejelly_nb.core.values.preview import call_key, preview, previews
+from rejelly_nb.core.values.secrets import mask_hinted
 from rejelly_nb.errors import (
     HookError,
     MaxDepthExceededError,
@@ -75,8 +76,8 @@ async def invoke(
     agent: "Agent[..., Any]", bound: BoundArguments, parent: Context, scope: Mapping[str, Any]
 ) -> Any:
     invocation = _new_invocation(agent, parent, bound.arguments)
-    arguments = preview(bound.arguments)
-    base = parent.inside(parent.address_of(call_key(agent.id, parent.cells or arguments)))
+    arguments, for_key = previews(bound.arguments)
+    base = parent.inside(parent.address_of(call_key(agent.id, parent.cells or for_key)))
     base.invocation, base.account, base.draft = invocation, invocation.account, None
     base.scope, base.children, base.in_tool = scope, Children(), False
     base.task = asyncio.current_task()
@@ -86,8 +87,8 @@ async def invoke(
         base.model = agent.config.default_model
     span = OpenSpan(AGENT, AgentStart(name=agent.id, path=invocation.path, arguments=arguments))
     span.agent_id = agent.id
-    if parent.cells and parent.cells != arguments:
-        span.data["cells"] = parent.cells
+    if parent.cells and parent.cells != for_key:
+        span.data["cells"] = mask_hinted(parent.cells)
     with span:
         try:
             value = await _generations(agent, base, bound, span)

@@ -22,7 +22,7 @@ from rejelly_nb.core.runtime.replay import RESULT_FIELDS, Entry
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.tools.returned import entry_for, entry_for_error, restored, restored_error
 from rejelly_nb.core.values.json import dumps
-from rejelly_nb.core.values.preview import call_key, preview
+from rejelly_nb.core.values.preview import call_key, preview, previews
 from rejelly_nb.errors import ToolArgumentsError
 
 
@@ -44,8 +44,8 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
     if (outer := current.get()) is None:
         return await _run(definition, _validated(definition, arguments))
     outer.check_alive()
-    shown = preview(arguments)
-    key = outer.address_of(call := call_key(definition.name, shown))
+    shown, for_key = previews(arguments)
+    key = outer.address_of(call := call_key(definition.name, for_key))
     recording = Recording(outer, definition, key, lambda: call)
     start = ToolCallStart(name=definition.name, arguments=shown)
     with OpenSpan(TOOL_CALL, start) as span, recording.watched(arguments):

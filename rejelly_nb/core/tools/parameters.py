@@ -15,7 +15,7 @@ from rejelly_nb.core.llm.typed import JsonType
 from rejelly_nb.core.tools.docstrings import read_docstring
 from rejelly_nb.core.values.functions import cached_by_spelling, innermost, signature_of
 from rejelly_nb.core.values.json import copy_json
-from rejelly_nb.core.values.recognise import is_secret_name
+from rejelly_nb.core.values.recognise import is_secret, is_secret_name
 from rejelly_nb.errors import ToolDefinitionError
 
 _OPEN_OBJECT = JsonType(dict[str, Any])
@@ -106,7 +106,8 @@ def _default_of(parameter: inspect.Parameter) -> Any:
     default = parameter.default
     if default is _EMPTY or default is None or isinstance(default, FieldInfo):
         return default
-    return default if type(default) in _SIMPLE and not is_secret_name(parameter.name) else ...
+    is_private = is_secret_name(parameter.name) or is_secret(parameter.name, default)
+    return default if type(default) in _SIMPLE and not is_private else ...
 
 
 @cached_by_spelling  # a handler may define its tools anew in every generation

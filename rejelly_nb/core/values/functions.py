@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from typing_extensions import Format
 
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.core.values.preview import preview
+from rejelly_nb.core.values.preview import previews
 
 # From Python 3.14, reading a signature evaluates its annotations, which may name a later class.
 _LENIENT: dict[str, Any] = (
@@ -57,7 +57,7 @@ def code_digest(fn: Callable[..., Any]) -> str:
     bound = (fn.args, fn.keywords) if isinstance(fn, functools.partial) else None
     if not (bound or inner.__defaults__ or inner.__kwdefaults__):
         return digest_code(inner.__code__)
-    values = preview([bound, inner.__defaults__, inner.__kwdefaults__])
+    _, values = previews([bound, inner.__defaults__, inner.__kwdefaults__])
     return digest(dumps([digest_code(inner.__code__), values]))
 
 

@@ -12,8 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, plain_key, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
-from rejelly_nb.core.values.recognise import is_secret_name
-from rejelly_nb.core.values.secrets import MASK, mask, note_url, scrub
+from rejelly_nb.core.values.recognise import is_hint, is_secret_name
+from rejelly_nb.core.values.secrets import MASK, mask, mask_hinted, note_url, scrub
 
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
@@ -27,11 +27,21 @@ def preview(value: Any) -> Any:
         return None
     if type(value) is str and len(value) <= PREVIEW_CHARS:
         return clean_text(value)
-    return _Preview().of(value, 0)
+    return previews(value)[0]
+
+
+def previews(value: Any) -> tuple[Any, Any]:
+    """The preview for a trace, and the one for a replay key, which must never be shown.
+
+    The second keeps the secrets under looser names, as stored replies were addressed with them.
+    """
+    reader = _Preview()
+    for_key = reader.of(value, 0)
+    return mask_hinted(for_key) if reader.met_hint else for_key, for_key
 
 
 def call_key(name: str, arguments: Any) -> bytes:
-    """Identify a call by the preview of its arguments.
+    """Identify a call by the second of the `previews` of its arguments.
 
     Whatever is named like a token is left out, secret or not, so that stored replies keep their
     addresses when our idea of a secret changes.
@@ -54,17 +64,18 @@ def _without_tokens(shown: Any) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _label(key: str) -> tuple[str, bool, bool]:
-    """The key as it is shown, whether it may name a secret, and whether it may name a URL."""
+def _label(key: str) -> tuple[str, bool, bool, bool]:
+    """The key as it is shown, and whether it may name a secret, hint at one, or name a URL."""
     name = clean_text(key[:200])
-    return name, is_secret_name(name), name.lower().endswith(("url", "uri", "dsn"))
+    return name, is_secret_name(name), is_hint(name), name.lower().endswith(("url", "uri", "dsn"))
 
 
 class _Preview:
-    __slots__ = ("chars", "values")
+    __slots__ = ("chars", "met_hint", "values")
 
     def __init__(self) -> None:
         self.chars, self.values = PREVIEW_CHARS, PREVIEW_VALUES
+        self.met_hint = False
 
     def of(self, value: Any, depth: int) -> Any:
         self.values -= 1
@@ -112,7 +123,8 @@ class _Preview:
             if self.values <= 0:
                 shown["…"] = f"{len(value) - len(shown):,} more"
                 break
-            name, is_secret, is_url = _label(key if type(key) is str else plain_key(key))
+            name, is_secret, hints, is_url = _label(key if type(key) is str else plain_key(key))
+            self.met_hint |= hints
             if isinstance(item, str) and (is_url or _URL_WITH_LOGIN.match(item)):
                 note_url(item)
             shown[name] = self.of(mask(name, item) if is_secret else item, depth)

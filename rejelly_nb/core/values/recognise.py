@@ -15,8 +15,25 @@ _TOKEN = re.compile(r"(^|[-_])token$", re.IGNORECASE)
 _CURSOR = re.compile(
     r"(page|paging|pagination|next|continuation|cursor|sync|resume)[-_]token$", re.IGNORECASE
 )
-_VARIABLE = re.compile(r"(^|_)(SECRETS?|TOKEN|API_?KEY)(_|$)|_(PASS|PWD|PW)$")
-_ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|URL|URI|ENDPOINT|NAME|ID|ARN|TYPE|HEADER|MODEL)$")
+_WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[-. ]")
+_SHORT_PASSWORD = re.compile(
+    r"(^|_)(pwd|pw|passcode)$|pwd$"
+    r"|(^|db|database|sql|pg|redis|user|admin|root|login|smtp|mail|ftp|ssh|proxy)_?pass$"
+)
+_FOLDER = re.compile(r"(~?/|[A-Z]:\\)[\w ./\\-]*")  # `pwd` may be the working directory
+_HINT = re.compile(r"(^|_)(auth|bearer|jwt|pat|cookies?|creds|secrets|api_?keys|key)$|token$")
+_ISSUED = re.compile(r"sk-|[sr]k_(live|test)_|hf_|gh[pousr]_|github_pat_|gsk_|xai-|xox.-|AIza|eyJ")
+_VARIABLE = re.compile(
+    r"(^|_)(SECRETS?|TOKEN|API_?KEY)"
+    r"(_(\d+|KEY|BASE|VALUE|PHRASE|SALT|PROD|PRODUCTION|STAGING|DEV|TEST|OLD|NEW))*$|_(PASS|PWD|PW)$"
+)
+_MENTIONS_A_SECRET = re.compile(r"(^|_)(SECRETS?|TOKEN|API_?KEY)_")
+_ABOUT_A_SECRET = re.compile(
+    r"_(FILE|PATH|DIR|URL|URI|ENDPOINT|NAME|ID|ARN|TYPE|HEADER|MODEL|ENCODING|REGION|HOST|BACKEND"
+    r"|ALGORITHM|SCHEME|POLICY|LENGTH|LIMIT|TTL|EXPIRY|ISSUER|AUDIENCE|SCOPES?|PREFIX|VERSION)$"
+)
+_SETTING = re.compile(r"[a-z\d]+([-_./:, ]+[a-z\d]+)+|[A-Za-z]+|[A-Z]+\d*|\d+[a-z]{0,3}")
+_SPECIAL_TOKEN = re.compile(r"<\S+>|\[[A-Z]+\]")  # a tokenizer's, such as <|endoftext|>
 _WALLET_ADDRESS = re.compile(r"0x[0-9a-fA-F]{40}")
 _EMBEDDED = re.compile(
     r"://[^\s/:@]*:([^\s/]+)@|(?:password|pwd|accountkey|api_?key|token)=([^\s;&]+)", re.IGNORECASE
@@ -25,23 +42,62 @@ _EMBEDDED = re.compile(
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    """Whether a value under this name may be a secret. `is_secret` decides."""
+    """Whether a value under this name may be a secret. `is_named_secret` decides.
+
+    Replay keys leave out the values of just these names, so any new one belongs in `is_hint`.
+    """
     return bool(_CREDENTIAL.search(name) or _TOKEN.search(name))
 
 
 def is_secret(name: str, value: object) -> bool:
+    return is_named_secret(name, value) or is_hinted_secret(name, value)
+
+
+def is_named_secret(name: str, value: object) -> bool:
     """A `token` may also be a word, a currency or a place in a list, so its value decides."""
     if value is None or isinstance(value, bool) or not is_secret_name(name):
         return False
     if _CREDENTIAL.search(name):
         return True
     if isinstance(value, list | tuple):
-        return any(isinstance(item, str) and is_secret(name, item) for item in value[:1000])
+        return any(isinstance(item, str) and is_named_secret(name, item) for item in value[:1000])
     if not isinstance(value, str) or _CURSOR.search(name) or _WALLET_ADDRESS.fullmatch(value):
         return False
     # Under a name such as `github_token`, a weak one counts too.
     weak = len(name) > len("token") and re.fullmatch(r"[\w.~+/=:-]+", value, re.ASCII)
     return _looks_random(value) or bool(weak and is_distinctive(value))
+
+
+@lru_cache(maxsize=4096)
+def _in_snake_case(name: str) -> str:
+    return _WORD_BREAK.sub("_", name).lower()
+
+
+@lru_cache(maxsize=4096)
+def is_hint(name: str) -> bool:
+    """Whether it is a looser name for a secret, such as `pwd`, `hfToken` or `auth`."""
+    words = _in_snake_case(name)
+    return bool(_SHORT_PASSWORD.search(words) or _HINT.search(words)) and not is_secret_name(name)
+
+
+def is_hinted_secret(name: str, value: object) -> bool:
+    """Each of these names has a harmless meaning too, so the value decides."""
+    if not is_hint(name):
+        return False
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, str) and is_hinted_secret(name, item) for item in value[:1000])
+    if not isinstance(value, str) or not value:
+        return False
+    words = _in_snake_case(name)
+    if words == "pass":  # it may be a verdict
+        return is_distinctive(value) and " " not in value
+    if _SHORT_PASSWORD.search(words):
+        return not (words == "pwd" and _FOLDER.fullmatch(value))
+    if words.endswith("_token"):
+        return is_named_secret(words, value)
+    if words.endswith("key"):  # the key of a cache or of a row looks random too
+        return bool(_ISSUED.match(value)) and _looks_random(value)
+    return _looks_random(value) and (words.startswith("cookie") or value.count(" ") < 2)
 
 
 def is_distinctive(value: object) -> bool:
@@ -70,10 +126,22 @@ def secrets_in_variable(name: str, value: str) -> Iterator[str]:
     """The secrets that an environment variable holds."""
     yield from embedded_secrets(value)
     name, value = name.upper(), value.strip()
-    if _ABOUT_A_SECRET.search(name):
-        return
-    named = _CREDENTIAL.search(name) or _VARIABLE.search(name)
-    likely = named or (name.endswith(("_KEY", "_PAT", "_AUTH")) and _looks_random(value))
     # GOOGLE_APPLICATION_CREDENTIALS, for one, only names a file.
-    if likely and value and not (os.path.isabs(value) and os.path.exists(value)):
+    if value and _is_secret_variable(name, value) and not _is_path(value):
         yield value
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    if _ABOUT_A_SECRET.search(name):
+        return False
+    if _CREDENTIAL.search(name):
+        return True
+    if _VARIABLE.search(name):
+        return not _SPECIAL_TOKEN.fullmatch(value)
+    if _MENTIONS_A_SECRET.search(name):  # it may be TOKEN_GITHUB, or TOKEN_COUNTER
+        return _looks_random(value) or not _SETTING.fullmatch(value)
+    return name.endswith(("_KEY", "_PAT", "_AUTH")) and _looks_random(value)
+
+
+def _is_path(value: str) -> bool:
+    return os.path.isabs(value) and os.path.exists(value)

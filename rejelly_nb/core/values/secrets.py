@@ -12,6 +12,8 @@ from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.core.values.recognise import (
     embedded_secrets,
     is_distinctive,
+    is_hinted_secret,
+    is_named_secret,
     is_secret,
     secrets_in_variable,
 )
@@ -72,14 +74,28 @@ def _spellings(secret: str) -> tuple[str, ...]:
 
 def mask(name: str, value: Any) -> Any:
     """Hide a value that is stored under a name such as `api_key`, here and in later text."""
-    if not is_secret(name, value):
+    if not is_named_secret(name, value):
         return value
     if type(value) is dict:  # such as a `credentials` dict that holds a `password`
         for key, item in value.items():
-            mask(str(key), None if type(item) is dict else item)
+            if isinstance(item, str) and is_secret(str(key), item):
+                _remember(item)
     else:
         _remember(value)
     return MASK
+
+
+def mask_hinted(shown: Any) -> Any:
+    """Like `mask`, for all that a JSON value holds under a looser name, such as `pwd`."""
+    if isinstance(shown, list):
+        return list(map(mask_hinted, shown))
+    if not isinstance(shown, dict):
+        return shown
+    secret = {name: item for name, item in shown.items() if is_hinted_secret(name, item)}
+    for item in secret.values():
+        for each in item if isinstance(item, list | tuple) else [item]:
+            _remember(each)
+    return {name: MASK if name in secret else mask_hinted(item) for name, item in shown.items()}
 
 
 def note_url(url: str) -> None:

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import uuid
+from datetime import date
 from pathlib import Path
 from urllib.parse import quote_plus
 
@@ -19,7 +20,7 @@ from rejelly_nb import (
     run_with,
 )
 from rejelly_nb.testing import MockModel
-from rejelly_nb.tracing import restore_snapshot
+from rejelly_nb.tracing import load_run, restore_snapshot
 from tests.core.support import ask, asker, events, steps
 
 
@@ -224,3 +225,70 @@ async def test_a_password_is_masked_where_an_error_has_escaped_it(monkeypatch, s
     with pytest.raises(ValueError):
         await connect()
     assert tail not in str([event.data for event in last_run().events])
+
+
+@create_agent
+async def connect(**settings):
+    return await asker.fork(model=MockModel("ok"))(f"Use {settings}.")
+
+
+@pytest.mark.parametrize(
+    "name", ["pwd", "userPwd", "db_pass", "pass", "hfToken", "HFToken", "auth", "jwt", "openai_key"]
+)
+async def test_a_secret_under_a_looser_name_is_masked_too(name):
+    await connect(**{name: (secret := f"sk-{uuid.uuid4().hex}")})
+    assert secret not in str([event.to_dict() for event in last_run().events])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("pwd", "/home/ada/project2"),
+        ("pass", "yes"),
+        ("first_pass", "gpt-5-mini"),
+        ("nextPageToken", "CAUQAA9f8e7d6c5b4a3f2e1d"),
+        ("eosToken", "<|im_end|>"),
+        ("cache_key", "9f8e7d6c5b4a3f2e1d0c"),
+        ("auth", "oauth2"),
+    ],
+)
+async def test_a_harmless_value_under_such_a_name_is_shown(name, value):
+    await connect(**{name: value})
+    assert events("agent:start")[0].data["arguments"] == {"settings": {name: value}}
+
+
+async def test_masking_a_looser_name_leaves_the_address_of_a_reply_as_it_was():
+    await connect(pwd="hunter2", hfToken="hf_9f8e7d6c5b4a3f2e1d0c")
+    assert events("turn:end")[0].data["key"] == "ca575e495cd3d50a32bf2089b30d3435.1"
+
+
+async def test_a_secret_in_a_typed_row_or_a_tools_default_is_kept_back(model):
+    def log_in(pwd: str = "hunter-3"): ...
+
+    @create_agent(model=model)
+    async def audit(day: date, pwd: str):
+        return await ask(tools=[log_in])
+
+    out = await map_agent(audit, [("2026-03-25", "hunter")])
+    assert "hunter" not in str([event.to_dict() for event in load_run(out.run_id[0]).events])
+    assert "hunter" not in str(model.calls[0].options.tools)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_shown"),
+    [
+        ("TOKEN_ENCODING", "cl100k_base", True),
+        ("SECRET_REGION", "us-east-1", True),
+        ("SECRET_STORE", "vault-eu-2", True),
+        ("PASSWORD_POLICY", "min-12-chars", True),
+        ("PAD_TOKEN", "<|endoftext|>", True),
+        ("TOKEN_GITHUB", "9f8e7d6c5b4a3f2e1d0c77", False),
+        ("SECRET_KEY_BASE", "weak-one-1", False),
+        ("API_KEY_2", "weak-one-2", False),
+        ("SECRET_FOR_MAIL", "Weak!one3", False),
+    ],
+)
+async def test_a_variable_that_is_only_about_secrets_is_shown(monkeypatch, name, value, is_shown):
+    monkeypatch.setenv(name, value)
+    await connect(text=value)
+    assert (value in str(events("agent:start")[0].data)) is is_shown
