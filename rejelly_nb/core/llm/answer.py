@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from rejelly_nb.core.llm.find_json import embedded_json, opening_json
+from rejelly_nb.core.llm.find_json import embedded_json, opening_json, opening_number
 from rejelly_nb.core.llm.typed import JsonType
 from rejelly_nb.core.values.functions import cached_by_spelling
 from rejelly_nb.core.values.json import clean_text, digest, dumps, same_json
@@ -86,7 +86,16 @@ class AnswerType:
             # Even a faulty object is the answer: what follows it may be an example that fits.
             if verdict.failure_type != "parse" or opening[0] == "{":
                 return verdict
-        return self._amid_prose(text) or self._bare_word(text.strip())
+        found = self._amid_prose(text)
+        if found and found.success and self._opens_with_another(text, found.data):
+            return Validation(None, (_SEVERAL,), "parse")
+        return found or self._bare_word(text.strip())
+
+    def _opens_with_another(self, text: str, answer: Any) -> bool:
+        """A bare number above prose is too unsure to be the answer, but it casts doubt on one."""
+        number = opening_number(text)
+        other = self._validate(number) if number else None
+        return bool(other and other.success and other.data != answer)
 
     def _amid_prose(self, text: str) -> Validation | None:
         """The one value that fits. If none does, the faults of the longest."""

@@ -12,7 +12,9 @@ _MAX_FALSE_STARTS = 16
 _FENCE = re.compile(r"^[ \t]*+```.*+$", re.MULTILINE)
 _LEAD = re.compile(r"\s*+(?:```\w*+\s*+)?")
 _CITATION = re.compile(r"\[\d++\](?:,? ?\[\d++\])*+[ :]*+\w")
-_SCALAR_LINE = re.compile(r'(?:-?\d++(?:\.\d++)?|true|false|null|"[^"\n]*+")(?=[ \t\r]*+\n)')
+_WORD_LINE = re.compile(r'(?:true|false|null|"[^"\n]*+")(?=[ \t\r]*+\n)')
+_NUMBER_LINE = re.compile(r"-?\d++(?:\.\d++)?(?=[ \t\r]*+\n)")
+_FENCED_NUMBER = re.compile(r"-?\d++(?:\.\d++)?(?=\s*+```)")
 _LONGEST_NUMBER = 64
 _BRACKET = re.compile(r"[\[{]")
 _UNFINISHED_NUMBER = re.compile(r"[\[:,]\s*(-?\d[\d.eE+-]*)\Z")
@@ -28,8 +30,15 @@ def opening_json(text: str) -> str | None:
     if _OPENER.match(text, start):
         end = None if _CITATION.match(text, start) else _end_of_value(text, start)
         return text[start:end] if end else None
-    scalar = _SCALAR_LINE.match(text, start)
+    is_fenced = "```" in text[:start]
+    scalar = _WORD_LINE.match(text, start) or (is_fenced and _FENCED_NUMBER.match(text, start))
     return scalar[0] if scalar else None
+
+
+def opening_number(text: str) -> str | None:
+    """A number that has the first line to itself. It may be the answer, a step's or a year."""
+    number = _NUMBER_LINE.match(text.lstrip())
+    return number[0] if number else None
 
 
 def embedded_json(text: str) -> list[str]:

@@ -74,8 +74,25 @@ async def test_an_example_is_never_taken_for_the_answer(reply, schema, fault):
         await asker.fork(model=MockModel(reply), max_retries=0)(schema=schema)
 
 
-async def test_a_number_on_the_first_line_is_the_answer():
-    assert await asker.fork(model=MockModel('42\nFormat: {"value": 0}'))(schema=int) == 42
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "1. First, count the rows.\n2. There are 7.",
+        "3\nis my count of the first page, and 4 of the second.",
+        "2024\nwas the year in which it had 7.",
+        "```\n1\n2\n```",
+        '42\nFormat: {"value": 0}',
+    ],
+)
+async def test_a_bare_number_above_prose_is_asked_for_again(reply):
+    assert await asker.fork(model=MockModel(7).sequence(reply))(schema=int) == 7
+
+
+@pytest.mark.parametrize(
+    "reply", ["7\n", '7\nSo: {"value": 7}', "```json\n7\n```\nNot 8.", '1. Count.\n{"value": 7}']
+)
+async def test_a_number_that_is_plainly_the_answer_is_taken(reply):
+    assert await asker.fork(model=MockModel(reply), max_retries=0)(schema=int) == 7
 
 
 @pytest.mark.parametrize("reply", ['{"value": [4, 5]}, see [1]', "[4, 5], see [1]"])
