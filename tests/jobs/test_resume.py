@@ -433,15 +433,21 @@ async def test_a_change_that_only_one_finished_row_sees_stops_the_job_before_any
     assert len(model.calls) == paid
 
 
-async def test_another_model_for_an_agent_that_a_tool_calls_is_a_change():
-    writer = create_agent(model=cent_model(id="small"))(echo.handler)
+@pytest.mark.parametrize("option", ["model", "default_model"])
+@pytest.mark.parametrize("in_a_dict", [False, True])
+async def test_another_model_for_an_agent_that_a_tool_calls_is_a_change(option, in_a_dict):
+    def made(id):
+        agent = create_agent(echo.handler, **{option: cent_model(id=id)})
+        return {"en": [agent]} if in_a_dict else agent
+
+    writer = made("small")
 
     async def draft(text: str):
-        return await writer(text)
+        return await (writer["en"][0] if in_a_dict else writer)(text)
 
     office = Office()
     office.send = draft
     await office.begin()
-    writer = create_agent(model=cent_model(id="large"))(echo.handler)
+    writer = made("large")
     with pytest.raises(ResumeError, match="in the model of echo"):
         await map_agent(office.clerk, ROWS)

@@ -126,3 +126,14 @@ async def test_an_edited_mock_gives_new_replies_and_an_unchanged_one_is_reused()
     assert await said(MockModel("seven").sequence(calls_tool("missing"))) == "seven"
     assert await said(same := MockModel("one")) == "one"
     assert same.calls == []
+
+
+async def test_middleware_whose_judge_has_another_model_gets_new_replies():
+    async def judged(ctx, next):
+        async for event in next():
+            yield Text(await judge("Well?")) if isinstance(event, Text) else event
+
+    model = augment_model(MockModel("Hello"), [judged])
+    for verdict in ("Good", "Bad"):
+        judge = say.fork(model=MockModel(verdict))
+        assert await said(model) == verdict

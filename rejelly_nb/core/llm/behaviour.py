@@ -10,7 +10,7 @@ from types import BuiltinMethodType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from rejelly_nb.core.llm.adapter import ModelAdapter
-from rejelly_nb.core.values.contents import Reader, fields_of, items_of
+from rejelly_nb.core.values.contents import Reader, fields_of, is_agent, items_of
 from rejelly_nb.core.values.reach import (
     MUTATORS,
     PLAIN,
@@ -49,6 +49,9 @@ class _BehaviourReader(Reader):
             return sorted(value, key=lambda each: Reader().read(each).digest)
         if isinstance(value, ModelAdapter):
             return _identity_of(value)
+        if is_agent(value):  # such as a judge that middleware calls
+            config = value.config
+            return [value.handler, config.model or config.default_model, *config.middleware]
         if _is_log(value):
             return []
         written = self._written_in(value)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.middleware import Middleware
-from rejelly_nb.core.values.contents import UNREAD, Content, Reader
+from rejelly_nb.core.values.contents import UNREAD, Content, Reader, is_agent
 from rejelly_nb.core.values.functions import digest_code, innermost
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.reach import (
@@ -37,9 +37,7 @@ _Known = OrderedDict[tuple[str, int], tuple[_Variable, Content]]
 
 MAX_RECORDED_ITEMS = 100_000
 _MAX_LOCALS = 256
-# These are in layers above this one, so they are known by name.
-_AGENT = ("rejelly_nb.core.agents.agent", "Agent")
-_MEMORY_HOOK = "rejelly_nb.core.hooks.memory"
+_MEMORY_HOOK = "rejelly_nb.core.hooks.memory"  # it is in a layer above this one
 _MAX_OWN_CHANGES = 20_000
 
 # For each state that tools have brought about themselves, the digest that they first found.
@@ -77,7 +75,7 @@ class Watch:
         with _lock:
             if scope:
                 parts["the scope"] = self._reader.read(scope).digest
-            functions: dict[FunctionType, None] = {}
+            functions: dict[Any, None] = {}
             self._add(parts, _roots_of(definition, functions), functions)
             if providers:
                 self._add(parts, _resources_of(functions, providers), functions)
@@ -94,16 +92,16 @@ class Watch:
                 _note_own_change(variable, found.digest, reader)
 
     def _add(
-        self, parts: Fingerprint, roots: Iterable[_Variable], visited: dict[FunctionType, None]
+        self, parts: Fingerprint, roots: Iterable[_Variable], visited: dict[Any, None]
     ) -> None:
-        """Add these variables, and those of each function that they lead to."""
+        """Add these variables, and those of each function and agent that they lead to."""
         for variable in (pending := list(roots)):
             name, content = variable[0], self._content_of(variable)
             parts[f"{name} #{len(parts)}" if name in parts else name] = content.digest
-            for function in content.functions:
-                if function not in visited:
-                    visited[function] = None
-                    pending += _variables_of(function)
+            for each in content.callables:
+                if each not in visited:
+                    visited[each] = None
+                    pending += _setup_of(each) if is_agent(each) else _variables_of(each)
 
     def _content_of(self, variable: _Variable) -> Content:
         name, holder, get = variable
@@ -111,8 +109,8 @@ class Watch:
         if (key := (name, id(holder))) in known:
             known.move_to_end(key)
             return known[key][1]
-        digest, functions = self._reader.read(value := get())
-        content = Content(_own_changes.get(_state(variable, value, digest), digest), functions)
+        digest, callables = self._reader.read(value := get())
+        content = Content(_own_changes.get(_state(variable, value, digest), digest), callables)
         known[key] = variable, content
         if len(self._locals) > _MAX_LOCALS:
             self._locals.popitem(last=False)
@@ -158,25 +156,28 @@ def _note_own_change(variable: _Variable, found: str, reader: Reader) -> None:
         _own_changes.popitem(last=False)
 
 
-def _roots_of(definition: Subject, visited: dict[FunctionType, None]) -> Iterator[_Variable]:
+def _roots_of(definition: Subject, visited: dict[Any, None]) -> Iterator[_Variable]:
     if isinstance(handler := definition.handler, FunctionType):
         visited[handler] = None
         yield from _variables_of(handler)
     else:
         bound = wrapped_by(handler) or [handler]
         yield from (_fixed("what it is bound to", value) for value in bound)
-        yield from _model_of(handler)
         if isinstance(handler, partial):
             yield _fixed("what it is bound to", " ".join(handler.keywords))
-    for layer in definition.middleware:
+    if definition.middleware:
+        yield from _own_layers("its middleware", definition.middleware)
+
+
+def _own_layers(name: str, middleware: Iterable[Any]) -> Iterator[_Variable]:
+    for layer in middleware:
         # A longer timeout, or more retries, is no reason to doubt a result.
         if not is_installed(getattr(layer, "__module__", None)):
-            yield _fixed("its middleware", layer)
+            yield _fixed(name, layer)
 
 
-def _resources_of(
-    functions: Iterable[FunctionType], providers: Mapping[str, Any]
-) -> list[_Variable]:
+def _resources_of(callables: Iterable[Any], providers: Mapping[str, Any]) -> list[_Variable]:
+    functions = [each for each in callables if type(each) is FunctionType]
     if not any("expect_resource" in (f.__name__, *words_in(f.__code__).names) for f in functions):
         return []
     texts = {text for function in functions for text in words_in(function.__code__).texts}
@@ -203,13 +204,13 @@ def _variables_of(function: FunctionType) -> Iterator[_Variable]:
                 yield _global(vars(module), name)
         elif _is_read(variable[0], value, words):
             yield variable
-            yield from _model_of(value)
 
 
-def _model_of(value: Any) -> Iterator[_Variable]:
-    """An agent's content is only its function, but its model shapes its answer too."""
-    if (type(value).__module__, type(value).__name__) == _AGENT:
-        yield f"the model of {value.id}", value, partial(_identity_of, value.config.model)
+def _setup_of(agent: Any) -> Iterator[_Variable]:
+    """An agent's content is only its function, but its model and middleware shape its answer."""
+    model = agent.config.model or agent.config.default_model
+    yield f"the model of {agent.id}", agent, partial(_identity_of, model)
+    yield from _own_layers(f"the middleware of {agent.id}", agent.config.middleware)
 
 
 def _identity_of(model: object) -> object:

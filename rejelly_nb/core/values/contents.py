@@ -40,10 +40,13 @@ _SPELLED = frozenset(
 
 
 class Content(NamedTuple):
-    """`functions` are those inside the value. The digest has their code, but not what they read."""
+    """`callables` are the functions and agents inside the value.
+
+    The digest has their code, but not what they read, nor an agent's model.
+    """
 
     digest: str
-    functions: tuple[FunctionType, ...] = ()
+    callables: tuple[Any, ...] = ()
 
 
 class _TooLargeError(Exception):
@@ -77,7 +80,7 @@ class Reader:
         return content
 
     def _walk(self, root: Any, above: tuple[int, ...]) -> Content:
-        hasher, functions = xxh3_64(), list[FunctionType]()
+        hasher, callables = xxh3_64(), list[Any]()
         seen: dict[int, tuple[int, Any]] = {}  # it holds each value, so that no id is used twice
         stack, may_nest = [root], len(above) < _MAX_NESTING and not hasattr(type(root), "shape")
         while stack:
@@ -94,12 +97,12 @@ class Reader:
             elif value is not root and may_nest and _is_large(value):
                 content = self._read_once(value, above)
                 hasher.update(content.digest.encode())
-                functions += content.functions
+                callables += content.callables
             else:
                 items = self._open(value)
                 hasher.update(f"{kind.__name__} {len(items)}".encode())
-                if kind is FunctionType:
-                    functions.append(value)
+                if kind is FunctionType or is_agent(value):
+                    callables.append(value)
                 if PLAIN.issuperset(map(type, items)):
                     hasher.update(_encoded(items))
                     continue
@@ -108,7 +111,7 @@ class Reader:
                 if kind is not tuple and not is_column:
                     seen[id(value)] = len(seen), value
                 stack += items
-        return Content(hasher.hexdigest(), tuple(functions))
+        return Content(hasher.hexdigest(), tuple(callables))
 
     def _open(self, value: Any) -> list[Any]:
         size = len(value) if type(value) in (dict, list, tuple, set) else 0
@@ -126,6 +129,12 @@ class Reader:
         self._room -= items
         if self._room < 0:
             raise _TooLargeError
+
+
+def is_agent(value: Any) -> bool:
+    """Its class is in a layer above this one, so it is known by name."""
+    kind = type(value)
+    return kind.__name__ == "Agent" and kind.__module__ == "rejelly_nb.core.agents.agent"
 
 
 def _encoded(items: list[Any]) -> bytes:
