@@ -1,5 +1,9 @@
+import asyncio
 import json
+import sqlite3
 import threading
+import time
+from contextlib import closing
 from datetime import date
 from typing import Annotated
 
@@ -175,3 +179,19 @@ async def test_a_replay_reruns_a_tool_only_if_its_code_was_edited():
 def test_what_is_not_a_langchain_tool_is_refused():
     with pytest.raises(ToolDefinitionError, match="not a LangChain tool"):
         from_langchain_tool([add])
+
+
+async def test_calls_that_share_a_database_connection_take_turns():
+    database, inside = sqlite3.connect(":memory:", check_same_thread=False), threading.Lock()
+
+    @langchain_tool
+    def count(n: int) -> int:
+        """Count."""
+        assert inside.acquire(blocking=False)
+        time.sleep(0.02)
+        inside.release()
+        return database.execute("select ?", [n]).fetchone()[0]
+
+    with closing(database):
+        calls = [call_tool(from_langchain_tool(count), n=n) for n in range(4)]
+        assert await asyncio.gather(*calls) == [0, 1, 2, 3]

@@ -120,6 +120,7 @@ class _Search:
     def _read(self, function: FunctionType) -> Iterator[Any]:
         self.names.add(function.__name__)  # in case it was imported under another name
         yield from (value for _, value in closure_of(function))
+        yield vars(function).get("__wrapped__")  # a LangChain tool's own function, for one
         if self._is_library(function.__module__):
             return
         yield from defaults_of(function)
