@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import clean_text, dumps
+from rejelly_nb.core.values.wording import NANO_PER_USD
+
+Dollars = TypeVar("Dollars", "pd.Series[float]", pd.DataFrame)
 
 _DTYPES: dict[frozenset[type], Any] = {
     frozenset({bool}): "boolean",
@@ -31,6 +34,11 @@ def text_column(values: Sequence[str | None]) -> Any:
 def time_column(seconds: Sequence[float | None]) -> Any:
     micros = (pd.Series(np.array(seconds, float)) * 1e6).round().astype("Int64")
     return pd.to_datetime(micros, unit="us", utc=True).dt.as_unit("us").array
+
+
+def in_nano_usd(dollars: Dollars) -> Dollars:
+    """Whole numbers, which add up exactly."""
+    return (dollars * NANO_PER_USD).round()
 
 
 def typed_column(values: Sequence[Any], if_empty: type = str) -> Any:

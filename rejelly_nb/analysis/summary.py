@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from rejelly_nb.analysis.columns import in_nano_usd
 from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import as_usage_frame, paid_tokens
 from rejelly_nb.core.values.wording import NANO_PER_USD
@@ -38,7 +39,7 @@ def cost_summary(
             "estimated": usage["estimated"],
         }
     )
-    amounts[dollars] = (amounts[dollars] * NANO_PER_USD).round()  # whole numbers add up exactly
+    amounts[dollars] = in_nano_usd(amounts[dollars])
     groups = amounts.groupby([usage[key] for key in keys], dropna=False, observed=True)
     summary = groups.sum(min_count=1).astype({"partial": bool, "estimated": bool})
     summary[dollars] /= NANO_PER_USD

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rejelly_nb.analysis.columns import in_nano_usd
 from rejelly_nb.core.middleware import settle
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.evaluation.intervals import Floats, Range, score_range
@@ -58,14 +59,9 @@ def measure_arm(job: Job, frame: pd.DataFrame) -> dict[str, Any]:
         "score": score.value,
         "score_low": score.low,
         "score_high": score.high,
-        "cost_per_1k_usd": _nano(costs).mean(skipna=False) * 1000 / NANO_PER_USD,
+        "cost_per_1k_usd": in_nano_usd(costs).mean(skipna=False) * 1000 / NANO_PER_USD,
         "latency_p50_s": seconds.quantile(0.5),
         "latency_p95_s": seconds.quantile(0.95),
-        "spent_usd": _nano(frame["run_cost_usd"]).sum(skipna=False) / NANO_PER_USD,
+        "spent_usd": in_nano_usd(frame["run_cost_usd"]).sum(skipna=False) / NANO_PER_USD,
         "models": ", ".join(frame.attrs["models"]),
     }
-
-
-def _nano(dollars: "pd.Series[float]") -> "pd.Series[float]":
-    """Whole numbers, which add up exactly."""
-    return (dollars * NANO_PER_USD).round()

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from rejelly_nb.core.llm.tables import load_frame
 from rejelly_nb.errors import JobInputError
 
 
@@ -25,14 +26,10 @@ def as_pandas(data: Iterable[Any]) -> "pd.DataFrame | pd.Series[Any]":
 
 
 def _from_table(data: Any) -> pd.DataFrame:
-    narwhals = import_module("narwhals")
-    frame = narwhals.from_native(data, pass_through=True)
-    if isinstance(frame, narwhals.LazyFrame):
-        frame = frame.collect()
-    elif not isinstance(frame, narwhals.DataFrame):
+    if (frame := load_frame(data)) is None:
         if not hasattr(data, "__arrow_c_stream__"):
             raise _unknown_table(data)
-        frame = narwhals.from_arrow(data, backend="pyarrow")
+        frame = import_module("narwhals").from_arrow(data, backend="pyarrow")
     # Python values, since `to_pandas` needs pyarrow, and makes floats of integers beside a null.
     columns = frame.to_dict(as_series=False)
     return pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()})

@@ -113,14 +113,25 @@ def _from_cursor(cursor: Any, limit: int) -> Table:
     return _first(cursor, columns, cells, limit)
 
 
-def _from_other_frame(value: Any, limit: int) -> Table | None:
+def load_frame(value: Any, limit: int | None = None) -> Any:
+    """Any library's frame as an eager one of narwhals, or None if the value is not a frame.
+
+    A lazy one is collected, and refused if it has more than `limit` cells.
+    """
     narwhals = import_module("narwhals")
     frame = narwhals.from_native(value, pass_through=True)
-    if isinstance(frame, narwhals.LazyFrame):
-        columns = frame.collect_schema().names()
-        rows = frame.head(_most_rows(columns, limit) + 1).collect().iter_rows()
-        return _first(value, columns, rows, limit)
-    if not isinstance(frame, narwhals.DataFrame):
+    if not isinstance(frame, narwhals.LazyFrame):
+        return frame if isinstance(frame, narwhals.DataFrame) else None
+    if limit is None:
+        return frame.collect()
+    most = _most_rows(frame.collect_schema().names(), limit)
+    if len(head := frame.head(most + 1).collect()) > most:
+        raise too_large(value, limit)
+    return head
+
+
+def _from_other_frame(value: Any, limit: int) -> Table | None:
+    if (frame := load_frame(value, limit)) is None:
         return None
     _check_size(value, len(frame) * len(frame.columns), limit)
     return Table(frame.columns, frame.rows())
