@@ -88,12 +88,23 @@ async def equipping_tools(n):
     return asking(mock(), lambda: [*map(rj.equip_tool, tools)])
 
 
+def adding(n):
+    return mock(lambda call: calls_tool("add", a=1, b=2) if len(call.messages) < 2 * n else "Done.")
+
+
 @case(50, "turns")
 async def tool_loop(n):
-    model = mock(
-        lambda call: calls_tool("add", a=1, b=2) if len(call.messages) < 2 * n else "Done."
-    )
-    return asking(model, lambda: rj.equip_tool(add), max_turn_steps=n + 1)
+    return asking(adding(n), lambda: rj.equip_tool(add), max_turn_steps=n + 1)
+
+
+@case(50, "turns")
+async def tool_loop_under_model_middleware(n):
+    async def house_style(ctx, next):
+        ctx.messages = [{"role": "system", "content": "Be brief."}, *ctx.messages]
+        async for event in next():
+            yield event
+
+    return (await tool_loop(n)).fork(model=rj.augment_model(adding(n), [house_style]))
 
 
 @case(50, "calls")

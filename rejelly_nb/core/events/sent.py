@@ -6,6 +6,9 @@ at the turn's own messages or at those of the last changed request, and a trace 
 
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 from rejelly_nb.core.events.types import SentPiece, SentSource
@@ -14,27 +17,46 @@ from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.values.secrets import scrub
 
 Sources = Mapping[SentSource, Sequence[Message]]
+_Place = tuple[SentSource, int]
 
+_NOWHERE: _Place = ("turn", 0)
 _LEAST_SHARED_CHARS = 200
+_MAX_SCANS = 6
 
 
 def to_pieces(messages: Sequence[Message], sources: Sources) -> list[SentPiece]:
     """Where several sources have a message, the first is used."""
-    places = {
+    pieces: list[SentPiece] = []
+    places: dict[Hashable, _Place] = {}
+    position = 0
+    while position < len(messages):
+        # A few scans are quicker than building an index, and a request seldom has more pieces.
+        if len(pieces) < _MAX_SCANS:
+            source, start = _scan(messages[position], sources)
+        else:
+            places = places or _index(sources)
+            source, start = places.get(_key(messages[position]), _NOWHERE)
+        if equal := _count_equal(messages, position, sources[source], start):
+            pieces.append({"source": source, "start": start, "stop": start + equal})
+        else:
+            pieces.append(_new_piece(messages[position], position, sources))
+        position += equal or 1
+    return pieces
+
+
+def _scan(message: Message, sources: Sources) -> _Place:
+    for source, known in sources.items():
+        with suppress(ValueError):
+            return source, known.index(message)
+    return _NOWHERE
+
+
+def _index(sources: Sources) -> dict[Hashable, _Place]:
+    return {
         _key(known[index]): (source, index)
         for source, known in reversed(list(sources.items()))
         for index in reversed(range(len(known)))
     }
-    pieces: list[SentPiece] = []
-    position = 0
-    while position < len(messages):
-        source, start = places.get(_key(messages[position]), ("turn", 0))
-        if count := _count_equal(messages, position, sources[source], start):
-            pieces.append({"source": source, "start": start, "stop": start + count})
-        else:
-            pieces.append(_new_piece(messages[position], position, sources))
-        position += count or 1
-    return pieces
 
 
 def from_pieces(pieces: Sequence[SentPiece], sources: Sources) -> list[Message]:
@@ -80,7 +102,9 @@ def _spelling(part: Part) -> str:
 
 def _count_equal(one: Sequence[Any], start: int, other: Sequence[Any], other_start: int) -> int:
     most = min(len(one) - start, len(other) - other_start)
-    return next((n for n in range(most) if one[start + n] != other[other_start + n]), most)
+    ours = map(one.__getitem__, range(start, start + most))
+    theirs = map(other.__getitem__, range(other_start, other_start + most))
+    return next(compress(count(), map(ne, ours, theirs)), most)
 
 
 def _new_piece(message: Message, position: int, sources: Sources) -> SentPiece:

@@ -85,6 +85,21 @@ def to_message(value: Any) -> Message:
     return message
 
 
+def copy_messages(messages: Iterable[Message]) -> list[Message]:
+    """Deep copies of messages that were checked before. This is far quicker than `to_message`."""
+    copies = [message.copy() for message in messages]
+    for message in copies:
+        if type(message["content"]) is not str:
+            message["content"] = copy_json(message["content"])
+        if "extra" in message:
+            message["extra"] = copy_json(message["extra"])
+        if "tool_calls" in message:
+            calls = message["tool_calls"] = message["tool_calls"].copy()
+            for index, call in enumerate(calls):
+                calls[index] = copy_json(call) if "extra" in call else call.copy()
+    return copies
+
+
 def _other_content(content: Any) -> Content:
     return "" if content is None else to_content(content) or ""
 

@@ -8,7 +8,7 @@ from typing import Any
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter, metered_stream
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
-from rejelly_nb.core.llm.messages import Message, to_message
+from rejelly_nb.core.llm.messages import Message, copy_messages
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.prompting.chat_request import ChatRequest, CutByCapError
@@ -80,7 +80,7 @@ class ModelCall:
         failure: BaseException | None = None
         # Middleware gets copies, so that an edit in place reaches only this request.
         copied = model.shapes_replies
-        messages = tuple(map(to_message, self._messages)) if copied else self._messages
+        messages = tuple(copy_messages(self._messages)) if copied else self._messages
         try:
             await self._receive(messages, self._options, reply)
             if fault := (meter.requests or [as_planned])[-1].fault_in(reply):

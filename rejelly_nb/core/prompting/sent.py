@@ -39,8 +39,8 @@ class SentTracer:
         data: SentData = {}
         messages = sent.messages if sent else request.messages
         if messages is not self.messages and list(messages) != list(self.messages):
-            messages = self._checked(messages)
             earlier_id, earlier = self.traced.get(_LAST_CHANGED, ("", ()))
+            messages = _checked(list(messages), earlier)
             data["messages"] = to_pieces(messages, {"earlier": earlier, "turn": self.messages})
             if any(piece.get("source") == "earlier" for piece in data["messages"]):
                 data["earlier"] = earlier_id
@@ -52,10 +52,6 @@ class SentTracer:
                 data["setup_as"] = same
         if data:
             request.reply.notes["sent"] = data
-
-    def _checked(self, messages: Sequence[Message]) -> list[Message]:
-        known = set(map(id, self.messages))
-        return [message if id(message) in known else _as_json(message) for message in messages]
 
     def _setup_changes(self, request: ChatRequest, options: StreamOptions) -> TurnSetup:
         given, changes = self.options, TurnSetup()
@@ -75,6 +71,16 @@ class SentTracer:
 def settings_of(model: ModelAdapter, options: StreamOptions) -> dict[str, Any]:
     settings = {**(model.settings or {}), **options.additional_options}
     return preview(settings) if settings else {}
+
+
+def _checked(messages: Sequence[Message], earlier: Sequence[Message]) -> list[Message]:
+    """Copies that middleware can't change later. Most were made for the earlier request."""
+    try:
+        pairs = zip(messages, earlier, strict=False)
+        checked = [old if new == old else _as_json(new) for new, old in pairs]
+    except ValueError:  # a message holds an array, which `==` can't compare
+        checked = []
+    return checked + list(map(_as_json, messages[len(checked) :]))
 
 
 def _as_json(message: Any) -> Message:
