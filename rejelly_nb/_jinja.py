@@ -19,6 +19,7 @@ from jinja2.visitor import NodeTransformer
 from rejelly_nb.core.llm.content import MAX_FRAME_CELLS, is_file_or_picture, to_part
 from rejelly_nb.core.llm.data import Encoder, prints_whole
 from rejelly_nb.core.llm.files import read_file
+from rejelly_nb.core.llm.images import once_for_each_figure
 from rejelly_nb.errors import PromptTemplateError
 
 # While a template is filled, this and a number stand for a picture. No value holds it by chance,
@@ -66,7 +67,7 @@ def _printable(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple) and value and all(map(is_file_or_picture, value)):
         between = "\n\n" if any(isinstance(item, Path) for item in value) else ""
-        return between.join(map(_content_of, value))
+        return between.join(map(_content_of, once_for_each_figure(value)))
     return _with_pictures(_encoder.get().text, value)
 
 
@@ -74,9 +75,7 @@ def _content_of(value: Any) -> str:
     content = read_file(value) if isinstance(value, Path) else value
     if isinstance(content, str):
         return content
-    encoder = _encoder.get()
-    encoder.data(content)
-    return _mark(len(encoder.pictures) - 1)
+    return _mark(_encoder.get().attach(content))
 
 
 def _with_pictures(write: Callable[[Any], str], value: Any) -> str:

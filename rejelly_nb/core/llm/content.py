@@ -69,7 +69,7 @@ def to_content(value: Any) -> Content:
 
 def _to_parts(values: Iterable[Any]) -> list[Part]:
     parts: list[Part] = []
-    for value in values:
+    for value in llm.images.once_for_each_figure(values):
         if isinstance(value, str | Mapping) or is_file_or_picture(value):
             parts.append(to_part(value))
         else:

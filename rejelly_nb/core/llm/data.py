@@ -15,7 +15,6 @@ from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -25,9 +24,10 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.llm.content import refuse_coroutine
+from rejelly_nb.core.llm.dumped import with_originals, with_stand_ins
 from rejelly_nb.core.llm.files import begins_as_image, decode_text
 from rejelly_nb.core.llm.hidden import hidden_fields
-from rejelly_nb.core.llm.images import Picture, is_picture, read_picture, to_picture
+from rejelly_nb.core.llm.images import Picture, figure_of, is_picture, read_picture, to_picture
 from rejelly_nb.core.llm.tables import (
     csv_text,
     is_pandas,
@@ -35,7 +35,7 @@ from rejelly_nb.core.llm.tables import (
     too_large,
     without_style,
 )
-from rejelly_nb.core.llm.typed import is_numbered, mentions_numbered_enum
+from rejelly_nb.core.llm.typed import is_numbered
 from rejelly_nb.core.values.convert import dataclass_fields, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
 from rejelly_nb.errors import InvalidContentError
@@ -53,11 +53,12 @@ class Encoder:
     fields that are declared with `repr=False` are left out.
     """
 
-    __slots__ = ("as_printed", "limit", "pictures")
+    __slots__ = ("_figures", "as_printed", "limit", "pictures")
 
     def __init__(self, limit: int, *, as_printed: bool = False) -> None:
         self.limit, self.as_printed = limit, as_printed
         self.pictures: list[Picture] = []
+        self._figures: dict[object, int] = {}  # the place of each in `pictures`
 
     def json(self, value: Any) -> str:
         return dumps(self.data(value)).decode()
@@ -125,6 +126,30 @@ class Encoder:
         return self._object(list(zip(names, cells, strict=True)))
 
     def _model(self, model: BaseModel) -> Any:
+        hidden = (hidden_fields(model) or None) if self.as_printed else None
+        before = len(self.pictures)
+        try:
+            data = self._dumped(model, hidden)
+        except InvalidContentError:
+            raise
+        except (ValueError, TypeError):
+            del self.pictures[before:]
+            self._figures = {each: n for each, n in self._figures.items() if n < before}
+            data = self._dumped_with_stand_ins(model, hidden)
+        return self.data(with_originals(data, model, hidden))
+
+    def _dumped_with_stand_ins(self, model: BaseModel, hidden: Any) -> Any:
+        try:
+            return self._dumped(with_stand_ins(model), hidden, warnings=False)
+        except InvalidContentError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InvalidContentError(
+                f"This {type(model).__name__} can't be written as JSON: {error}. "
+                "Send a dict of its fields."
+            ) from error
+
+    def _dumped(self, model: BaseModel, hidden: Any, warnings: bool = True) -> Any:
         refusals: list[InvalidContentError] = []
 
         def fallback(value: Any) -> Any:
@@ -133,19 +158,16 @@ class Encoder:
             except InvalidContentError as error:  # pydantic would wrap it in an error of its own
                 refusals.append(error)
 
-        hidden = (hidden_fields(model) or None) if self.as_printed else None
-        data = model.model_dump(mode="json", fallback=fallback, exclude=hidden)
+        data = model.model_dump(mode="json", fallback=fallback, exclude=hidden, warnings=warnings)
         if refusals:
             raise refusals[0]
-        if _has_numbered_enum(type(model)):
-            data = _with_names(data, model.model_dump(exclude=hidden))
-        return self.data(data)
+        return data
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, type):
             raise _refusal(value)
         if isinstance(value, Picture) or is_picture(value):
-            return self._attach(value)
+            return self._label(value)
         if isinstance(value, io.IOBase):
             return self.data(value.getvalue() if hasattr(value, "getvalue") else value.read())
         if isinstance(value, bytes | bytearray | memoryview):
@@ -163,15 +185,23 @@ class Encoder:
             return self.data(items)
         return self._single(value)
 
-    def _attach(self, value: Any) -> str:
+    def attach(self, value: Any) -> int:
+        """Keep a picture, and return its place. A figure is kept once, however many axes it has."""
+        if (figure := figure_of(value)) in self._figures:
+            return self._figures[figure]
         if len(self.pictures) >= MAX_PICTURES:
             raise InvalidContentError(f"A value may hold {MAX_PICTURES} images. Send fewer.")
         self.pictures.append(value if isinstance(value, Picture) else to_picture(value))
-        return f"[image {len(self.pictures)}]"
+        if figure is not None:
+            self._figures[figure] = len(self.pictures) - 1
+        return len(self.pictures) - 1
+
+    def _label(self, picture: Any) -> str:
+        return f"[image {self.attach(picture) + 1}]"
 
     def _bytes(self, data: bytes) -> Any:
         if begins_as_image(data):
-            return self._attach(read_picture(data, "This bytes value"))
+            return self._label(read_picture(data, "This bytes value"))
         text = decode_text(data)
         return to_plain(data) if text is None else text
 
@@ -296,24 +326,3 @@ def _refusal(value: Any) -> InvalidContentError:
     if kind.endswith(("GroupBy", "Resampler", "Rolling")):
         advice = "Aggregate it first, as with .sum() or .agg(...)."
     return InvalidContentError(f"A model can't be sent a value of type {kind} whole. {advice}")
-
-
-@lru_cache(maxsize=512)
-def _has_numbered_enum(model: type[BaseModel]) -> bool:
-    return mentions_numbered_enum(model.__pydantic_core_schema__)
-
-
-def _with_names(data: Any, original: Any) -> Any:
-    """Put back into a model's JSON the enum members that it has as bare numbers."""
-    if isinstance(original, Enum) and data == original.value:
-        return original
-    if isinstance(data, dict) and isinstance(original, dict) and len(data) == len(original):
-        return {
-            member if isinstance(member, Enum) else key: _with_names(item, source)
-            for (key, item), (member, source) in zip(data.items(), original.items(), strict=True)
-        }
-    if isinstance(original, Set) and all(isinstance(item, Enum) for item in original):
-        return sorted(original, key=str)
-    if isinstance(data, list) and isinstance(original, list | tuple) and len(data) == len(original):
-        return list(map(_with_names, data, original))
-    return data

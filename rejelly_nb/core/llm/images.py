@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,21 @@ def is_picture(value: Any) -> bool:
     return hasattr(kind, "savefig") or hasattr(kind, "get_xaxis") or hasattr(kind, "getexif")
 
 
+def figure_of(value: Any) -> Any:
+    """A figure, or the one that these axes are part of. None for any other picture."""
+    if hasattr(type(value), "savefig"):
+        return value
+    return value.figure.figure if hasattr(type(value), "get_xaxis") else None  # past a subfigure
+
+
+def once_for_each_figure(values: Iterable[Any]) -> Iterator[Any]:
+    """The values, without the axes and figures that another of them already shows."""
+    shown_by: dict[object, object] = {}
+    for value in values:
+        if (figure := figure_of(value)) is None or shown_by.setdefault(figure, value) is value:
+            yield value
+
+
 def to_picture(value: Any) -> Picture:
     """Encode a value for which `is_picture` holds."""
     if library_of(value) == "IPython":
@@ -41,8 +57,7 @@ def to_picture(value: Any) -> Picture:
     if hasattr(value, "getexif"):
         return _encode(value, "This image")
     buffer = io.BytesIO()
-    figure = value if hasattr(value, "savefig") else value.figure.figure  # past any subfigure
-    figure.savefig(buffer, format="png", bbox_inches="tight")
+    figure_of(value).savefig(buffer, format="png", bbox_inches="tight")
     return read_picture(buffer.getvalue(), "This figure")
 
 

@@ -23,7 +23,15 @@ from PIL import Image
 from pydantic import BaseModel, Field
 from sqlalchemy import orm
 
-from rejelly_nb import call_tool, create_agent, equip_instruction, errors, prompt_agent, tool
+from rejelly_nb import (
+    call_tool,
+    create_agent,
+    equip_instruction,
+    errors,
+    prompt_agent,
+    tool,
+    tool_content,
+)
 from rejelly_nb.templates import render_prompt
 from rejelly_nb.testing import MockModel, calls_tool
 from tests.core.support import asker, tool_replies
@@ -307,3 +315,43 @@ async def test_a_template_leaves_out_the_fields_that_a_class_hides():
 
     text = await filled("{{ a }} {{ b }}", a=Login(), b=Settings(logins=[Login()]))
     assert text == '{"user":"ann"} {"logins":[{"user":"ann"}]}'
+
+
+class Report(BaseModel, extra="allow"):
+    found: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stamp:
+    at: Any
+
+
+@pytest.mark.parametrize("field", ["found", "extra"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        [np.inf, np.float64("-inf"), np.nan, None],
+        {"at": pd.NaT, "most": np.inf},
+        [Stamp(pd.NaT), Report(found=pd.NaT)],
+        [b"\xff\x00\x01", b"text"],
+        enum.Enum("Size", "SMALL").SMALL,
+    ],
+)
+async def test_a_models_untyped_field_is_sent_as_a_dicts_is(field, value):
+    assert await told(Report(**{field: value})) == await told({"found": None, field: value})
+
+
+async def test_a_model_that_has_no_json_is_refused_by_name():
+    assert "This Report can't be written" in await told(Report(found=[iter([1]), pd.NaT]))
+
+
+async def test_the_axes_of_one_figure_send_it_once():
+    axes, other = Figure(figsize=(1, 1)).subplots(2, 2), Figure(figsize=(1, 1))
+    row = [*axes[0], other]
+    for content in (
+        await told([axes, other]),
+        await told(tool_content(row)),
+        render_prompt("{{ row }}", {"row": row}),
+        render_prompt("{{ axes }} {{ other }}", {"axes": axes, "other": other}),
+    ):
+        assert sum(isinstance(part, dict) and part["type"] == "image" for part in content) == 2
