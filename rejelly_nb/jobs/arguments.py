@@ -13,12 +13,11 @@ from pydantic import TypeAdapter
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.errors import JobInputError
 from rejelly_nb.jobs.declared import converter_to, options_of
-from rejelly_nb.jobs.spellings import read_digits, read_integer
+from rejelly_nb.jobs.spellings import read_digits, read_integer, read_whole
 
 OMITTED: Any = object()
 """Stands for a missing cell whose parameter has a default."""
 
-_EXACT_FLOATS = 2**53
 _adapter = cache(TypeAdapter[Any])
 
 
@@ -70,22 +69,21 @@ class Reader:
         try:
             return self._converter(value) if self._converter else value
         except ValueError as error:
-            raise JobInputError(
-                f"{self._column!r} is {value!r:.200} in this row, which {error}."
-            ) from None
+            raise _unfit(self._column, value, error) from None
+
+
+def _unfit(column: Hashable, value: Any, error: ValueError) -> JobInputError:
+    return JobInputError(f"{column!r} is {value!r:.200} in this row, which {error}.")
 
 
 def _convert(value: Any, kind: type, column: Hashable) -> Any:
     if type(value) is kind:
         return value
     if type(value) is float and value.is_integer() and kind in (str, int):
-        # One blank cell makes floats of a column of whole numbers, and rounds the long ones.
-        if abs(value) > _EXACT_FLOATS:
-            raise JobInputError(
-                f"{column!r} is {value!r}, a float that may have lost digits. "
-                "Read the column with dtype=str."
-            )
-        value = int(value)
+        try:
+            value = read_whole(value)
+        except ValueError as error:
+            raise _unfit(column, value, error) from None
     if kind is str:
         return str(value) if isinstance(value, int | float) else value
     read = read_integer if kind is int else read_digits

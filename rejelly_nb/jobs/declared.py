@@ -3,22 +3,25 @@
 import ast
 import re
 import unicodedata
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from inspect import Parameter
+from itertools import repeat
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 from uuid import UUID
 
 import numpy as np
+import pandas as pd
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.types import PathType
 from pydantic_core import SchemaError, from_json
 
+from rejelly_nb.core.values.json import is_numpy_scalar
 from rejelly_nb.core.values.typed_dicts import with_usable_typed_dicts
 from rejelly_nb.jobs import spellings
 
@@ -26,7 +29,7 @@ Converter = Callable[[Any], Any]
 """Raises a `ValueError` whose message completes "This value…"."""
 
 _CONTAINERS = (list, tuple, set, frozenset, dict)
-_DATA = (str, int, float, Decimal, date, np.ndarray, *_CONTAINERS)
+_DATA = (str, int, float, Decimal, date, timedelta, np.ndarray, *_CONTAINERS)
 _SINGLE = (str, int, float, Decimal, date, time, timedelta, Path, UUID, Enum, NoneType)
 _UNCHECKED = (Any, object, Parameter.empty, Iterable, Iterator, Generator)
 _READERS: dict[Any, Converter] = {
@@ -35,9 +38,14 @@ _READERS: dict[Any, Converter] = {
     Decimal: spellings.read_digits,
     date: spellings.read_date,
     datetime: spellings.read_datetime,
+    pd.Timestamp: spellings.read_timestamp,
     time: spellings.read_time,
     timedelta: spellings.read_duration,
+    pd.Timedelta: spellings.read_duration,
 }
+_TIMES = (date, datetime, pd.Timestamp, time, timedelta, pd.Timedelta)
+# Pydantic can't make these, so it makes the standard library's nearest type, and we go on from it.
+_MADE_FROM: dict[Any, type] = {pd.Timestamp: datetime, pd.Timedelta: timedelta, np.ndarray: list}
 
 
 def options_of(annotation: Any) -> tuple[Any, ...]:
@@ -78,7 +86,7 @@ def converter_to(annotation: Any) -> Converter | None:
         return converter_to(kind) if kind in _CONTAINERS else None
 
     def convert(value: Any) -> Any:
-        if isinstance(value, Path) and annotation is Path:
+        if isinstance(value, Path) and options == [Path]:
             return spellings.read_path(str(value))
         if not isinstance(value, _DATA) or any(target.holds(value) for target in targets):
             return value
@@ -101,10 +109,13 @@ class _Target:
         rules = getattr(annotation, "__metadata__", ())  # as `NewPath` and `FilePath` have
         self._has_path_rule = any(isinstance(rule, PathType) for rule in rules)
         self._choices = _choices_of(_bare(annotation))
+        self._arguments = [each for each in get_args(_bare(annotation)) if each is not ...]
+        self._items: list[Converter] | None = None
         # Inside a tuple, since an adapter takes no config for a model or a dataclass itself.
         config = ConfigDict(arbitrary_types_allowed=True)
+        checked: Any = _MADE_FROM.get(self._kind, annotation)
         self._adapter: TypeAdapter[Any] = TypeAdapter(
-            with_usable_typed_dicts(tuple[annotation]), config=config
+            with_usable_typed_dicts(tuple[checked]), config=config
         )
         self._adapter.rebuild()
 
@@ -118,13 +129,12 @@ class _Target:
         try:
             return self._validated(value)
         except ValidationError as error:
-            if isinstance(value, (*_CONTAINERS, np.ndarray)) and self._is_of_kind(value):
-                return value  # as in a direct call, a list needn't have just the declared items
             problem = error.errors()[0]
             where = "".join(f"{step}: " for step in problem["loc"][1:])
             name = getattr(self._kind, "__name__", self._kind)
             said = "is not allowed" if self._choices else f"is no {name}"
-            advice = ", or write it as JSON" if self._kind in _CONTAINERS else ""
+            is_container = self._kind in (*_CONTAINERS, np.ndarray)
+            advice = ", or write it as JSON" if is_container and isinstance(value, str) else ""
             raise ValueError(f"{said} ({where}{problem['msg']}). Mend the value{advice}") from None
 
     def _is_of_kind(self, value: Any) -> bool:
@@ -142,10 +152,31 @@ class _Target:
             return self._validate(_parsed(value.strip()))
 
     def _validate(self, value: Any) -> Any:
-        [result] = self._adapter.validate_python((value,))
-        if get_args(self._annotation) in ((Path,), (Path, ...)):
-            return type(result)(map(_existing, result))
-        return result
+        if self._kind is np.ndarray and isinstance(value, np.ndarray):
+            return value
+        [result] = self._adapter.validate_python((self._with_items_read(value),))
+        if self._kind is np.ndarray:
+            return _array_of(result, _innermost(self._annotation))
+        return self._kind(result) if self._kind in _MADE_FROM else result
+
+    def _with_items_read(self, value: Any) -> Any:
+        """Each item is read as a cell is, since pydantic alone would take 5 for a day in 1970."""
+        if not (self._arguments and isinstance(value, _CONTAINERS)):
+            return value
+        if self._items is None:  # not made sooner, as a type may contain itself
+            self._items = list(map(_item_reader, self._arguments))
+        readers = self._items
+        if isinstance(value, dict):
+            if self._kind not in (dict, Mapping) or len(readers) != 2:
+                return value
+            return {readers[0](key): readers[1](item) for key, item in value.items()}
+        if self._kind not in (list, tuple, set, frozenset, Sequence, Set):
+            return value
+        if len(readers) not in (1, len(value)):
+            return value
+        each = readers if len(readers) > 1 else repeat(readers[0])
+        items = [read(item) for read, item in zip(each, value, strict=False)]
+        return tuple(items) if isinstance(value, tuple) else items
 
     def _prepared(self, value: Any) -> Any:
         """The value in a spelling that pydantic reads, and reads rightly."""
@@ -156,24 +187,62 @@ class _Target:
             return spellings.day_of(value) if kind is date else value
         if not isinstance(value, str | int | float) or isinstance(value, Enum):
             return value
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        if isinstance(value, float) and value.is_integer() and kind not in (float, complex):
+            text = str(spellings.read_whole(value))
+        else:
+            text = str(value)
         if self._choices:
             return self._choices.get(text, self._choices.get(_folded(text), value))
         if kind is Path and not self._has_path_rule:
             return spellings.read_path(text)
         if kind is str:
             return text
-        if isinstance(value, str) or kind in (date, datetime, time, timedelta):
+        if isinstance(value, str) or kind in _TIMES:
             # As text, since pydantic would take a number for seconds since 1970.
             return _READERS.get(kind, str.strip)(text)
         return value
 
 
-def _existing(path: Path) -> Path:
+def _item_reader(annotation: Any) -> Converter:
+    convert = converter_to(annotation)
+    may_be_missing = NoneType in options_of(annotation)
+
+    def read(item: Any) -> Any:
+        if convert is None:
+            return item
+        item = item.item() if is_numpy_scalar(item) else item
+        if pd.isna(item) is True and not (annotation is float and type(item) is float):
+            if may_be_missing:
+                return None
+            raise ValueError("has a missing item. Mend the value, or declare its items `… | None`")
+        try:
+            return convert(item)
+        except ValueError as error:
+            raise ValueError(f"has {item!r:.60}, which {error}") from None
+
+    return read
+
+
+def _innermost(annotation: Any) -> Any:
+    """The last argument at any depth, which for `NDArray[np.float32]` is the type of an item."""
+    arguments = get_args(annotation)
+    return _innermost(arguments[-1]) if arguments else annotation
+
+
+def _array_of(items: list[Any], dtype: Any) -> Any:
     try:
-        return spellings.read_path(str(path))
-    except ValueError as error:
-        raise ValueError(f"has {str(path)!r}, which {error}") from None
+        array = np.array(items)
+    except ValueError:
+        raise ValueError("has rows of different lengths. Mend the value") from None
+    if array.dtype.kind == "U" and array.tolist() != items:
+        raise ValueError("mixes text with numbers. Mend the value")
+    if dtype not in np.sctypeDict.values():
+        return array
+    with suppress(ValueError, TypeError):
+        cast = array.astype(dtype)
+        if cast.dtype.kind == "f" or (cast == array).all():
+            return cast
+    raise ValueError(f"has an item that is no {dtype.__name__}. Mend the value")
 
 
 def _parsed(text: str) -> Any:

@@ -12,7 +12,10 @@ from pydantic import BaseModel, RootModel
 
 from rejelly_nb.analysis.columns import text_column, typed_column
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.values.json import clean_text, library_of
+from rejelly_nb.core.llm.dumped import with_originals
+from rejelly_nb.core.llm.typed import is_numbered
+from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, to_plain
+from rejelly_nb.core.values.json import SCALARS, clean_text, library_of
 from rejelly_nb.jobs.arguments import typed_signature
 from rejelly_nb.jobs.declared import options_of
 from rejelly_nb.jobs.row import Outcome
@@ -64,7 +67,29 @@ def _column(values: list[Any], given: list[Any], kind: Any) -> Any:
     if given and (_are_flat_lists(given) or not all(map(_is_data, given))):
         return pd.Series(values, dtype=object).array
     declared = type(get_args(kind)[0]) if get_origin(kind) is Literal else kind
-    return typed_column(values, declared if isinstance(declared, type) else str)
+    named = values if SCALARS.issuperset(map(type, given)) else list(map(_with_names, values))
+    return typed_column(named, declared if isinstance(declared, type) else str)
+
+
+def _shown(member: Enum) -> Any:
+    """The number that `auto()` gives means nothing. An `IntEnum` is a number, and stays one."""
+    is_named = is_numbered(member) and not isinstance(member, int)
+    return member.name if is_named and member.name else member.value
+
+
+def _with_names(value: Any) -> Any:
+    """A value that is about to become JSON text, with the enums inside it as `_shown` has them."""
+    if isinstance(value, Enum):
+        return _shown(value)
+    if isinstance(value, Mapping):
+        return {_with_names(key): _with_names(item) for key, item in value.items()}
+    if isinstance(value, COLLECTIONS):
+        return [_with_names(item) for item in value]
+    if isinstance(value, BaseModel):
+        return _with_names(with_originals(to_plain(value), value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _with_names(dataclass_fields(value))
+    return value
 
 
 def _are_flat_lists(values: list[Any]) -> bool:
@@ -111,9 +136,9 @@ def _declared_fields(kind: Any) -> dict[str, Any]:
 
 def _unwrapped(value: Any) -> Any:
     if isinstance(value, Enum):
-        return value.value
+        return _shown(value)
     if isinstance(value, RootModel):
-        return value.root
+        return _unwrapped(value.root)
     if isinstance(value, pd.Timestamp):
         return value.to_pydatetime(warn=False)
     if value is pd.NA or value is pd.NaT:

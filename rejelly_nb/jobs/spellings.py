@@ -23,6 +23,14 @@ _YEAR = re.compile(r"(?<!\d)\d{4}(?!\d)")
 _CLOCK = re.compile(r"\d\d?(:\d\d){1,2}(\.\d+)? ?([ap]\.?m\.?)?|\d\d? ?[ap]\.?m\.?", re.IGNORECASE)
 # dateutil fills what a text lacks from a default, so two defaults show whether it lacks anything.
 _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3)
+_EXACT_FLOATS = 2**53
+
+
+def read_whole(number: float) -> int:
+    """One blank cell makes floats of a column of whole numbers, and rounds the long ones."""
+    if abs(number) > _EXACT_FLOATS:
+        raise ValueError("is a float that may have lost digits. Read the column with dtype=str")
+    return int(number)
 
 
 def read_digits(text: str) -> str:
@@ -75,6 +83,12 @@ def read_datetime(text: str) -> datetime:
     if first != second:
         raise ValueError("lacks its day or its month. Write it as 2026-03-25")
     return first
+
+
+def read_timestamp(text: str) -> pd.Timestamp:
+    """Unlike a datetime, it keeps nanoseconds."""
+    moment, nanos = pd.Timestamp(read_datetime(text)), re.search(r":\d\d[.,]\d{6}(\d{1,3})", text)
+    return moment + pd.Timedelta(int(nanos[1].ljust(3, "0"))) if nanos else moment
 
 
 def read_date(text: str) -> date:

@@ -12,6 +12,7 @@ from uuid import UUID
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NewPath
 
 from rejelly_nb import create_agent, equip_instruction, map_agent, prompt_agent
@@ -100,7 +101,20 @@ async def test_a_date_with_one_meaning_is_read(cell):
         (list[str], '["a", "b"]', ["a", "b"]),
         (list[str], "['a', 'b']", ["a", "b"]),
         (list[str], np.array(["a", "b"]), ["a", "b"]),
-        (list[str], ["a", None], ["a", None]),
+        (list[str | None], ["a", np.nan], ["a", None]),
+        (list[str], [np.int64(17), 18.0], ["17", "18"]),
+        (list[date], ["25/03/2026"], [date(2026, 3, 25)]),
+        (dict[str, list[Priority]], '{"a": ["low"]}', {"a": [Priority.LOW]}),
+        (tuple[int, date], ["1 250", "2026-03-25"], (1250, date(2026, 3, 25))),
+        (pd.Timestamp, "25/03/2026 14:30", pd.Timestamp("2026-03-25 14:30")),
+        (
+            pd.Timestamp,
+            "2026-03-25 00:00:00.000000001",
+            pd.Timestamp("2026-03-25").replace(nanosecond=1),
+        ),
+        (pd.Timestamp | None, date(2026, 3, 25), pd.Timestamp("2026-03-25")),
+        (pd.Timedelta, "90 min", pd.Timedelta(minutes=90)),
+        (Annotated[float, Field(gt=0)], 2.0**60, 2.0**60),
         (Order, '{"id": "7"}', Order(id=7)),
         (Order, {"id": 7}, Order(id=7)),
         (Point, '{"x": 1}', Point(1)),
@@ -144,6 +158,19 @@ async def test_a_cell_gets_its_declared_type(annotation, cell, expected):
         (list[str], """["it's" 'b']""", "not valid JSON"),
         (Order, '{"name": 1}', "id: Field required"),
         (Annotated[int, Field(gt=0)], 0, "greater than 0"),
+        (Annotated[int, Field(gt=0)], 2.0**60, "may have lost digits"),
+        (NewType("Sku", str), 2.0**60, "may have lost digits"),
+        (list[int], [2.0**60], "may have lost digits"),
+        (list[date], ["2026-03-25", "soon"], "has 'soon', which is no date"),
+        (list[date], [86_400], "is no date"),
+        (Sequence[date], np.array(["03/04/2026"]), "could be 4 March or 3 April"),
+        (list[str], ["a", None], "has a missing item"),
+        (dict[str, Order], {"a": {"name": 1}}, "id: Field required"),
+        (pd.Timestamp, "03/04/2026", "could be"),
+        (pd.Timestamp, 46106, "is no date"),
+        (np.ndarray, [[1], [2, 3]], "different lengths"),
+        (np.ndarray, [1, "a"], "mixes text with numbers"),
+        (NDArray[np.int64], [1.5], "no int64"),
     ],
 )
 async def test_a_cell_without_one_meaning_fails_its_row_with_the_cause(annotation, cell, cause):
@@ -180,3 +207,13 @@ async def test_a_missing_file_in_any_collection_fails_its_row(annotation):
 
 async def test_the_fields_of_a_typed_dict_get_their_types():
     assert await received(Sized, '{"size": "3"}') == {"size": 3}
+
+
+@pytest.mark.parametrize("cell", [[[1, 2]], ((1, 2),), "[[1, 2]]", np.array([[1, 2]])])
+async def test_a_list_becomes_an_array(cell):
+    array = await received(np.ndarray, cell)
+    assert isinstance(array, np.ndarray) and array.tolist() == [[1, 2]]
+
+
+async def test_an_array_gets_its_declared_type_of_item():
+    assert (await received(NDArray[np.float32], [0.1, 2])).dtype == np.float32

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from enum import Enum
+from enum import Enum, IntEnum
 
 import pandas as pd
 import pytest
@@ -73,7 +73,7 @@ async def test_an_empty_frame_gives_the_same_columns_and_dtypes(empty):
 async def test_fields_named_like_the_run_columns_lose_nothing():
     row = (await returning(Everything())).iloc[0]
     assert (row["status"], row["answer.run_id"], row["run_status"]) == ("open", "mine", "ok")
-    assert (row["size"], row["address.city"], row["tags"]) == (1, "Lisbon", ["a", "b"])
+    assert (row["size"], row["address.city"], row["tags"]) == ("SMALL", "Lisbon", ["a", "b"])
     assert (row["huge"], row["mixed"], row["price"]) == (str(2**70), '[1,"a"]', Decimal("1.10"))
     assert row["day"] == pd.Timestamp("2024-02-01")
 
@@ -107,3 +107,18 @@ async def test_a_scalar_answer_is_the_value_column_and_whole_numbers_stay_whole(
 async def test_an_answer_that_is_not_data_is_kept_as_the_object_it_is():
     table = pd.DataFrame({"a": [1]})
     assert (await returning(table, table)).value[0] is table
+
+
+async def test_an_enum_of_numbers_shows_by_its_names_unless_it_is_a_number():
+    Stars = IntEnum("Stars", "ONE TWO")
+
+    class Box(BaseModel):
+        size: Size
+
+    @create_agent
+    async def pack(item: str):
+        boxes = [Box(size=Size.SMALL)]
+        return {"size": Size.SMALL, "sizes": [Size.SMALL], "boxes": boxes, "stars": Stars.TWO}
+
+    row = (await map_agent(pack, ["tea"])).iloc[0]
+    assert row.iloc[:4].tolist() == ["SMALL", '["SMALL"]', '[{"size":"SMALL"}]', 2]
