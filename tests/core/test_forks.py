@@ -80,3 +80,29 @@ print(ask.run_sync())
     assert len(set(printed(script, server.url))) == 2
     before, child, after = (request.client_port for request in server.requests)
     assert child not in (before, after)
+
+
+def test_a_child_runs_tools_though_another_thread_was_reading_a_tools_variables():
+    script = """
+import threading, time
+
+reading = threading.Event()
+
+class Slow(list):
+    def __iter__(self):
+        reading.set()
+        time.sleep(0.2)
+        return super().__iter__()
+
+slow, step = Slow(), 1
+
+@create_agent
+async def use(fn):
+    return await call_tool(tool(fn, name="read"))
+
+(thread := threading.Thread(target=use.run_sync, args=[lambda: len(slow)])).start()
+reading.wait()
+in_child(lambda: use.run_sync(lambda: step))
+thread.join()
+"""
+    assert printed(script) == ["1"]

@@ -10,6 +10,7 @@ from threading import RLock
 from types import FunctionType, ModuleType
 from typing import Any, Protocol
 
+from rejelly_nb.core.forks import hold_across_forks
 from rejelly_nb.core.llm.adapter import ModelAdapter
 from rejelly_nb.core.middleware import Middleware
 from rejelly_nb.core.values.contents import UNREAD, Content, Reader, is_agent
@@ -43,6 +44,7 @@ _MAX_OWN_CHANGES = 20_000
 # For each state that tools have brought about themselves, the digest that they first found.
 _own_changes: OrderedDict[tuple[str, int, str], str] = OrderedDict()
 _lock = RLock()  # a sync tool may run agents in its thread
+hold_across_forks(_lock)
 
 
 class Subject(Protocol):
