@@ -10,7 +10,10 @@ from rejelly_nb.errors import InvalidContentError
 
 MAX_FILE_BYTES = 100 * 2**20
 NO_VIDEO = "Video is not supported. Send some of its frames as images."
-_IMAGE_SIGNATURE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+_IMAGE_SIGNATURE = re.compile(
+    rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftypavif|BM....\0{4}",
+    re.DOTALL,
+)
 
 mimetypes.types_map.setdefault(".webp", "image/webp")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rejelly_nb.core.llm.content import MAX_IMAGE_BYTES
 from rejelly_nb.core.values.json import library_of
 from rejelly_nb.errors import InvalidContentError
 
@@ -105,12 +106,15 @@ def _encode(image: "Image", name: str) -> Picture:
             f"{name} has {frames:,} pages or frames, and a model would see only one. Pass "
             "PIL.ImageSequence.all_frames(image) for all, or image.copy() for the current one."
         )
-    buffer, shown = io.BytesIO(), _as_shown(image)
-    if image.format in _PHOTO_FORMATS and shown.mode in ("L", "RGB"):
-        shown.save(buffer, format="JPEG", quality=90)
-        return Picture(buffer.getvalue(), "image/jpeg")
-    shown.save(buffer, format="PNG")
-    return Picture(buffer.getvalue(), "image/png")
+    shown = _as_shown(image)
+    if image.format not in _PHOTO_FORMATS or shown.mode not in ("L", "RGB"):
+        shown.save(buffer := io.BytesIO(), format="PNG")
+        # A photo forgets its format once it is cropped or converted, and only its size tells.
+        if buffer.tell() <= MAX_IMAGE_BYTES:
+            return Picture(buffer.getvalue(), "image/png")
+        shown = shown.convert("RGB")
+    shown.save(buffer := io.BytesIO(), format="JPEG", quality=90)
+    return Picture(buffer.getvalue(), "image/jpeg")
 
 
 def _as_shown(image: "Image") -> "Image":

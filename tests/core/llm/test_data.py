@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import io
 import itertools
 import json
 import sqlite3
@@ -351,7 +352,13 @@ async def test_the_axes_of_one_figure_send_it_once():
     for content in (
         await told([axes, other]),
         await told(tool_content(row)),
-        render_prompt("{{ row }}", {"row": row}),
-        render_prompt("{{ axes }} {{ other }}", {"axes": axes, "other": other}),
+        await filled("{{ row }}", row=row),
+        await filled("{{ axes }} {{ other }}", axes=axes, other=other),
     ):
         assert sum(isinstance(part, dict) and part["type"] == "image" for part in content) == 2
+
+
+@pytest.mark.parametrize("format", ["TIFF", "BMP"])
+async def test_the_bytes_of_an_image_that_servers_refuse_are_sent_as_an_image(format):
+    PICTURE.save(buffer := io.BytesIO(), format)
+    assert await told(buffer.getvalue()) == await told(PICTURE)

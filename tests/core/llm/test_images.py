@@ -84,3 +84,9 @@ def test_a_scan_of_several_pages_is_refused_with_a_way_to_send_them_all(tmp_path
         tool_content([path])
     with Image.open(path) as scan:
         assert len(tool_content(ImageSequence.all_frames(scan))) == 2
+
+
+def test_a_photo_that_is_too_large_as_a_png_goes_as_a_jpeg(monkeypatch):
+    monkeypatch.setattr("rejelly_nb.core.llm.images.MAX_IMAGE_BYTES", 10_000)
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 255, (80, 80, 3), "uint8"))
+    assert (sent(photo)[0], sent(photo.crop((0, 0, 8, 8)))[0]) == ("JPEG", "PNG")
