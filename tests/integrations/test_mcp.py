@@ -1,11 +1,13 @@
 """What `equip_mcp` does with a server, wherever it runs. These servers run in this process."""
 
+import io
 import json
 import re
 
 import pytest
 from mcp import Client, types
 from mcp.server import MCPServer, Server
+from PIL import Image
 
 from rejelly_nb import (
     create_agent,
@@ -251,3 +253,35 @@ async def test_a_replay_serves_a_servers_tool_over_a_new_connection():
     async with run_with(snapshot=restore_snapshot(last_run())) as run:
         await clerk.fork(model=MockModel("Done").sequence(call))(server)
     assert [e.data.get("reused") for e in run.events if e.type == "tool:call:end"] == [True]
+
+
+async def test_the_items_of_a_result_can_be_told_apart():
+    server = MCPServer("notes")
+
+    @server.tool()
+    def lines() -> list[str]:
+        return ["a\nb", "c"]
+
+    @server.tool()
+    def files():
+        texts = (types.TextResourceContents(uri=f"docs://{name}", text="Hi") for name in "ab")
+        return [types.EmbeddedResource(type="resource", resource=text) for text in texts]
+
+    request = await told(server, [calls_tool("lines"), calls_tool("files")])
+    listed, embedded = (said["content"] for said in request.messages[-2:])
+    assert listed.endswith('["a\\nb","c"]}')
+    assert embedded == "[docs://a]\nHi\n[docs://b]\nHi"
+
+
+async def test_a_resource_of_bytes_is_read_by_what_it_holds():
+    server, png = MCPServer("files"), io.BytesIO()
+    Image.new("RGB", (2, 2)).save(png, "PNG")
+    server.resource("docs://a", name="a", mime_type="text/plain")(lambda: b"")
+    server.resource("docs://b", name="b", mime_type="text/csv; charset=latin-1")(lambda: b"caf\xe9")
+    server.resource("docs://c", name="c", mime_type="application/octet-stream")(
+        lambda: png.getvalue()
+    )
+    reads = [calls_tool("read_resource", uri=f"docs://{name}") for name in "abc"]
+    request = await told(server, reads, resources=True)
+    empty, text, [image] = (said["content"] for said in request.messages[-3:])
+    assert (empty, text, image["type"]) == ("", "café", "image")
