@@ -76,6 +76,7 @@ class _Module:
         self._seen: set[str] = set()
         self._imports: dict[str, None] = {}
         self._provided: set[str] = set()
+        self._names_of_copies: dict[int, str] = {}
         self.blocks: list[str] = []
         self.copied: list[str] = []
         self.missing = [f"the resource {key!r}" for key in session.providers]
@@ -112,7 +113,11 @@ class _Module:
     def _export_value(self, name: str, value: Any) -> None:
         if home := importable_from(name, value):
             self._imports[f"from {home} import {name}"] = None
+        elif first := self._names_of_copies.get(id(value)):
+            self._add(f"{name} = {first}")
         elif source := literal(name, value):
+            if isinstance(value, list | dict | set):  # a change must show under each of its names
+                self._names_of_copies[id(value)] = name
             self._add(f"{name} = {source}")
             self.copied.append(describe(name, value))
         elif source := self._list_of_names(value):

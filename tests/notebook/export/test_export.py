@@ -112,3 +112,11 @@ def test_a_child_has_the_notebooks_model_unless_its_caller_has_another(kernel):
         "print(child.run_sync(), parent.run_sync(), other.run_sync())"
     )
     assert run_in_fresh_process(kernel, code) == "usual usual other\n"
+
+
+def test_two_names_for_one_history_stay_one_list(kernel):
+    kernel.run("log = history = ['Hi']")
+    kernel.run("%%agent talk()\nlog.append('Bye')\nhistory")
+    kernel.run("%agent_export talk")
+    printed = run_in_fresh_process(kernel, "from talk import *; print(talk.run_sync())")
+    assert printed == "['Hi', 'Bye']\n"
