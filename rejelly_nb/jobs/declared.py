@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from inspect import Parameter
-from itertools import repeat
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
@@ -29,6 +29,7 @@ Converter = Callable[[Any], Any]
 """Raises a `ValueError` whose message completes "This value…"."""
 
 _CONTAINERS = (list, tuple, set, frozenset, dict)
+_SEQUENCES = (list, tuple, set, frozenset, Sequence, Set)
 _DATA = (str, int, float, Decimal, date, timedelta, np.ndarray, *_CONTAINERS)
 _SINGLE = (str, int, float, Decimal, date, time, timedelta, Path, UUID, Enum, NoneType)
 _UNCHECKED = (Any, object, Parameter.empty, Iterable, Iterator, Generator)
@@ -110,7 +111,6 @@ class _Target:
         self._has_path_rule = any(isinstance(rule, PathType) for rule in rules)
         self._choices = _choices_of(_bare(annotation))
         self._arguments = [each for each in get_args(_bare(annotation)) if each is not ...]
-        self._items: list[Converter] | None = None
         # Inside a tuple, since an adapter takes no config for a model or a dataclass itself.
         config = ConfigDict(arbitrary_types_allowed=True)
         checked: Any = _MADE_FROM.get(self._kind, annotation)
@@ -160,23 +160,25 @@ class _Target:
         return self._kind(result) if self._kind in _MADE_FROM else result
 
     def _with_items_read(self, value: Any) -> Any:
-        """Each item is read as a cell is, since pydantic alone would take 5 for a day in 1970."""
-        if not (self._arguments and isinstance(value, _CONTAINERS)):
+        """Each item is read as a cell is, since pydantic alone would take 0 for a day in 1970."""
+        arguments = self._arguments
+        if isinstance(value, dict) and self._kind in (dict, Mapping) and len(arguments) == 2:
+            read_key, read_item = self._item_readers
+            return {read_key(key): read_item(item) for key, item in value.items()}
+        if type(value) not in _SEQUENCES or self._kind not in _SEQUENCES or not arguments:
             return value
-        if self._items is None:  # not made sooner, as a type may contain itself
-            self._items = list(map(_item_reader, self._arguments))
-        readers = self._items
-        if isinstance(value, dict):
-            if self._kind not in (dict, Mapping) or len(readers) != 2:
-                return value
-            return {readers[0](key): readers[1](item) for key, item in value.items()}
-        if self._kind not in (list, tuple, set, frozenset, Sequence, Set):
-            return value
-        if len(readers) not in (1, len(value)):
-            return value
-        each = readers if len(readers) > 1 else repeat(readers[0])
-        items = [read(item) for read, item in zip(each, value, strict=False)]
-        return tuple(items) if isinstance(value, tuple) else items
+        if len(arguments) > 1:  # a tuple with a type for each place, whose length pydantic checks
+            items = [read(item) for read, item in zip(self._item_readers, value, strict=False)]
+            return (*items, *list(value)[len(items) :])
+        if arguments[0] in (str, int, float) and set(map(type, value)) == {arguments[0]}:
+            return value  # the quick way, as an embedding has thousands of items
+        items = list(map(self._item_readers[0], value))
+        return tuple(items) if type(value) is tuple else items
+
+    @cached_property
+    def _item_readers(self) -> list[Converter]:
+        """They are made on first use, as a type may contain itself."""
+        return list(map(_item_reader, self._arguments))
 
     def _prepared(self, value: Any) -> Any:
         """The value in a spelling that pydantic reads, and reads rightly."""
