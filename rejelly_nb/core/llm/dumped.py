@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from enum import Enum
 from functools import lru_cache
@@ -17,18 +18,23 @@ from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields
 
 def with_originals(data: Any, model: BaseModel, exclude: Any = None) -> Any:
     """Put back the enums that a model's JSON has as numbers, and the infinities that are null."""
-    if not _may_lose(type(model)):
+    has_enum, takes_anything = _risks_of(type(model))
+    if not (has_enum or takes_anything):
         return data
     try:
-        return _restored(data, model.model_dump(exclude=exclude, warnings=False))
+        original = model.model_dump(exclude=exclude, warnings=False)
     except TypeError:  # a set of models has no form in Python
         return data
+    with suppress(ValueError, TypeError):  # `==` can't compare an array, but is quick for all else
+        if not has_enum and data == original:
+            return data
+    return _restored(data, original)
 
 
 @lru_cache(maxsize=512)
-def _may_lose(model: type[BaseModel]) -> bool:
+def _risks_of(model: type[BaseModel]) -> tuple[bool, bool]:
     schema = model.__pydantic_core_schema__
-    return mentions_numbered_enum(schema) or _takes_anything(schema)
+    return mentions_numbered_enum(schema), _takes_anything(schema)
 
 
 def _takes_anything(schema: Any) -> bool:
