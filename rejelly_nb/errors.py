@@ -271,7 +271,7 @@ class UnknownModelError(ModelError, ModelConfigError):
 
 
 class QuotaExceededError(ModelError, ModelConfigError):
-    """The account with the provider has no credit left."""
+    """The account with the provider has no credit left, or has reached a spend or daily limit."""
 
 
 class ServerUnreachableError(ModelError, ModelConfigError):
@@ -279,11 +279,17 @@ class ServerUnreachableError(ModelError, ModelConfigError):
 
 
 class ContextOverflowError(ModelError):
-    """The prompt does not fit the model's context window."""
+    """The prompt does not fit the model's context window, or a plan's limit on one request."""
 
 
 class RateLimitError(ModelError):
-    """The server, or `with_limit`, allows no more requests for now."""
+    """The server, or `with_limit`, allows no more requests for now.
+
+    `progress` is how many calls the server has answered. While it grows, a call is only waiting
+    for its turn, and its attempts don't count against `retries`.
+    """
+
+    progress = 0
 
 
 class RequestAdjustedError(ModelError):

@@ -7,10 +7,14 @@ from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import lock
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import ModelCallEnd
-from rejelly_nb.errors import RequestAdjustedError
+from rejelly_nb.errors import ContextOverflowError, QuotaExceededError, RequestAdjustedError
 
 # The limit grows by 10% in each round of replies. Faster growth would cause too many 429s.
 _GROWTH_PER_REPLY = 0.1
+# These may come with a 429 too, but fewer requests at once would not prevent them.
+_NOT_PACE = [
+    kind.__name__ for kind in (RequestAdjustedError, ContextOverflowError, QuotaExceededError)
+]
 
 
 class Throttle:
@@ -40,8 +44,7 @@ class Throttle:
 
     def call_ended(self, event: Event[ModelCallEnd]) -> None:
         error = event.data.get("error")
-        adjusted = error and error["type"] == RequestAdjustedError.__name__
-        if event.data.get("http_status") == 429 and not adjusted:
+        if event.data.get("http_status") == 429 and not (error and error["type"] in _NOT_PACE):
             self.limit = max(1, min(self.limit, self._in_flight - 1))
         elif event.data["status"] == "ok":
             self.limit += _GROWTH_PER_REPLY

@@ -20,6 +20,7 @@ class Dialect:
     shows_schema: bool = False  # is the schema shown to the model, as well as enforced?
     refused_keywords: frozenset[str] = frozenset()
     short_call_ids: bool = False
+    fallback_api: Api | None = None  # for the models that it doesn't serve on `api`
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,9 @@ class Preset:
     url_variable: str | None = None
     path: str = ""
     self_hosted: bool = False
+    other_key_variable: str | None = None  # read if `key_variable` is not set
+    window_setting: str | None = None  # how the server's owner sets its context window
+    price_advice: str = ""  # for a model that the price list lacks
     # (header, variable) pairs, sent only with its key.
     header_variables: tuple[tuple[str, str], ...] = ()
 
@@ -59,9 +63,16 @@ PRESETS = {
         None,
         "AZURE_OPENAI_API_KEY",
         "azure",
-        Dialect(limit_field=_OPENAI_LIMIT, schema_with_tools=True, shows_schema=True),
+        Dialect(
+            "responses",
+            _OPENAI_LIMIT,
+            schema_with_tools=True,
+            shows_schema=True,
+            fallback_api="chat",
+        ),
         url_variable="AZURE_OPENAI_ENDPOINT",
         path="/openai/v1",
+        price_advice="A deployment has a list price only if it is named after its model.",
     ),
     "anthropic": Preset(
         "https://api.anthropic.com/v1",
@@ -74,8 +85,15 @@ PRESETS = {
         "GEMINI_API_KEY",
         "google",
         Dialect(shows_schema=True),
+        other_key_variable="GOOGLE_API_KEY",
     ),
-    "openrouter": Preset("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", "openrouter"),
+    "openrouter": Preset(
+        "https://openrouter.ai/api/v1",
+        "OPENROUTER_API_KEY",
+        "openrouter",
+        price_advice="Its rates are at https://openrouter.ai/{model}. With no dollar cap it needs "
+        "none, as OpenRouter reports what each call cost.",
+    ),
     "deepseek": Preset(
         "https://api.deepseek.com/v1",
         "DEEPSEEK_API_KEY",
@@ -99,6 +117,7 @@ PRESETS = {
         "http://127.0.0.1:11434",
         "OLLAMA_API_KEY",
         url_variable="OLLAMA_HOST",
+        window_setting="OLLAMA_CONTEXT_LENGTH",
         path="/v1",
         self_hosted=True,
     ),
@@ -106,6 +125,7 @@ PRESETS = {
         "http://127.0.0.1:8000",
         "VLLM_API_KEY",
         url_variable="VLLM_BASE_URL",
+        window_setting="--max-model-len",
         path="/v1",
         self_hosted=True,
     ),

@@ -8,6 +8,7 @@ from shutil import copyfile, rmtree
 import pytest
 from huggingface_hub import snapshot_download
 
+from rejelly_nb.core.runtime import request as requests
 from tests.support.openai_server import server  # noqa: F401
 from tests.support.programs import free_port, require_program
 
@@ -31,6 +32,14 @@ Tools: {{ range .Tools }}{{ .Function.Name }} {{ end }}{{ end }}<|im_end|>
 @pytest.fixture(params=["chat", "responses"])
 def api(request):
     return request.param
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between attempts, noted and skipped."""
+    noted, wait_after = [], requests._wait_after
+    monkeypatch.setattr(requests, "_wait_after", lambda *args: noted.append(wait_after(*args)) or 0)
+    return noted
 
 
 @pytest.fixture(autouse=True)

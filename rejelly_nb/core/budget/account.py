@@ -218,5 +218,5 @@ class Account:
         return UnpricedModelError(
             f"{name} has no known price, so the dollar cap on {self.label} can't hold. "
             "Give it one, in dollars per million tokens: "
-            "OpenAIModel(..., price=Price(input=0.25, output=2))."
+            f"OpenAIModel(..., price=Price(input=0.25, output=2)). {claim.price_advice}".rstrip()
         )

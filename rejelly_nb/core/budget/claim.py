@@ -24,6 +24,7 @@ class Claim:
     may_call_others: bool = False  # whether its middleware may need room while it is in flight
     offers_tools: bool = False
     cut_at: int | None = None  # a bound of ours that cut an earlier attempt at this reply
+    price_advice: str = ""  # where to find its model's price, should that be unknown
     # How many open requests it is made inside. They hold their room until it ends, so a call never
     # waits for one of a lesser depth.
     depth: int = 0

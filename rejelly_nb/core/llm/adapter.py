@@ -33,6 +33,7 @@ class ModelAdapter:
     settings: Mapping[str, Any] | None = None
     max_tokens: int | None = None
     output_limit: int | None = None
+    price_advice: str = ""  # where a user can find its price, if we don't know it
 
     def __init_subclass__(cls, sends_requests: bool = True, **options: Any) -> None:
         """Wrap `stream`, so that a request is booked even if middleware calls it directly."""
@@ -127,6 +128,10 @@ class WrappedModel(ModelAdapter):
     @property
     def output_limit(self) -> int | None:  # type: ignore[override]
         return getattr(self.model, "output_limit", None)
+
+    @property
+    def price_advice(self) -> str:  # type: ignore[override]
+        return getattr(self.model, "price_advice", "")
 
     def stream(
         self, messages: Sequence[Message], options: StreamOptions

@@ -43,7 +43,10 @@ class Extra:
 
 @dataclass(slots=True)
 class Finish:
-    """Why the reply ended: "stop", "tool_calls", "length", "content_filter" or "refusal"."""
+    """Why the reply ended: "stop", "tool_calls", "length", "content_filter" or "refusal".
+
+    "error" fails the call, and so does any other reason if the reply is empty.
+    """
 
     type: ClassVar = "finish"
     reason: str = "stop"

@@ -11,6 +11,7 @@ from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import nano_usd
 from rejelly_nb.core.events.types import ModelCallEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name, own_limit
+from rejelly_nb.core.llm.events import Finish
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
@@ -93,6 +94,7 @@ class ChatRequest(Request):
             may_call_others=self._may_call_others,
             offers_tools=bool(self.options.tools),
             cut_at=cut_at,
+            price_advice=model.price_advice,
         )
 
     def _used(self, error: BaseException | None) -> Used:
@@ -120,6 +122,12 @@ class ChatRequest(Request):
         if finish and finish.reason in ("refusal", "content_filter"):
             reason = finish.detail or "a content filter stopped the reply"
             return RefusalError(f"{model_name(self.model)} gave no answer: {reason}")
+        if finish and finish.reason not in ("stop", "tool_calls") and _failed(reply, finish):
+            reason = finish.detail or f"the reply was stopped with {finish.reason!r:.100}"
+            return ModelError(
+                f"{model_name(self.model)} gave no answer: {reason}. Run it again, or simplify "
+                "the prompt or the tools."
+            )
         if (choice := self.options.tool_choice) is None or choice == "auto":
             return None
         called = {call.name for call in reply.calls.values()}
@@ -157,6 +165,11 @@ class ChatRequest(Request):
             f"The reply of {model_name(self.model)} was cut off by {cause}. "
             "Raise max_tokens, shorten the prompt or ask for less."
         )
+
+
+def _failed(reply: Reply, finish: Finish) -> bool:
+    """A reason that we don't know may be a server's own word for "stop", if there is an answer."""
+    return finish.reason == "error" or not (reply.calls or "".join(reply.text).strip())
 
 
 def _may_be_billed(reply: Reply, error: BaseException | None) -> bool:

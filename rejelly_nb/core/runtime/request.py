@@ -18,12 +18,13 @@ from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.errors import ModelError, RealModelForbiddenError
+from rejelly_nb.errors import ModelError, RateLimitError, RealModelForbiddenError
 
 T = TypeVar("T")
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 60.0
+_MAX_DOUBLINGS = 10
 _jitter = random.SystemRandom()  # leaves a user's seeded generator alone
 _enclosing: ContextVar["Attempts | None"] = ContextVar("rejelly_attempts", default=None)
 
@@ -48,7 +49,7 @@ class Attempts:
 
         The caller calls `notify` once it has stored the result, since a listener may raise.
         """
-        failures: dict[type, int] = {}  # each kind of error has its own count of retries
+        retries: _Retries | None = None
         while True:
             self.number, self.records = self.number + 1, []
             self.context.check_alive()
@@ -57,10 +58,9 @@ class Attempts:
                 return await attempt()
             except Exception as error:
                 self.notify()
-                failed = failures.get(type(error), 0)
-                if not isinstance(error, ModelError) or failed >= error.retries:
+                retries = retries or _Retries()
+                if not isinstance(error, ModelError) or (wait := retries.wait_after(error)) is None:
                     raise
-                failures[type(error)], wait = failed + 1, _wait_after(error, failed)
             except BaseException:
                 with suppress(Exception):  # a listener's error must not replace a cancellation
                     self.notify()
@@ -74,10 +74,30 @@ class Attempts:
             notify(self.context, record)
 
 
-def _wait_after(error: ModelError, failures: int) -> float:
+class _Retries:
+    """Each kind of error has its own count of retries."""
+
+    def __init__(self) -> None:
+        self._failures: dict[type, int] = {}
+        self._progress = self._turns_missed = 0
+
+    def wait_after(self, error: ModelError) -> float | None:
+        """The seconds until the next attempt, or None if there is to be none."""
+        failed = doublings = self._failures.get(type(error), 0)
+        if isinstance(error, RateLimitError):
+            if error.progress > self._progress:
+                failed = 0
+            # While nobody is answered, the pauses grow faster, so as to outlast a minute's limit.
+            doublings = min(self._turns_missed + failed, _MAX_DOUBLINGS)
+            self._progress, self._turns_missed = error.progress, self._turns_missed + 1
+        self._failures[type(error)] = failed + 1
+        return _wait_after(error, doublings) if failed < error.retries else None
+
+
+def _wait_after(error: ModelError, doublings: int) -> float:
     if error.retry_after is not None:
         return min(error.retry_after, _LONGEST_WAIT_SECONDS)
-    longest = min(_FIRST_BACKOFF_SECONDS * 2.0**failures, _LONGEST_WAIT_SECONDS)
+    longest = min(_FIRST_BACKOFF_SECONDS * 2.0**doublings, _LONGEST_WAIT_SECONDS)
     return _jitter.uniform(longest / 2, longest)
 
 

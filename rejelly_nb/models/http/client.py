@@ -9,21 +9,23 @@ from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from ssl import SSLContext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from rejelly_nb.core.forks import after_fork, set_aside
 from rejelly_nb.core.values.json import parse_json
-from rejelly_nb.errors import ModelConfigError
-from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
+from rejelly_nb.errors import ServerUnreachableError
+from rejelly_nb.models.http.errors import PROXY_ADVICE, BrokenConnection, ServerFault
 from rejelly_nb.models.http.proxies import proxy_for
 
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 5
 _MAX_CONNECTIONS = 1_000
 _MAX_ERROR_BYTES = 2**16
+_MAX_JSON_BYTES = 2**20
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _NEVER_CONNECTED = (
     aiohttp.ClientConnectorError,
@@ -38,11 +40,13 @@ _HEADERS = {
     "user-agent": "rejelly_nb",
 }
 _PROXY_VARIABLES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
+_ADDED_CERTIFICATES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _NETWORK_VARIABLES = (
     *_PROXY_VARIABLES,
     *map(str.upper, _PROXY_VARIABLES),
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
+    *_ADDED_CERTIFICATES,
 )
 
 # One session serves every model on an event loop. With it is the generator that will close it.
@@ -96,21 +100,47 @@ class _Route(NamedTuple):
 def _route(url: str, environment: tuple[str | None, ...]) -> _Route:
     """The proxy and certificates for a URL. `environment` only serves as part of the cache key."""
     proxy = proxy_for(url)
-    if proxy and not proxy.lower().startswith(("http://", "https://")):
-        raise ModelConfigError(
-            f"The proxy in the environment is a {proxy.partition(':')[0]} proxy, and only HTTP "
-            "proxies are supported. Set HTTPS_PROXY to one, or add the server's host to NO_PROXY."
-        )
     encrypted = any(each.lower().startswith("https:") for each in (url, proxy or ""))
     certificates = _certificates(environment) if encrypted else True
-    return _Route(URL(url), URL(proxy) if proxy else None, certificates)
+    return _Route(URL(url), _checked_proxy(proxy) if proxy else None, certificates)
+
+
+def _checked_proxy(proxy: str) -> URL:
+    with suppress(ValueError):
+        if (url := URL(proxy)).scheme in ("http", "https") and url.host:
+            return url
+    raise ServerUnreachableError(
+        f"The proxy in the environment, {_LOGIN_IN_URL.sub('//', proxy)!r:.80}, is not the URL of "
+        "an HTTP proxy, and no other kind is supported. Set HTTPS_PROXY to one, as in "
+        "'http://proxy:3128', or add the server's host to NO_PROXY."
+    )
 
 
 @lru_cache(maxsize=1)
 def _certificates(environment: tuple[str | None, ...]) -> SSLContext:
-    """Load the certificates of SSL_CERT_FILE or SSL_CERT_DIR, or else the operating system's."""
-    context: SSLContext = import_module("httpx2").create_ssl_context()
+    """Those of SSL_CERT_FILE or SSL_CERT_DIR, or else the system's, and any that are added."""
+    variable = "SSL_CERT_FILE"
+    try:
+        context: SSLContext = import_module("httpx2").create_ssl_context()
+        for variable in _ADDED_CERTIFICATES:
+            if path := os.environ.get(variable):
+                context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
+    except OSError as error:
+        raise ServerUnreachableError(
+            f"{variable} is {os.environ.get(variable)!r:.200}, where no certificates can be read "
+            f"({error}). Set it to a PEM file, or unset it."
+        ) from None
     return context
+
+
+class _WatchedBody(aiohttp.BytesPayload):
+    """Tells a proxy that failed to open a tunnel from a server that failed after our request."""
+
+    was_sent = False
+
+    async def write_with_length(self, writer: AbstractStreamWriter, length: int | None) -> None:
+        self.was_sent = True
+        await super().write_with_length(writer, length)
 
 
 class Response:
@@ -144,21 +174,26 @@ class Response:
         self._response.release()
 
 
-async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float) -> Response:
+async def post(
+    url: str, headers: Mapping[str, str], body: bytes | None, timeout: float
+) -> Response:
+    """Send a request, as a GET if it has no body. A status other than success is raised."""
     route = _route(url, tuple(map(os.environ.get, _NETWORK_VARIABLES)))
     session, short_timeout = await _session(), min(timeout, _CONNECT_SECONDS)
+    watched = _WatchedBody(body) if route.proxy and body else None
     try:
-        raw = await session.post(
+        raw = await session.request(
+            "GET" if body is None else "POST",
             route.url,
             headers={**_HEADERS, **headers},
-            data=body,
+            data=watched or body,
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(sock_connect=short_timeout, sock_read=timeout),
             proxy=route.proxy,
             ssl=route.certificates,
         )
     except _NETWORK_ERRORS as error:
-        raise _broken(error) from None
+        raise _failed(error, proxy_failed=bool(watched and not watched.was_sent)) from None
     response = Response(raw)
     if 200 <= raw.status < 300:
         return response
@@ -172,11 +207,33 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, timeout: float
     raise ServerFault(_parse_error_body(error_body, raw), raw.status, raw.headers)
 
 
+async def fetch_json(
+    url: str, headers: Mapping[str, str], body: bytes | None, timeout: float
+) -> Any:
+    """The whole of a short JSON reply."""
+    response = await post(url, headers, body, timeout)
+    try:
+        return parse_json(await response.read_all(_MAX_JSON_BYTES))
+    finally:
+        response.close()
+
+
 def _parse_error_body(body: bytes, response: aiohttp.ClientResponse) -> object:
     with suppress(ValueError, RecursionError):
         return parse_json(body)
     is_page = "html" in response.headers.get("content-type", "")
     return (response.reason or "") if is_page or not body else body.decode(errors="replace")
+
+
+def _failed(error: Exception, proxy_failed: bool) -> BrokenConnection:
+    """The failure of a request that got no response."""
+    broken = _broken(error)
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        advice = "To trust the authority behind its certificate, set SSL_CERT_FILE to its PEM file."
+        return BrokenConnection(str(error.certificate_error), sent=False, advice=advice)
+    return (
+        BrokenConnection(broken.reason, sent=False, advice=PROXY_ADVICE) if proxy_failed else broken
+    )
 
 
 def _broken(error: Exception) -> BrokenConnection:

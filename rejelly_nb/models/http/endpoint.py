@@ -37,10 +37,17 @@ class Endpoint:
     def url_of(self, path: str) -> str:
         return self.url + path + self.query
 
+    def key_source(self) -> str | None:
+        """The variable that the key is read from."""
+        other = self.key_variable and self.preset.other_key_variable
+        if other and os.environ.get(other) and not os.environ.get(str(self.key_variable)):
+            return other
+        return self.key_variable
+
     def key(self, given: str | None) -> str:
         """The API key to send, or "" for none."""
         if given is None:
-            given = os.environ.get(self.key_variable, "") if self.key_variable else ""
+            given = os.environ.get(source, "") if (source := self.key_source()) else ""
         key = given.strip()
         if self.needs_key and not key:
             raise ApiKeyError(

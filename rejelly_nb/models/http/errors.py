@@ -20,24 +20,22 @@ from rejelly_nb.errors import (
     StreamStalledError,
     UnknownModelError,
 )
+from rejelly_nb.models.http import wording
 from rejelly_nb.models.http.endpoint import Endpoint
+from rejelly_nb.models.presets import Preset
 
+Diagnosis = tuple[type[ModelError], str]
+"""The kind of an error, and what to do about it."""
+
+PROXY_ADVICE = "Check the HTTP proxy that HTTPS_PROXY or HTTP_PROXY names, and its password."
 _MAX_MESSAGE_CHARS = 600
-OVERFLOW = re.compile(
-    r"context.(length|window|size|limit)|prompt is too long|maximum prompt length"
-    r"|exceeds the maximum number of tokens|reduce the length",
-    re.IGNORECASE,
-)
-_NO_QUOTA = re.compile(r"insufficient.(quota|balance|credits)|credit balance|billing_hard", re.I)
-_BAD_KEY = re.compile(r"(invalid|incorrect|valid).api.?key|api.key.(not.valid|invalid)", re.I)
-_NO_MODEL = re.compile(
-    r"model.not.(found|exist)|invalid.model|not a valid model|model_decommissioned"
-    r"|model .{1,100} (not found|does not exist)",
-    re.IGNORECASE,
-)
-_FILTERED = re.compile(r"content.(filter|policy)|flagged", re.IGNORECASE)
 _GATEWAY_TIMEOUTS = (504, 524)
-_STATUS_OF_CODE = {"rate_limit": 429, "invalid_": 400, "authentication": 401}
+_LONGEST_DAILY_WAIT = 300  # some daily quotas refill all through the day
+_STATUS_OF_CODE = {
+    "rate_limit": 429,
+    **dict.fromkeys(["invalid_", "unsupported_", "image", "data_residency"], 400),
+    "authentication": 401,
+}
 
 
 class ServerFault(Exception):
@@ -58,11 +56,16 @@ class ServerFault(Exception):
         self.in_stream = status is None
         self.after_work = False
         self.status = status or _status_of(self.code)
+        self._should_retry = (headers or {}).get("x-should-retry")
+        # Gemini says in `details` which quota it was, and how long to wait.
+        details = dumps(fields.get("details")).decode() + self.message
+        self._resets_daily = "PerDay" in details
         self.retry_after = _retry_after(headers or {})
+        if self.retry_after is None and self.status == 429:
+            self.retry_after = wording.stated_wait(details)
 
     def to_error(self, name: str, endpoint: Endpoint, key: str, retries: int) -> ModelError:
         kind, advice = self._diagnose(endpoint, key)
-        transient = self.status in (None, 408, 409, 429) or (self.status or 0) >= 500
         # `scrub` leaves short keys alone, as they may be ordinary words.
         said = self.message.replace(key, MASK) if kind is ApiKeyError and key else self.message
         said = said[:_MAX_MESSAGE_CHARS].rstrip(".") or "no reason given"
@@ -70,7 +73,7 @@ class ServerFault(Exception):
         return kind(
             f"{name} {what}: {said}. {advice}".rstrip(),
             status=self.status,
-            retries=retries if transient and kind in (ModelError, RateLimitError) else 0,
+            retries=retries if self._is_worth_retrying(kind) else 0,
             retry_after=self.retry_after,
             billable=self._may_follow_work(kind),
         )
@@ -81,37 +84,84 @@ class ServerFault(Exception):
             return self.after_work or kind in (ModelError, RefusalError)
         return self.status in _GATEWAY_TIMEOUTS
 
-    def _diagnose(self, endpoint: Endpoint, key: str) -> tuple[type[ModelError], str]:
+    def _is_worth_retrying(self, kind: type[ModelError]) -> bool:
+        if kind not in (ModelError, RateLimitError):
+            return False
+        if self._should_retry in ("true", "false"):
+            return self._should_retry == "true"
+        return self.status in (None, 408, 409, 429) or (self.status or 0) >= 500
+
+    def _diagnose(self, endpoint: Endpoint, key: str) -> Diagnosis:
         status, text = self.status or 0, f"{self.code} {self.message}"
-        if status == 402 or _NO_QUOTA.search(text):
-            return QuotaExceededError, "Add credit with the provider, or choose another model."
-        if status == 429:
-            return RateLimitError, "Lower the concurrency, or pace the model with with_limit."
-        if _FILTERED.search(text):
-            return RefusalError, ""
-        if status in (401, 403) or _BAD_KEY.search(text):
-            source = " or ".join(filter(None, [endpoint.key_variable, "OpenAIModel(api_key=…)"]))
-            return ApiKeyError, f"Check {source}." if key else f"No key was sent: set {source}."
-        if status == 413 or OVERFLOW.search(text):
-            return ContextOverflowError, "Shorten the prompt, the history or the tools' results."
-        if status == 404 or _NO_MODEL.search(text):
+        if diagnosis := self._diagnose_limit(text):
+            return diagnosis
+        if wording.FILTERED.search(text):
+            return RefusalError, "Change the prompt, as this one would be refused again."
+        if wording.NO_ACCESS.search(text):
+            return UnknownModelError, "Give your key access to this model, or choose another."
+        if status in (401, 403) or wording.BAD_KEY.search(text):
+            return ApiKeyError, self._key_advice(endpoint, key)
+        if status == 413 or wording.OVERFLOW.search(text):
+            return ContextOverflowError, overflow_advice(endpoint.preset)
+        if status in (404, 410) or wording.NO_MODEL.search(text):
             return UnknownModelError, f"Check the model's name, and that {endpoint.url} serves it."
         if status in (301, 302, 303, 307, 308, 405):
             return ServerUnreachableError, f"Check that {endpoint.url} is the base URL of the API."
+        if status == 407:
+            return ServerUnreachableError, PROXY_ADVICE
         return ModelError, ""
+
+    def _diagnose_limit(self, text: str) -> Diagnosis | None:
+        """Tell the limits that a short wait lifts from those that it doesn't."""
+        if wording.SPEND_LIMIT.search(text):
+            return QuotaExceededError, "Raise the spend limit that is set with the provider."
+        if self.status == 402 or wording.NO_CREDIT.search(text):
+            return QuotaExceededError, "Add credit with the provider, or choose another model."
+        if (rate := wording.OVER_THE_RATE.search(text)) and int(rate[2]) > int(rate[1]):
+            return ContextOverflowError, (
+                "No wait helps, as this one request is more than your plan's limit. "
+                "Shorten the prompt, lower max_tokens, or raise the plan's limit."
+            )
+        if self.status != 429:
+            return None
+        lifts_soon = self.retry_after is not None and self.retry_after <= _LONGEST_DAILY_WAIT
+        if self._resets_daily or (wording.PER_DAY.search(text) and not lifts_soon):
+            return QuotaExceededError, (
+                "The day's quota is used up. Go on when it resets, raise your plan, or choose "
+                "another model."
+            )
+        return RateLimitError, "Lower the concurrency, or pace the model with with_limit."
+
+    def _key_advice(self, endpoint: Endpoint, key: str) -> str:
+        source = " or ".join(filter(None, [endpoint.key_source(), "OpenAIModel(api_key=…)"]))
+        if not key:
+            return f"No key was sent: set {source}."
+        if self.status == 403:
+            return f"Check that the key in {source} may do this, and from where you are."
+        return f"Check {source}."
+
+
+def overflow_advice(preset: Preset) -> str:
+    advice = "Shorten the prompt, the history or the tools' results"
+    if preset.window_setting:
+        return f"{advice}, or restart the server with a higher {preset.window_setting}."
+    return f"{advice}."
 
 
 class BrokenConnection(Exception):
     """The network failed. `sent` says whether the server may have got the request."""
 
-    def __init__(self, reason: str, *, sent: bool = True, stalled: bool = False) -> None:
+    def __init__(
+        self, reason: str, *, sent: bool = True, stalled: bool = False, advice: str | None = None
+    ) -> None:
         self.reason, self.sent, self.stalled = reason, sent, stalled
+        self.advice = advice or "Start the server, or check the URL and the network."
 
     def to_error(self, name: str, endpoint: Endpoint, timeout: float, retries: int) -> ModelError:
         if not self.sent:
             return ServerUnreachableError(
-                f"Nothing answers for {name} at {endpoint.url} ({scrub(self.reason):.200}). "
-                "Start the server, or check the URL and the network.",
+                f"Can't connect to {name} at {endpoint.url} ({scrub(self.reason):.200}). "
+                f"{self.advice}",
                 retries=retries,
             )
         if self.stalled:

@@ -10,9 +10,20 @@ def proxy_for(url: str) -> str | None:
     proxies, target = getproxies(), urlsplit(url)
     proxy = proxies.get(target.scheme) or proxies.get("all")
     exceptions = (entry.strip().lower() for entry in proxies.get("no", "").split(","))
-    if not proxy or any(_covers(entry, target) for entry in exceptions if entry):
+    if not proxy or _is_this_machine(target.hostname or ""):
+        return None
+    if any(_covers(entry, target) for entry in exceptions if entry):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_this_machine(host: str) -> bool:
+    """A proxy would take these to mean its own machine. OLLAMA_HOST is often 0.0.0.0."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return f".{host}".rstrip(".").endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
 
 
 def _covers(entry: str, target: SplitResult) -> bool:

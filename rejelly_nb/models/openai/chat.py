@@ -13,10 +13,17 @@ from rejelly_nb.models.remote.negotiation import WireRequest
 
 PATH = "/chat/completions"
 _FINISH = {
+    **dict.fromkeys(["stop", "end_turn", "stop_sequence", "eos", "eos_token"], "stop"),
+    **dict.fromkeys(["tool_calls", "function_call", "tool_use"], "stop"),  # the calls decide
     **dict.fromkeys(["length", "max_tokens", "model_length"], "length"),
+    "model_context_window_exceeded": "length",
     **dict.fromkeys(["content_filter", "refusal", "safety", "recitation"], "content_filter"),
-    **dict.fromkeys(["error", "abort", "insufficient_system_resource"], "error"),
+    **dict.fromkeys(["prohibited_content", "blocklist", "spii", "sensitive"], "content_filter"),
+    **dict.fromkeys(["image_safety", "guardrail_intervened"], "content_filter"),
+    **dict.fromkeys(["function_call_filter", "malformed_function_call"], "error"),
+    "unexpected_tool_call": "error",
 }
+_PASSING_FAULTS = ("error", "abort", "network_error", "insufficient_system_resource")
 _GROWING_DETAILS = ("text", "summary")
 
 
@@ -143,7 +150,7 @@ class ChatReader(OpenAIReader):
         if reason := choice.get("finish_reason"):
             self.usage_is_early &= not usage
             self.note_terms(chunk)
-            self._end(reason.strip().lower(), choice, chunk)
+            self._end(reason.strip(), choice, chunk)
 
     def _add_parts(self, parts: list[Any], pieces: list[str]) -> None:
         for part in [{"text": parts}] if isinstance(parts, str) else parts:
@@ -223,10 +230,12 @@ class ChatReader(OpenAIReader):
         return _Call(self._count - 1)
 
     def _end(self, reason: str, choice: dict[str, Any], chunk: dict[str, Any]) -> None:
-        if (finish := _FINISH.get(reason, "stop")) == "error":
+        word = reason.partition(":")[0].lower()  # Gemini adds its own reason after a colon
+        if word in _PASSING_FAULTS:
             raise ServerFault(choice.get("error") or f"finish_reason is {reason!r}")
         if reason and self.finish in (None, "stop"):
-            self.finish = finish
+            self.finish = _FINISH.get(word, "stop")
+            self.odd_finish = None if self.finish == "stop" and word in _FINISH else reason
         self.usage = choice.get("usage") or (chunk.get("x_groq") or {}).get("usage") or self.usage
 
     def to_send_back(self) -> dict[str, Any]:

@@ -1,13 +1,19 @@
 """The adapter for OpenAI, and for every server that speaks one of its two APIs."""
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import ClassVar
 
+from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.adapter import model_name
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.errors import ContextOverflowError
+from rejelly_nb.models.http.errors import overflow_advice
 from rejelly_nb.models.openai import chat, responses
 from rejelly_nb.models.presets import CUSTOM, PRESETS
 from rejelly_nb.models.remote.model import RemoteModel, Wire
+from rejelly_nb.models.remote.negotiation import WireRequest
 
 _GPT_4O_MINI_IMAGE_TOKENS = 50_000  # it counts an image as 33 times the tokens that gpt-4o does
 
@@ -41,6 +47,19 @@ class OpenAIModel(RemoteModel):
     def _asks_for_long_writes(self) -> bool:
         options = self._settings.get("prompt_cache_options")
         return isinstance(options, dict) and options.get("ttl") == "12h"
+
+    async def _check_prompt(
+        self, request: WireRequest, usage: Usage, headers: Mapping[str, str]
+    ) -> None:
+        ollama = import_module("rejelly_nb.models.openai.ollama")  # it needs the HTTP client
+        if window := await ollama.window_that_cut(
+            request, usage.prompt_tokens, headers, self.timeout
+        ):
+            raise ContextOverflowError(
+                f"Ollama cut the prompt of {model_name(self)} to fit a context window of "
+                f"{window:,} tokens, so its answer is not used. "
+                + overflow_advice(PRESETS["ollama"])
+            )
 
     def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
         tokens = super().max_prompt_tokens(messages, options)

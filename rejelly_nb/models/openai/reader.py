@@ -17,6 +17,10 @@ class OpenAIReader(Reader):
         model, tier = reply.get("model"), reply.get("service_tier")
         if model and isinstance(model, str):
             self._model = model
+        self.may_have_cut_prompt = (
+            self.request.endpoint.provider == "ollama"
+            or reply.get("system_fingerprint") == "fp_ollama"
+        )
         if tier and isinstance(tier, str) and tier != "auto":
             self._tier = tier
 

@@ -15,6 +15,7 @@ PATH = "/responses"
 _NESTED = {"reasoning_effort": ("reasoning", "effort"), "verbosity": ("text", "verbosity")}
 _REASONING_FIELDS = ("type", "id", "summary", "encrypted_content")
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+_INCOMPLETE = {None: "length", "max_output_tokens": "length", "content_filter": "content_filter"}
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -170,7 +171,9 @@ class ResponsesReader(OpenAIReader):
         self.finish, self.done = "stop", True
         if status == "incomplete":
             reason = (response.get("incomplete_details") or {}).get("reason")
-            self.finish = "content_filter" if reason == "content_filter" else "length"
+            self.finish, self.odd_finish = _INCOMPLETE.get(reason, "error"), reason
+        elif status in ("queued", "in_progress"):
+            self.finish, self.odd_finish = "error", status
         elif (usage := self.counted()) and usage.completion_tokens == self.request.limit:
             self.finish = "length"  # Ollama calls a reply that it cut "completed"
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from time import monotonic
 
-# Groq and OpenAI count a prompt and its reply's limit together against the tokens of a minute.
-_OVER_THE_RATE = re.compile(r"Limit:? (\d+), Requested:? (\d+)")
+from rejelly_nb.models.http.wording import OVER_THE_RATE
+
 _OVER_THE_BALANCE = re.compile(r"can only afford (\d+)")  # OpenRouter
 _SECONDS_TRUSTED = 300  # the user may add credit or change the plan
 _MARGIN = 1.1
@@ -23,7 +23,7 @@ class Allowance:
     @classmethod
     def stated_in(cls, error_text: str, prompt_tokens: int, limit: int) -> "Allowance | None":
         """The allowance that refused a request, if a lower limit on the reply would fit it."""
-        if found := _OVER_THE_RATE.search(error_text):
+        if found := OVER_THE_RATE.search(error_text):
             tokens, prompt = int(found[1]), max(0, int(found[2]) - limit)
         elif found := _OVER_THE_BALANCE.search(error_text):
             tokens, prompt = int(found[1]), 0

@@ -17,7 +17,9 @@ from rejelly_nb.errors import (
     ModelConfigError,
     ModelError,
     OutputTruncatedError,
+    RateLimitError,
     RequestAdjustedError,
+    ServerUnreachableError,
 )
 from rejelly_nb.models.http.endpoint import Endpoint, find_endpoint
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
@@ -158,6 +160,14 @@ class RemoteModel(ModelAdapter):
         price = self.price_for(usage.prompt_tokens)
         return price.cost(usage) if price else None
 
+    @property
+    def price_advice(self) -> str:  # type: ignore[override]
+        return (
+            PRESETS[self.provider].price_advice.format(model=self.id)
+            if self.provider in PRESETS
+            else ""
+        )
+
     def possible_usages(self, prompt_tokens: int, completion_tokens: int) -> list[Usage]:
         every = (Terms(long_writes=self._asks_for_long_writes()), *self._surprises.dearer)
         return [usage for each in every for usage in each.usages(prompt_tokens, completion_tokens)]
@@ -175,7 +185,7 @@ class RemoteModel(ModelAdapter):
     ) -> AsyncIterator[ModelEvent]:
         negotiation = self._negotiation()
         endpoint, request = negotiation.endpoint, self._request(negotiation, messages, options)
-        path, make_body, make_reader = self._APIS[self._api or endpoint.dialect.api]
+        path, make_body, make_reader = self._APIS[self._api or request.api]
         key, reader = endpoint.key(self._api_key), make_reader(request)
         headers = endpoint.headers(key) | self._headers
         if request.schema_mode:
@@ -206,11 +216,19 @@ class RemoteModel(ModelAdapter):
             yield usage
         if failure:
             raise failure
+        negotiation.answered += 1
+        if usage and reader.may_have_cut_prompt:
+            await self._check_prompt(request, usage, headers)
         if reader.finish == "length" and request.limit_is_allowance:
             raise OutputTruncatedError(
                 f"The reply of {model_name(self)} was cut off at {request.limit:,} tokens, the "
                 "most that your plan or balance allows. Raise that, or ask for less."
             )
+
+    async def _check_prompt(
+        self, request: WireRequest, usage: Usage, headers: Mapping[str, str]
+    ) -> None:
+        """Raise if the server answered only a part of the prompt."""
 
     def _request(
         self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions
@@ -240,12 +258,23 @@ class RemoteModel(ModelAdapter):
         change = negotiation.fit_allowance(request, fault.message)
         if is_invalid and not change:
             change = negotiation.adjust(request, fault.message)
+        if not (change or self._api):
+            change = negotiation.switch_api(request, fault.status, fault.message)
         if change:
             return RequestAdjustedError(
                 f"{name} refused the request, which is sent again {change}: {fault.message:.300}",
                 status=fault.status,
                 retries=_MAX_ADJUSTMENTS,
                 retry_after=0,
+            )
+        if isinstance(error, RateLimitError):
+            error.progress = negotiation.answered
+        if fault.status in (404, 405) and negotiation.api == "responses" == request.api:
+            negotiation.api = None  # requests that don't need it may still work
+            return ServerUnreachableError(
+                f"{name} needs the Responses API for this request, but {negotiation.endpoint.url} "
+                "doesn't serve it. Use a gateway that does, or try reasoning_effort='none'.",
+                status=fault.status,
             )
         # Nothing is left to adjust, so forget what we learned: it may be wrong.
         if is_invalid and type(error) is ModelError:

@@ -13,8 +13,8 @@ from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
 from rejelly_nb.core.llm.tokens import prompt_tokens
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.models.http.endpoint import Endpoint
-from rejelly_nb.models.http.errors import OVERFLOW
-from rejelly_nb.models.presets import SchemaMode
+from rejelly_nb.models.http.wording import OVERFLOW
+from rejelly_nb.models.presets import Api, SchemaMode
 from rejelly_nb.models.remote.allowance import Allowance
 from rejelly_nb.models.remote.strict_schema import enforceable
 
@@ -34,6 +34,8 @@ _FORMAT_REFUSED = re.compile(
 )
 _FIELD_REFUSED = re.compile("unsupported|not supported|not permitted|unrecognized|unknown", re.I)
 _LIMIT_NAMED = re.compile(r"max_?(completion_|output_?|new_)?tokens", re.IGNORECASE)
+_NEEDS_RESPONSES = re.compile(r"(use|only supported in) (/?v1/responses|the responses api)", re.I)
+_API_REFUSED = re.compile(r"not supported|unsupported|(unknown|unrecognized) (param|request)", re.I)
 _LEAST_OUTPUT_LIMIT = 256
 _OVERFLOWS_KEPT = 10_000
 
@@ -50,6 +52,7 @@ class WireRequest:
     settings: Mapping[str, Any]
     limit_field: str
     without: frozenset[str]
+    api: Api = "chat"
     limit: int | None = None
     limit_is_ours: bool = False
     limit_is_allowance: bool = False
@@ -77,6 +80,8 @@ class Negotiation:
     overflowing: dict[str, int] = field(default_factory=dict)
     allowance: Allowance | None = None
     reached: bool = False
+    api: Api | None = None  # if it is not the dialect's
+    answered: int = 0
 
     def request(
         self,
@@ -92,6 +97,7 @@ class Negotiation:
         request = WireRequest(
             model, self.endpoint, messages, tools, choice, settings, self.limit_field, self.without
         )
+        request.api = self.api or self.endpoint.dialect.api
         if options.schema:
             self._ask_for_schema(request, options)
         request.limit = own_limit
@@ -103,6 +109,19 @@ class Negotiation:
                 request.limit = min(bound, self.allowance.longest_reply(_prompt_size(request)))
                 request.limit_is_allowance = request.limit < bound
         return request
+
+    def switch_api(self, request: WireRequest, status: int | None, error_text: str) -> str | None:
+        """Learn that the model needs the server's other API, like `adjust`."""
+        if request.api == "chat" and _NEEDS_RESPONSES.search(error_text):
+            self.api = "responses"
+            return "to the Responses API"
+        fallback = self.endpoint.dialect.fallback_api
+        is_refused = status == 404 or (status == 400 and _API_REFUSED.search(error_text))
+        # Once the server has asked for an API, we don't leave it.
+        if fallback and is_refused and request.api != fallback and self.api in (None, fallback):
+            self.api = fallback
+            return "to Chat Completions"
+        return None
 
     def fit_allowance(self, request: WireRequest, error_text: str) -> str | None:
         """Learn from a refusal of our limit by the user's plan or balance, like `adjust`."""

@@ -10,6 +10,8 @@ from rejelly_nb.models.http.errors import ServerFault
 from rejelly_nb.models.remote.negotiation import WireRequest
 from rejelly_nb.models.remote.think_tags import ThinkTags
 
+_NO_ANSWER = ("content_filter", "error")
+
 
 class Reader(ABC):
     """Turns a stream's JSON into events. The deltas between two `drain`s become one event.
@@ -17,6 +19,10 @@ class Reader(ABC):
     `finish` is set once the server has said why the reply ended; `done` once nothing can follow.
     `silent_steps` counts the signs of work that give no event, such as hidden reasoning.
     """
+
+    may_have_cut_prompt = False
+    # The server's own word for why the reply ended, if it says more than `finish`.
+    odd_finish: str | None = None
 
     def __init__(self, request: WireRequest) -> None:
         self.request = request
@@ -80,6 +86,10 @@ class Reader(ABC):
         elif self._has_calls and finish.reason == "stop":
             finish.reason = "tool_calls"
         events = self._think_tags.close(is_answer=finish.reason == "stop")
+        if self.odd_finish and finish.reason == "stop":
+            finish.reason = self.odd_finish
+        elif self.odd_finish not in (None, finish.reason) and finish.reason in _NO_ANSWER:
+            finish.detail = f"the reply was stopped with {self.odd_finish!r:.100}"
         if kept := self.to_send_back():
             events.append(Extra({self.request.endpoint.origin: kept}))
         return [*events, finish]

@@ -27,8 +27,8 @@ def describe_model(model: ModelLike) -> str:
     if not costs:
         return (
             f"{name}: price unknown. Check the name; if it is right, give it a price with "
-            "OpenAIModel(..., price=Price(input, output))."
-        )
+            f"OpenAIModel(..., price=Price(input, output)). {adapter.price_advice}"
+        ).rstrip()
     given, written = (nano_usd(cost) * 1_000_000 // _SAMPLE_TOKENS for cost in costs)
     if not given and not written:
         return f"{name}: free"

@@ -37,7 +37,7 @@ def keys(monkeypatch):
     ("provider", "url"),
     [
         ("openai", "https://api.openai.com/v1/responses"),
-        ("azure", "https://mine.example/openai/v1/chat/completions"),
+        ("azure", "https://mine.example/openai/v1/responses"),
         ("anthropic", "https://api.anthropic.com/v1/chat/completions"),
         ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions"),
         ("openrouter", "https://openrouter.ai/api/v1/chat/completions"),
@@ -65,6 +65,18 @@ async def test_nothing_from_the_environment_goes_to_a_base_url(server, keys, mon
     await ask(server.model(provider=provider))
     [request] = server.requests
     assert "key-of" not in str(request.headers) and request.path == "/v1/chat/completions"
+
+
+async def test_gemini_takes_googles_key_if_it_has_none_of_its_own(server, sent, keys, monkeypatch):
+    monkeypatch.setenv("GOOGLE_API_KEY", "key-of-google")
+    await ask("gemini:m")
+    monkeypatch.delenv("GEMINI_API_KEY")
+    server.script(Fail(401))
+    with pytest.raises(ApiKeyError, match="Check GOOGLE_API_KEY"):
+        await ask("gemini:m")
+    await ask(server.model(provider="gemini"))
+    given = [request.headers.get("authorization") for request in server.requests]
+    assert given == ["Bearer key-of-gemini", "Bearer key-of-google", None]
 
 
 async def test_openais_organisation_and_project_go_with_its_key(server, sent, keys, monkeypatch):

@@ -13,21 +13,12 @@ import pytest
 
 from rejelly_nb import errors, run_with
 from rejelly_nb.core.llm import reply
-from rejelly_nb.core.runtime import request
 from rejelly_nb.models import OpenAIModel, Price
 from rejelly_nb.models.http import sse
 from rejelly_nb.models.remote import stream
 from tests.models.helpers import answer, ask, attempts, chat, rows, until
 from tests.support.openai_server import Fail, OpenAIServer, Raw, Say, chunk
 from tests.support.programs import free_port, require_program
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The pauses between attempts, noted and skipped."""
-    noted, wait_after = [], request._wait_after
-    monkeypatch.setattr(request, "_wait_after", lambda *args: noted.append(wait_after(*args)) or 0)
-    return noted
 
 
 @pytest.mark.parametrize(
@@ -220,12 +211,15 @@ async def test_a_proxy_from_the_environment_is_used(server, monkeypatch):
     for name in ("NO_PROXY", "no_proxy", "HTTP_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
-    behind = f"127.0.0.1:{free_port()}"
+    behind = "models.test:8000"
     assert await answer(OpenAIModel("m", base_url=f"http://{behind}/v1")) == "OK"
     assert server.requests[0].headers["host"] == behind
 
 
-async def test_a_certificate_is_checked_against_those_in_the_environment(tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+async def test_a_certificate_is_checked_against_those_in_the_environment(
+    tmp_path, monkeypatch, variable
+):
     make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
     names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
@@ -234,7 +228,12 @@ async def test_a_certificate_is_checked_against_those_in_the_environment(tmp_pat
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     with OpenAIServer(tls=tls) as server:
-        with pytest.raises(errors.ServerUnreachableError, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(
+            errors.ServerUnreachableError, match=r"VERIFY_FAILED.*set SSL_CERT_FILE"
+        ):
             await ask(server.model(retries=0))
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        monkeypatch.setenv(variable, str(tmp_path / "missing"))
+        with pytest.raises(errors.ServerUnreachableError, match=f"{variable} is .*missing"):
+            await ask(server.model())
+        monkeypatch.setenv(variable, str(tmp_path / "cert"))
         assert await answer(server.model()) == "OK"

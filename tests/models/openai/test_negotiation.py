@@ -159,14 +159,14 @@ async def test_tools_and_a_typed_answer_work_together(server, provider, beside_t
         return {"value": int(request.tool_results[0])} if formatted else "That makes five."
 
     server.default = reply
-    assert await answer(server.model(provider=provider), schema=int, tools=[add]) == 5
+    assert await answer(server.model(provider=provider, api="chat"), schema=int, tools=[add]) == 5
     assert len(server.requests) == (2 if provider == "azure" else 3)
 
 
 async def test_a_preset_that_turns_out_to_refuse_the_pair_falls_back(server):
     refusal = Fail(400, "json mode cannot be combined with tool/function calling")
     server.default = lambda request: refusal if format_of(request) else {"value": 5}
-    assert await answer(server.model(provider="azure"), schema=int, tools=[add]) == 5
+    assert await answer(server.model(provider="azure", api="chat"), schema=int, tools=[add]) == 5
 
 
 async def one_turn(model, **options):
@@ -249,7 +249,7 @@ def test_the_scripted_servers_replies_fit_the_sdks_own_types(events, sdk_type, l
 async def test_the_token_limit_goes_in_the_field_that_the_server_obeys(
     server, spelling, provider, field
 ):
-    await ask(server.model(provider=provider, **{spelling: 50}))
+    await ask(server.model(provider=provider, api="chat", **{spelling: 50}))
     assert {k: v for k, v in server.requests[0].body.items() if k.startswith("max_")} == {field: 50}
 
 

@@ -1,13 +1,21 @@
 """The adapter's contract, against a real Ollama and a real model, on both APIs."""
 
 import asyncio
+from contextlib import suppress
+from itertools import cycle
 from typing import Literal
 
+import httpx2
 import pytest
 from pydantic import BaseModel
 
 from rejelly_nb import augment_model, run_with
-from rejelly_nb.errors import BudgetExceededError, OutputTruncatedError, UnknownModelError
+from rejelly_nb.errors import (
+    BudgetExceededError,
+    ContextOverflowError,
+    OutputTruncatedError,
+    UnknownModelError,
+)
 from rejelly_nb.models import OpenAIModel, Price, Text
 from tests.models.helpers import answer, ask, attempts, chat, rows
 
@@ -105,3 +113,34 @@ async def test_a_cancelled_call_is_booked_and_frees_the_server(smol):
 async def test_an_unknown_model_is_named(smol):
     with pytest.raises(UnknownModelError, match=r"absent.*Check the model's name"):
         await ask(smol("absent"))
+
+
+@pytest.fixture(scope="module")
+def narrow(ollama_url):
+    """The name of the same model with a context window of 400 tokens."""
+    body = {"model": "narrow", "from": "smol", "parameters": {"num_ctx": 400}}
+    create = f"{ollama_url.removesuffix('/v1')}/api/create"
+    httpx2.post(create, json=body, trust_env=False).raise_for_status()
+    return "narrow"
+
+
+def conversation(*lengths):
+    roles = cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": "word " * length} for length in lengths]
+
+
+@pytest.mark.parametrize("lengths", [[1200], [250, 1, 200]], ids=["cut", "message dropped"])
+async def test_a_prompt_that_ollama_cuts_in_silence_is_an_overflow(smol, narrow, lengths):
+    with pytest.raises(ContextOverflowError, match=r"400 tokens.*OLLAMA_CONTEXT_LENGTH"):
+        await ask(smol(narrow, max_tokens=3), conversation(*lengths))
+
+
+@pytest.mark.parametrize("lengths", [[300], [150, 1, 150]])
+async def test_a_prompt_that_nearly_fills_the_window_is_no_overflow(smol, narrow, lengths):
+    with suppress(OutputTruncatedError):
+        await ask(smol(narrow, max_tokens=3), conversation(*lengths))
+
+
+async def test_ollama_is_known_at_a_bare_url_too(ollama_url, narrow):
+    with pytest.raises(ContextOverflowError):
+        await ask(OpenAIModel(narrow, base_url=ollama_url, max_tokens=3), conversation(1200))
