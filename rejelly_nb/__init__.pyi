@@ -37,6 +37,7 @@ from .core.runtime.run_with import run_with as run_with
 from .core.runtime.scope import UNSET as UNSET
 from .core.tools.definition import augment_tool as augment_tool
 from .core.tools.definition import tool as tool
+from .embeddings.embed import embed as embed
 from .evaluation.compare import compare as compare
 from .evaluation.estimate import estimate as estimate
 from .jobs.map import map_agent as map_agent

@@ -22,8 +22,8 @@ from rejelly_nb.core.llm.files import read_file
 from rejelly_nb.core.llm.images import once_for_each_figure
 from rejelly_nb.errors import PromptTemplateError
 
-# While a template is filled, this and a number stand for a picture. No value holds it by chance,
-# and it has only digits, which filters such as `upper` leave alone.
+# While a template is filled, this and a number stand for a picture or a PDF. No value holds it by
+# chance, and it has only digits, which filters such as `upper` leave alone.
 _MARK = f"\0{secrets.randbits(64)}"
 _PICTURE = re.compile(rf"{_MARK}0(\d+)\0")
 _TEXT_FILTERS = (
@@ -34,19 +34,21 @@ _encoder: ContextVar[Encoder] = ContextVar("encoder")
 
 
 def render(template: str, values: Mapping[str, Any]) -> Any:
-    """The text, or a list of texts and image parts if there are pictures."""
+    """The text, or a list of texts and parts if there are pictures or PDFs."""
     token = _encoder.set(encoder := Encoder(MAX_FRAME_CELLS, as_printed=True))
     try:
         text = _compile(template).render(values)
     finally:
         _encoder.reset(token)
-    if not encoder.pictures:
+    if not encoder.attached:
         return text
     pieces = _PICTURE.split(text)
     if any(_MARK[:4] in piece for piece in pieces[::2]):
-        raise PromptTemplateError("A filter in the prompt cut through an image. Print it alone.")
+        raise PromptTemplateError(
+            "A filter in the prompt cut through an image or a PDF. Print it alone."
+        )
     return [
-        to_part(encoder.pictures[int(piece)]) if position % 2 else piece
+        to_part(encoder.attached[int(piece)]) if position % 2 else piece
         for position, piece in enumerate(pieces)
         if piece
     ]
@@ -80,7 +82,7 @@ def _content_of(value: Any) -> str:
 
 def _with_pictures(write: Callable[[Any], str], value: Any) -> str:
     """A value's text, followed by the pictures that it refers to."""
-    pictures = _encoder.get().pictures
+    pictures = _encoder.get().attached
     before = len(pictures)
     return write(value) + "".join(map(_mark, range(before, len(pictures))))
 

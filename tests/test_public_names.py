@@ -15,12 +15,12 @@ TOP_LEVEL = """
     equip_memo equip_resource equip_budget equip_scope equip_trace_attr expect_scope
     expect_resource expect_validator on_stream get_usage_stats record_tool_usage augment_agent
     augment_model augment_tool custom_span instrument last_run usage_frame span_frame cost_summary
-    plot_costs reprice map_agent estimate compare is_cancelled cancel_run
+    plot_costs reprice map_agent estimate compare is_cancelled cancel_run embed
 """
 BY_MODULE = {
     "": TOP_LEVEL,
     ".models": "ModelAdapter OpenAIModel LocalModel Price with_limit "
-    "Text Reasoning ToolCallChunk Extra Usage Finish Sent StreamOptions",
+    "Text Reasoning ToolCallChunk Extra Usage Finish Sent StreamOptions Embeddings BatchLimits",
     ".middleware": "retry timeout require_approval",
     ".policy": "create_agent_policy execute_turn execute_tools execute_validation "
     "execute_validated_turn parse_reply",

@@ -19,6 +19,7 @@ from rejelly_nb.core.budget.usage import (
     nano_usd,
 )
 from rejelly_nb.core.llm.adapter import ModelLike, cost_of
+from rejelly_nb.core.llm.embedding import EMBEDDING
 from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.errors import UnpricedModelError
@@ -50,6 +51,9 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
         return nano_usd(costs) / NANO_PER_USD
 
     calls = usage["type"].eq("model").to_numpy(bool)
+    # No model serves both chats and embeddings, so beside chats the embeddings keep their price.
+    if (chats := calls & ~usage["unit"].isin([EMBEDDING]).to_numpy(bool)).any():
+        calls = chats
     for summed in usage.loc[calls & usage["quantity"].gt(1).to_numpy(bool), "prompt_tokens"]:
         at_base_rate = dollars((_SHORT_PROMPT, 0)) * summed / _SHORT_PROMPT
         if summed > _SHORT_PROMPT and dollars((summed, 0)) > at_base_rate * 1.001:

@@ -54,7 +54,7 @@ def _records_of_item(item: UsageStats) -> Iterator[dict[str, Any]]:
         "type": item.type,
         "provider": item.provider,
         "model" if is_model else "tool": item.name,
-        "unit": "call" if is_model else item.unit,
+        "unit": (item.unit or "call") if is_model else item.unit,
         "attributes": {},
     }
     tokens, reused = asdict(item.tokens), asdict(item.reused_tokens)

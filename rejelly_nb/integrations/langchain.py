@@ -1,6 +1,7 @@
 """Converting a LangChain tool into a `Tool`."""
 
 import os
+from base64 import b64decode
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from rejelly_nb.core.llm.data import Encoder
 from rejelly_nb.core.tools.definition import Tool, tool
 from rejelly_nb.errors import ExternalToolError, ToolDefinitionError
 from rejelly_nb.integrations._names import safe_name
+from rejelly_nb.integrations._pdfs import pdf_or_note
 
 __all__ = ["from_langchain_tool"]
 
@@ -86,16 +88,18 @@ def _value_of(result: Any) -> Any:
         result = result.content
     if type(result) is not list or not all(isinstance(item, str | dict) for item in result):
         return result
-    if not any(map(_is_text_or_image, result)):
+    if not any(map(_is_content_block, result)):
         return result
     return ToolContent(map(_part_of, ToolMessage(result, tool_call_id="").content_blocks))
 
 
-def _is_text_or_image(item: object) -> bool:
+def _is_content_block(item: object) -> bool:
     """Whether this is a content block, and not a row of data that happens to have a `type`."""
     match item:
         case {"type": "text", "text": str(), **rest}:
             return rest.keys() <= {"id", "annotations", "extras", "index", "cache_control"}
+        case {"type": "file", "base64": str(), "mime_type": "application/pdf"}:
+            return True
         case {"type": "image", **rest}:
             return bool(rest.keys() & {"base64", "url", "source", "source_type"})
         case {"type": "image_url", "image_url": _}:
@@ -111,6 +115,9 @@ def _part_of(block: Any) -> Part:
             return to_part({"type": "image", "image": {"url": url}})
         case {"type": "image", "base64": data, "mime_type": media_type}:
             return _part_of({"type": "image", "url": f"data:{media_type};base64,{data}"})
+        case {"type": "file", "base64": data, "mime_type": "application/pdf"}:
+            name = block.get("filename") or block.get("extras", {}).get("filename")
+            return pdf_or_note(b64decode(data), name)
         case {"type": kind, "base64": _}:
             return to_part(f"[Left out: {kind} data, which a model can't be sent.]")
         case {"type": "non_standard", "value": value}:

@@ -2,6 +2,8 @@ from .limits.limit import with_limit as with_limit
 from .local.model import LocalModel as LocalModel
 from .openai.model import OpenAIModel as OpenAIModel
 from .price import Price as Price
+from .protocol import BatchLimits as BatchLimits
+from .protocol import Embeddings as Embeddings
 from .protocol import Extra as Extra
 from .protocol import Finish as Finish
 from .protocol import ModelAdapter as ModelAdapter

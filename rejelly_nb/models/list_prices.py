@@ -94,6 +94,8 @@ def _listing(catalog: str, model: str, tier: str | None, minute: int) -> _Listin
     context = dict.fromkeys(_NAMES_FOR_A_TIER, tier) if tier else None
     prices = info.get_prices(datetime.fromtimestamp(minute * 60, UTC), context)
     rates = [getattr(prices, name) for name in _RATES]
+    if rates[1] is None and "embed" in info.id:  # such a model writes no tokens
+        rates[1] = 0
     if None in rates[:2] or any(getattr(prices, name) for name in _OTHER_CHARGES):
         return None
     tiered = [rate for rate in rates if isinstance(rate, TieredPrices)]

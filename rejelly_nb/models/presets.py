@@ -21,6 +21,7 @@ class Dialect:
     refused_keywords: frozenset[str] = frozenset()
     short_call_ids: bool = False
     fallback_api: Api | None = None  # for the models that it doesn't serve on `api`
+    embedding_texts: int = 2_048  # the most in one request
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +85,7 @@ PRESETS = {
         "https://generativelanguage.googleapis.com/v1beta/openai",
         "GEMINI_API_KEY",
         "google",
-        Dialect(shows_schema=True),
+        Dialect(shows_schema=True, embedding_texts=100),
         other_key_variable="GOOGLE_API_KEY",
     ),
     "openrouter": Preset(
@@ -116,6 +117,7 @@ PRESETS = {
     "ollama": Preset(
         "http://127.0.0.1:11434",
         "OLLAMA_API_KEY",
+        dialect=Dialect(embedding_texts=128),  # it has no limit, but may be slow
         url_variable="OLLAMA_HOST",
         window_setting="OLLAMA_CONTEXT_LENGTH",
         path="/v1",

@@ -2,10 +2,13 @@
 
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter
+from rejelly_nb.core.llm.embedding import BatchLimits, Embeddings
 from rejelly_nb.core.llm.events import Extra, Finish, Reasoning, Sent, Text, ToolCallChunk
 from rejelly_nb.core.llm.options import StreamOptions
 
 __all__ = [
+    "BatchLimits",
+    "Embeddings",
     "Extra",
     "Finish",
     "ModelAdapter",

@@ -102,6 +102,10 @@ class Journal:
         with self._lock:
             self._next_commit += entry_statements(salt, key, entry, job)
 
+    def note_statements(self, statements: Iterable[Statement]) -> None:
+        with self._lock:
+            self._next_commit += statements
+
     def note_run(self, events: Sequence[Event], is_row: bool) -> None:
         self._next_flush += run_statements(events, is_row)
 

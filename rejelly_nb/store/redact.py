@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from rejelly_nb.core.events.bus import Event
-from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RESOURCE, USAGE, ErrorData
+from rejelly_nb.core.events.types import (
+    EMBED_PROGRESS,
+    JOB_PROGRESS,
+    JOB_ROWS,
+    RESOURCE,
+    USAGE,
+    ErrorData,
+)
 
 # What is not listed is dropped, so a field that is added to events later can't leak.
 _KEPT = frozenset(
@@ -13,9 +20,10 @@ _KEPT = frozenset(
         *("generation", "outcome", "policy", "turn", "step", "op", "call_id", "cut_chars"),
         *("provider", "model", "attempt", "max_tokens", "http_status", "schema_mode"),
         *("finish_reason", "failure_type", "usage", "nano_usd", "reserved_nano_usd", "reused"),
+        *("texts", "dimensions"),
     }
 )
-_KEPT_WHOLE = frozenset({USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name})
+_KEPT_WHOLE = frozenset({USAGE.name, EMBED_PROGRESS.name, JOB_PROGRESS.name, JOB_ROWS.name})
 
 
 class Privacy:

@@ -7,6 +7,7 @@ CREATE TABLE IF NOT EXISTS usage (
     status TEXT, duration_s REAL, ttft_s REAL, attributes TEXT
 );
 
+-- `entry` is JSON, or the bytes of an embedding.
 -- `job` is empty, except for the tool results that last only while their job is open.
 CREATE TABLE IF NOT EXISTS replies (
     salt TEXT NOT NULL, key TEXT NOT NULL, job TEXT NOT NULL, entry TEXT NOT NULL,

@@ -1,22 +1,25 @@
 """A scripted model."""
 
 import asyncio
+import math
 import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
+from zlib import crc32
 
 from rejelly_nb.core.budget.usage import Costs, Usage
 from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter
 from rejelly_nb.core.llm.behaviour import behaviour_of
 from rejelly_nb.core.llm.content import MAX_RESULT_CELLS, text_of
 from rejelly_nb.core.llm.data import Encoder
+from rejelly_nb.core.llm.embedding import Embeddings
 from rejelly_nb.core.llm.events import Finish, ModelEvent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
-from rejelly_nb.core.llm.tokens import estimate_usage, prompt_tokens
+from rejelly_nb.core.llm.tokens import embedding_tokens, estimate_usage, prompt_tokens
 from rejelly_nb.core.middleware import settle
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.host import host
@@ -25,6 +28,7 @@ from rejelly_nb.models.price import Price
 
 _NOTHING: Any = object()
 _FREE = Price(0, 0)
+_DIMENSIONS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +123,7 @@ class MockModel(ModelAdapter):
         self.default, self.id, self.usage, self.price = default, id, usage, price
         self.delay, self.chunk_delay = delay, chunk_delay
         self.calls: list[MockCall] = []
+        self.embedded: list[list[str]] = []  # the texts of each request that `embed` made
         self.rules: list[_Rule] = []
         self.script: list[Any] = []  # the rules and sequences as written, which replying uses up
         self._sequence: deque[Any] = deque()
@@ -177,6 +182,14 @@ class MockModel(ModelAdapter):
         if Finish not in sent:
             yield Finish()
 
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        """Texts that share words get vectors that are close."""
+        self.embedded.append(list(texts))
+        if self.delay:
+            await asyncio.sleep(self.delay)
+        tokens = sum(embedding_tokens(text, worst=False) for text in texts)
+        return Embeddings(list(map(_word_counts, texts)), Usage(tokens))
+
     def _choose(self, call: MockCall) -> Any:
         if self._sequence:
             return self._sequence.popleft()
@@ -206,6 +219,15 @@ class MockModel(ModelAdapter):
 
     def __repr__(self) -> str:
         return f"<MockModel {self.id}>"
+
+
+def _word_counts(text: str) -> list[float]:
+    """A vector of length 1, in which each word adds to the place that its hash gives."""
+    counts = [0] * _DIMENSIONS
+    for word in re.findall(r"\w+", text.lower()) or [text]:
+        counts[crc32(word.encode()) % _DIMENSIONS] += 1
+    length = math.hypot(*counts)
+    return [count / length for count in counts]
 
 
 def _json(value: Any) -> str:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from time import process_time
 
+import numpy as np
 import PIL.Image
 
 import rejelly_nb as rj
@@ -19,6 +20,7 @@ from rejelly_nb.models import Price
 from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel, calls_tool, streams
 from tests.support.kernel import start_kernel
+from tests.support.pdfs import save_pdf
 
 CASES = {}
 
@@ -204,6 +206,35 @@ async def images(n):
         rj.last_run()._repr_mimebundle_()
 
     return send_and_show
+
+
+@case(50, "pages")
+async def a_pdf(n):
+    path = save_pdf(Path("report.pdf"), n)
+
+    async def send_and_show():
+        await asking(mock())(path)
+        rj.last_run()._repr_mimebundle_()
+
+    return send_and_show
+
+
+class Ones:
+    id, provider = "ones", "mock"
+
+    async def embed(self, texts):
+        return rj.models.Embeddings(np.ones((len(texts), 384), np.float32))
+
+
+@case(2000, "texts")
+async def embedding_and_storing(n):
+    return lambda: rj.embed([os.urandom(40).hex() for _ in range(n)], Ones())
+
+
+@case(2000, "texts")
+async def reusing_embeddings(n):
+    await rj.embed(texts := [os.urandom(40).hex() for _ in range(n)], Ones())
+    return lambda: rj.embed(texts, Ones())
 
 
 @case(2000, "chunks")

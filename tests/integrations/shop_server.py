@@ -65,7 +65,9 @@ def make_shop(folder):
 
     @shop.resource("docs://terms", mime_type="application/pdf")
     def terms() -> bytes:
-        return b"%PDF-1.7"
+        buffer, page = io.BytesIO(), Picture.new("RGB", (2, 2))
+        page.save(buffer, "PDF", save_all=True, append_images=[page])
+        return buffer.getvalue()
 
     @shop.prompt()
     def apologise(days: int) -> str:

@@ -3,6 +3,7 @@ import json
 import sqlite3
 import threading
 import time
+from base64 import b64encode
 from contextlib import closing
 from datetime import date
 from typing import Annotated
@@ -25,6 +26,7 @@ from rejelly_nb.errors import ToolDefinitionError
 from rejelly_nb.integrations.langchain import from_langchain_tool
 from rejelly_nb.testing import MockModel, calls_tool
 from rejelly_nb.tracing import restore_snapshot
+from tests.support.pdfs import pdf_bytes
 
 PNG = "iVBORw0KGgo="
 URL = f"data:image/png;base64,{PNG}"
@@ -123,6 +125,16 @@ async def test_an_image_in_any_of_langchains_forms_reaches_the_model(block):
         {"type": "text", "text": "Look:"},
         {"type": "image", "image": {"url": URL}},
     ]
+
+
+async def test_a_pdf_reaches_the_model_and_a_broken_one_becomes_a_note():
+    blocks = [
+        {"type": "file", "base64": b64encode(data).decode(), "mime_type": "application/pdf"}
+        for data in (pdf_bytes(2), b"%PDF-")
+    ]
+    whole, broken = await result_of(returning(blocks))
+    assert whole["document"]["pages"] == 2
+    assert broken["text"].startswith("[Left out: document.pdf can't be read")
 
 
 async def test_data_stays_data():

@@ -184,7 +184,7 @@ async def test_resources_and_prompts_are_there_on_request(shop):
             await agent()
     returns, logo, terms = model.calls[0].messages[0]["content"]
     assert (returns["text"], logo["type"]) == ("Returns take 30 days.", "image")
-    assert "Left out: application/pdf" in terms["text"]
+    assert (terms["document"]["name"], terms["document"]["pages"]) == ("terms", 2)
     assert model.calls[0].input == "Apologise for a delay of 3 days."
 
 

@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from rejelly_nb import (
     create_agent,
+    embed,
     equip_instruction,
     equip_system,
     equip_tool,
@@ -33,6 +34,7 @@ from rejelly_nb.integrations.otel import enable_otel
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.testing import MockModel, calls_tool
 from rejelly_nb.tracing import restore_snapshot
+from tests.support.pdfs import save_pdf
 
 ERROR = 2
 
@@ -301,3 +303,24 @@ async def test_a_run_ends_while_a_dead_collector_still_holds_an_export():
         disable()
     provider.shutdown()
     flush.join()
+
+
+async def test_a_request_for_embeddings_has_the_conventions_name_and_no_text(collector):
+    await embed(["a private text"], MockModel(price=Price(1, 0)))
+    [span] = collector.spans("embeddings")
+    assert span.path == ["invoke_workflow embed", "embed", "embeddings mock"]
+    assert span.attributes["gen_ai.operation.name"] == "embeddings"
+    assert span.attributes["gen_ai.usage.input_tokens"] == 4
+    assert b"private" not in b"".join(collector.bodies)
+
+
+async def test_a_pdf_is_exported_as_its_name_and_pages(collector, tmp_path):
+    @create_agent(model=MockModel("OK"))
+    async def read():
+        equip_instruction(save_pdf(tmp_path / "terms.pdf", 2))
+        return await prompt_agent()
+
+    enable_otel(collector.provider, content=True)
+    await read()
+    [span] = collector.spans("chat")
+    assert "[terms.pdf, 2 pages]" in span.attributes["gen_ai.input.messages"]

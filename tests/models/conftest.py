@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -6,13 +7,14 @@ from contextlib import contextmanager
 from shutil import copyfile, rmtree
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from rejelly_nb.core.runtime import request as requests
 from tests.support.openai_server import server  # noqa: F401
 from tests.support.programs import free_port, require_program
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MODELFILE = '''\
 PARAMETER stop <|im_end|>
 PARAMETER num_thread 1
@@ -77,9 +79,22 @@ def redis_url(tmp_path_factory):
         yield f"redis://127.0.0.1:{port}"
 
 
+def save_embedder(folder):
+    """Ollama reads no subfolder, so the way of pooling goes into the model's own config."""
+    folder.mkdir()
+    for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
+        copyfile(hf_hub_download(EMBEDDER, name), folder / name)
+    config = json.loads((folder / "config.json").read_text()) | {"pooling_mode_mean_tokens": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    modules = [{"path": ".", "type": "sentence_transformers.models.Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "Modelfile").write_text(f"FROM {folder}\nPARAMETER num_thread 1")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def ollama_url(tmp_path_factory):
-    """A real Ollama that serves SmolLM2 as `smol`."""
+    """A real Ollama that serves SmolLM2 as `smol`, and MiniLM as `mini`."""
     ollama, port, home = require_program("ollama"), free_port(), tmp_path_factory.mktemp("ollama")
     weights = home / "weights"
     weights.mkdir()
@@ -92,5 +107,7 @@ def ollama_url(tmp_path_factory):
     env = {**os.environ, **env, "OLLAMA_MODELS": str(home / "models")}
     with listening([ollama, "serve"], port, home, env):
         subprocess.run([ollama, "create", "smol"], cwd=home, env=env, check=True)
+        mini = save_embedder(home / "mini")
+        subprocess.run([ollama, "create", "mini"], cwd=mini, env=env, check=True)
         yield f"http://127.0.0.1:{port}/v1"
     rmtree(home)

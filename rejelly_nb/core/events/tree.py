@@ -207,6 +207,7 @@ class SpanTree:
         self.roots: list[Span] = []
         self.failed_tools: list[Span] = []
         self.streaming: dict[str, Span] = {}
+        self.embeds: list[Span] = []
         self.fed = 0
         for event in events:
             self.feed(event)
@@ -268,6 +269,8 @@ class SpanTree:
             above.size += 1
         if kind == "model:call":
             self.streaming[span.id] = span
+        elif kind == "embed":
+            self.embeds.append(span)
         elif kind == "turn":
             earlier = self.spans.get(span.data.get("continues", ""))
             inherited = earlier.first_messages if earlier else ()

@@ -22,6 +22,7 @@ Kind = Literal[
     "promptAgent",
     "turn",
     "model:call",
+    "embed",
     "tools:execute",
     "tool:call",
     "resource:op",
@@ -186,6 +187,26 @@ class ModelCallEnd(SpanEnd, total=False):
     sent: SentData
 
 
+class EmbedStart(TypedDict):
+    """`texts` is how many there are, and `sample` has the start of the first few."""
+
+    provider: str
+    model: str
+    texts: int
+    sample: list[str]
+
+
+class EmbedEnd(SpanEnd, total=False):
+    dimensions: int
+    reused: bool
+
+
+class EmbedProgress(TypedDict):
+    done: int
+    total: int
+    reused: int
+
+
 class ToolRoundStart(TypedDict):
     step: int
 
@@ -274,6 +295,7 @@ GENERATION = SpanType("generation", GenerationStart, GenerationEnd)
 PROMPT = SpanType("promptAgent", PromptStart, SpanEnd)
 TURN = SpanType("turn", TurnStart, TurnEnd)
 MODEL_CALL = SpanType("model:call", ModelCallStart, ModelCallEnd)
+EMBED = SpanType("embed", EmbedStart, EmbedEnd)
 TOOL_ROUND = SpanType("tools:execute", ToolRoundStart, SpanEnd)
 TOOL_CALL = SpanType("tool:call", ToolCallStart, ToolCallEnd)
 RESOURCE = SpanType("resource:op", ResourceStart, SpanEnd)
@@ -285,6 +307,7 @@ ACCEPTED = EventType("validation:success", AcceptedData)
 REJECTED = EventType("validation:fail", RejectedData)
 USAGE = EventType("budget:update", UsageRecord)
 LOG = EventType("sys:log", LogData)
+EMBED_PROGRESS = EventType("embed:progress", EmbedProgress)
 JOB_PROGRESS = EventType("job:progress", JobProgress)
 JOB_ROWS = EventType("job:rows", JobRows)
 
@@ -298,6 +321,8 @@ class SpanData(
     TurnEnd,
     ModelCallStart,
     ModelCallEnd,
+    EmbedStart,
+    EmbedEnd,
     ToolRoundStart,
     ToolCallStart,
     ToolCallEnd,

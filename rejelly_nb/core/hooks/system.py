@@ -13,6 +13,7 @@ def equip_system(text: str) -> None:
     if not isinstance(text, str):
         refuse_coroutine(text)
         raise InvalidContentError(
-            f"equip_system takes text, not {type(text).__name__}. Use equip_instruction for images."
+            f"equip_system takes text, not {type(text).__name__}. "
+            "Use equip_instruction for images and PDFs."
         )
     draft.systems.append(clean_text(str.__str__(text)))

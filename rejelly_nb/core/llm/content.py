@@ -1,4 +1,4 @@
-"""What a model can be sent: text and images, made from strings, dicts and notebook objects."""
+"""What a model can be sent: text, images and PDFs, made from strings, dicts and other objects."""
 
 import base64
 import re
@@ -16,7 +16,12 @@ MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
 MAX_TOOL_RESULT_CHARS = 200_000
 MAX_RESULT_CELLS = 1_000_000  # converting more would hold up the event loop for seconds
-_ONLY_IMAGES = re.compile(r'(?:[\[\],]|"\[image \d+\]")*')
+PDF_URL_START = "data:application/pdf;base64,"
+SEND_ITS_TEXT = (
+    "Use a model that reads PDFs, such as OpenAI's or Anthropic's, or send the text: "
+    "[page.extract_text() for page in pypdf.PdfReader(path).pages]."
+)
+_ONLY_LABELS = re.compile(r'(?:[\[\],]|"\[(?:image|document) \d+\]")*')
 
 
 class TextPart(TypedDict):
@@ -53,7 +58,7 @@ class ToolContent(list[Part]):
 
 
 def tool_content(parts: Iterable[Any]) -> ToolContent:
-    """Return text and images from a tool.
+    """Return text, images and PDFs from a tool.
 
     return tool_content(["Sales by month:", figure])
     """
@@ -89,6 +94,9 @@ def to_part(value: Any) -> Part:
         return _from_dict(value)
     if isinstance(value, Path):
         return to_part(llm.files.read_file(value))
+    if isinstance(value, llm.pdfs.Pdf):
+        url = PDF_URL_START + base64.b64encode(value.data).decode()
+        return _document_part(value.name, value.pages, url)
     picture = value if isinstance(value, llm.images.Picture) else llm.images.to_picture(value)
     return image_part(picture.data, picture.media_type)
 
@@ -96,11 +104,11 @@ def to_part(value: Any) -> Part:
 def _from_table(value: Any) -> list[Part]:
     encoder = llm.data.Encoder(MAX_FRAME_CELLS)
     if text := encoder.table_text(value):
-        return list(map(to_part, [text, *encoder.pictures]))
+        return list(map(to_part, [text, *encoder.attached]))
     refuse_coroutine(value)
     raise InvalidContentError(
         f"A model can't be sent {value!r:.60} ({type(value).__name__}). Pass text, an image, "
-        "a figure, the Path of an image or a text file, a small table, or a list of these."
+        "a figure, the Path of an image, a PDF or a text file, a small table, or a list of these."
     )
 
 
@@ -126,12 +134,36 @@ def _from_dict(part: Mapping[str, Any]) -> Part:
             return _from_dict(
                 {"type": "image", "image": {"url": url, "detail": part.get("detail")}}
             )
+        case {
+            "type": "document",
+            "document": {"name": str(name), "pages": int(pages), "url": str(url)},
+        } if pages > 0 and url.startswith(PDF_URL_START):
+            return _document_part(name, pages, url)
+        case {"type": "file", "file": {"file_data": str()} as file}:
+            return _from_dict({**file, "type": "input_file"})
+        case {"type": "input_file", "file_data": str(encoded)}:
+            return _from_base64(encoded, str(part.get("filename") or llm.pdfs.UNNAMED))
         case {"type": "video"}:
             raise InvalidContentError(llm.files.NO_VIDEO)
     raise InvalidContentError(
         f"{part!r:.80} is not a content part. Use {{'type': 'text', 'text': …}} or "
-        "{'type': 'image', 'image': {'url': …}}; to send data, pass json.dumps(data)."
+        "{'type': 'image', 'image': {'url': …}}. For a PDF, pass its Path, and to send data, "
+        "json.dumps(data)."
     )
+
+
+def _document_part(name: str, pages: int, url: str) -> DocumentPart:
+    return {"type": "document", "document": {"name": clean_text(name), "pages": pages, "url": url}}
+
+
+def _from_base64(encoded: str, name: str) -> Part:
+    try:
+        data = base64.b64decode(encoded.rpartition(",")[2])
+    except ValueError:
+        raise InvalidContentError(
+            f"The file_data of {name} is not base64. Pass its Path."
+        ) from None
+    return to_part(llm.pdfs.read_pdf(data, name))
 
 
 def image_part(data: bytes, media_type: str) -> ImagePart:
@@ -139,6 +171,12 @@ def image_part(data: bytes, media_type: str) -> ImagePart:
         raise InvalidContentError(f"An image may take {MAX_IMAGE_BYTES >> 20} MB. Scale it down.")
     url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
     return {"type": "image", "image": {"url": url}}
+
+
+def documents_in(content: Content | None) -> list[Document]:
+    if content is None or isinstance(content, str):
+        return []
+    return [part["document"] for part in content if part["type"] == "document"]
 
 
 def describe_document(document: Document) -> str:
@@ -170,10 +208,10 @@ def _whole_result(value: Any) -> Content:
         text = encoder.json(value)
     except RecursionError:
         raise InvalidContentError("The result contains itself, or is nested too deeply.") from None
-    if not encoder.pictures:
+    if not encoder.attached:
         return text
-    images = list(map(to_part, encoder.pictures))
-    return images if _ONLY_IMAGES.fullmatch(text) else [to_part(text), *images]
+    parts = list(map(to_part, encoder.attached))
+    return parts if _ONLY_LABELS.fullmatch(text) else [to_part(text), *parts]
 
 
 def join_content(contents: list[Content]) -> Content:
@@ -193,7 +231,7 @@ def join_content(contents: list[Content]) -> Content:
 
 
 def text_of(content: Content | None) -> str:
-    """The text in some content, without its images."""
+    """The text in some content, without its images and PDFs."""
     if content is None or isinstance(content, str):
         return content or ""
     return "\n".join(part["text"] for part in content if part["type"] == "text")

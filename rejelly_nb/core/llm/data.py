@@ -28,6 +28,7 @@ from rejelly_nb.core.llm.dumped import with_originals, with_stand_ins
 from rejelly_nb.core.llm.files import begins_as_image, decode_text
 from rejelly_nb.core.llm.hidden import hidden_fields
 from rejelly_nb.core.llm.images import Picture, figure_of, is_picture, read_picture, to_picture
+from rejelly_nb.core.llm.pdfs import Pdf, begins_as_pdf, read_pdf
 from rejelly_nb.core.llm.tables import (
     csv_text,
     is_pandas,
@@ -40,25 +41,25 @@ from rejelly_nb.core.values.convert import dataclass_fields, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
 from rejelly_nb.errors import InvalidContentError
 
-MAX_PICTURES = 100
+MAX_ATTACHED = 100
 _SIMPLE = (str, int, date, time, timedelta, Decimal, UUID)
 _COLUMN_TYPES = ("dtype", "ExtensionDtype", "DataType", "DuckDBPyType")  # they print as names
 _ADDRESS = re.compile(r"<[^<>]* at 0x[0-9a-fA-F]+>")
 
 
 class Encoder:
-    """Converts values to JSON types. A picture among them becomes "[image 1]", and is kept.
+    """Converts values to JSON types. A picture or a PDF becomes a label, and is `attached`.
 
     `limit` is the most cells that a table, an array or an iterator may have. With `as_printed`,
     fields that are declared with `repr=False` are left out.
     """
 
-    __slots__ = ("_figures", "as_printed", "limit", "pictures")
+    __slots__ = ("_figures", "as_printed", "attached", "limit")
 
     def __init__(self, limit: int, *, as_printed: bool = False) -> None:
         self.limit, self.as_printed = limit, as_printed
-        self.pictures: list[Picture] = []
-        self._figures: dict[object, int] = {}  # the place of each in `pictures`
+        self.attached: list[Picture | Pdf] = []
+        self._figures: dict[object, int] = {}  # the place of each in `attached`
 
     def json(self, value: Any) -> str:
         return dumps(self.data(value)).decode()
@@ -127,13 +128,13 @@ class Encoder:
 
     def _model(self, model: BaseModel) -> Any:
         hidden = (hidden_fields(model) or None) if self.as_printed else None
-        before = len(self.pictures)
+        before = len(self.attached)
         try:
             data = self._dumped(model, hidden)
         except InvalidContentError:
             raise
         except (ValueError, TypeError):
-            del self.pictures[before:]
+            del self.attached[before:]
             self._figures = {each: n for each, n in self._figures.items() if n < before}
             data = self._dumped_with_stand_ins(model, hidden)
         return self.data(with_originals(data, model, hidden))
@@ -166,7 +167,7 @@ class Encoder:
     def _other(self, value: Any) -> Any:
         if isinstance(value, type):
             raise _refusal(value)
-        if isinstance(value, Picture) or is_picture(value):
+        if isinstance(value, Picture | Pdf) or is_picture(value):
             return self._label(value)
         if isinstance(value, io.IOBase):
             return self.data(value.getvalue() if hasattr(value, "getvalue") else value.read())
@@ -186,22 +187,30 @@ class Encoder:
         return self._single(value)
 
     def attach(self, value: Any) -> int:
-        """Keep a picture, and return its place. A figure is kept once, however many axes it has."""
+        """Keep a picture or a PDF, and return its place. A figure is kept once for all its axes."""
         if (figure := figure_of(value)) in self._figures:
             return self._figures[figure]
-        if len(self.pictures) >= MAX_PICTURES:
-            raise InvalidContentError(f"A value may hold {MAX_PICTURES} images. Send fewer.")
-        self.pictures.append(value if isinstance(value, Picture) else to_picture(value))
+        if len(self.attached) >= MAX_ATTACHED:
+            raise InvalidContentError(
+                f"A value may hold {MAX_ATTACHED} images and PDFs. Send fewer."
+            )
+        self.attached.append(value if isinstance(value, Picture | Pdf) else to_picture(value))
         if figure is not None:
-            self._figures[figure] = len(self.pictures) - 1
-        return len(self.pictures) - 1
+            self._figures[figure] = len(self.attached) - 1
+        return len(self.attached) - 1
 
-    def _label(self, picture: Any) -> str:
-        return f"[image {self.attach(picture) + 1}]"
+    def _label(self, value: Any) -> str:
+        """Images and PDFs are numbered apart, as a model counts them."""
+        place = self.attach(value)
+        kind = type(self.attached[place])
+        number = sum(type(each) is kind for each in self.attached[: place + 1])
+        return f"[{'document' if kind is Pdf else 'image'} {number}]"
 
     def _bytes(self, data: bytes) -> Any:
         if begins_as_image(data):
             return self._label(read_picture(data, "This bytes value"))
+        if begins_as_pdf(data):
+            return self._label(read_pdf(data))
         text = decode_text(data)
         return to_plain(data) if text is None else text
 

@@ -1,4 +1,4 @@
-"""What a file holds, told from its bytes: text or a picture."""
+"""What a file holds, told from its bytes: text, a picture or a PDF."""
 
 import codecs
 import mimetypes
@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from rejelly_nb.core.llm.images import Picture, read_picture
+from rejelly_nb.core.llm.pdfs import Pdf, begins_as_pdf, read_pdf
 from rejelly_nb.errors import InvalidContentError
 
 MAX_FILE_BYTES = 100 * 2**20
@@ -18,7 +19,7 @@ _IMAGE_SIGNATURE = re.compile(
 mimetypes.types_map.setdefault(".webp", "image/webp")
 
 
-def read_file(path: Path) -> str | Picture:
+def read_file(path: Path) -> str | Picture | Pdf:
     if not path.is_file():
         state = "is not a file" if path.exists() else "does not exist"
         raise InvalidContentError(
@@ -31,6 +32,8 @@ def read_file(path: Path) -> str | Picture:
             "Read what the model needs from it, and pass that."
         )
     data = path.read_bytes()
+    if begins_as_pdf(data) or path.suffix.lower() == ".pdf":
+        return read_pdf(data, path.name)
     media_type = mimetypes.types_map.get(path.suffix.lower(), "")
     named_as_image = media_type.startswith("image/") and media_type != "image/svg+xml"
     if not named_as_image and (text := decode_text(data)) is not None:
@@ -47,7 +50,7 @@ def decode_text(data: bytes) -> str | None:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text or text.startswith("%PDF-") else text
+    return None if "\0" in text or begins_as_pdf(data) else text
 
 
 def begins_as_image(data: bytes) -> bool:

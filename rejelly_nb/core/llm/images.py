@@ -73,7 +73,7 @@ def read_picture(data: bytes, name: str) -> Picture:
         return _encode(image, name)
     except pillow.UnidentifiedImageError:
         raise InvalidContentError(
-            f"{name} is neither UTF-8 text nor an image that Pillow opens. "
+            f"{name} is neither UTF-8 text, a PDF nor an image that Pillow opens. "
             "Read what the model needs from it, and pass that."
         ) from None
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:

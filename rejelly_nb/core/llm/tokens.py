@@ -6,6 +6,7 @@ from io import BytesIO
 from typing import Any
 
 from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.llm.content import documents_in
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import dumps
@@ -15,11 +16,14 @@ _CHARS_PER_TOKEN = 4
 _TEMPLATE_TOKENS = (3, 64)
 _MESSAGE_TOKENS = (4, 8)
 _TOOL_PREAMBLE_TOKENS = (0, 600)
+_MARKER_TOKENS = 3  # an embedding model may mark where each text starts and ends
 
 _TYPICAL_IMAGE_TOKENS = 1_000
 _SMALL_IMAGE_TOKENS = 2_500  # some servers scale every image up, or charge a flat amount
 _PIXELS_PER_TOKEN = 256  # no common model has smaller patches than 16 by 16
 _UNMEASURED_IMAGE_TOKENS = 50_000
+# A server reads a PDF's page as its text, of up to 3,000 tokens, and as an image, of up to 5,000.
+_PAGE_TOKENS = (2_000, 8_000)
 
 
 def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bool) -> int:
@@ -34,6 +38,7 @@ def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bo
             pieces += [part["text"] for part in content if part["type"] == "text"]
             for url in (part["image"]["url"] for part in content if part["type"] == "image"):
                 tokens += _most_image_tokens(url) if worst else _TYPICAL_IMAGE_TOKENS
+            tokens += _PAGE_TOKENS[worst] * sum(pdf["pages"] for pdf in documents_in(content))
         if len(message) > 2:
             pieces += [item for key, item in message.items() if key not in ("role", "content")]
     if options.tools:
@@ -53,6 +58,12 @@ def _most_image_tokens(url: str) -> int:
     except (OSError, ValueError):
         return _UNMEASURED_IMAGE_TOKENS
     return max(_SMALL_IMAGE_TOKENS, width * height // _PIXELS_PER_TOKEN)
+
+
+def embedding_tokens(text: str, worst: bool) -> int:
+    """Guess the size of a text to embed. The worst case is a token for every byte."""
+    size = len(text) if text.isascii() else len(text.encode())
+    return size + _MARKER_TOKENS if worst else -(-size // _CHARS_PER_TOKEN)
 
 
 def estimate_output(options: StreamOptions, chars: int) -> int:

@@ -126,6 +126,7 @@ class Request:
         "model",
         "span",
     )
+    unit: str | None = None  # of its usage record, if it is not a chat request
 
     def __init__(self, attempts: Attempts, model: ModelAdapter) -> None:
         self._attempts, self.model = attempts, model
@@ -138,6 +139,7 @@ class Request:
         context, model = self._attempts.context, self.model
         record = new_record(context, model, usage, self._attempts.turn)
         record["costs"], record["status"] = cost_of(model, usage), "cancelled"
+        record["unit"] = self.unit
         version = context.invocation.config.version if context.invocation else ""
         record["details"] = {"variant": digest(dumps([version, model.fingerprint()]))[:12]}
         return record
@@ -180,6 +182,7 @@ class Request:
         record = new_record(context, self.model, used.usage or Usage(), self._attempts.turn)
         record["status"], record["estimated"] = status_of(error), used.estimated
         record["duration_s"], record["ttft_s"] = used.duration_s, used.ttft_s
+        record["unit"] = self.unit
         if isinstance(error, ModelError) and error.status:
             self.span.result["http_status"] = error.status
         current_span.set(self.span)

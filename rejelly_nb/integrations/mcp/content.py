@@ -5,14 +5,17 @@ from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 from mcp import types
 
 from rejelly_nb.core.llm.content import Part, ToolContent, text_of, to_part
 from rejelly_nb.core.llm.files import begins_as_image, decode_text
 from rejelly_nb.core.llm.images import IMAGE_TYPES, Picture, read_picture
+from rejelly_nb.core.llm.pdfs import begins_as_pdf
 from rejelly_nb.core.values.json import dumps, parse_json
 from rejelly_nb.errors import ExternalToolError, InvalidContentError
+from rejelly_nb.integrations._pdfs import pdf_or_note
 
 Block = types.ContentBlock | types.TextResourceContents | types.BlobResourceContents
 
@@ -26,14 +29,20 @@ def part_of(block: Block) -> Part:
         case types.ImageContent() | types.AudioContent():
             return _binary(block.data, block.mime_type)
         case types.BlobResourceContents():
-            return _binary(block.blob, block.mime_type)
+            return _binary(block.blob, block.mime_type, _name_in(str(block.uri)))
         case types.EmbeddedResource():
             return part_of(block.resource)
     return to_part(block.model_dump_json(exclude_none=True))
 
 
-def _binary(encoded: str, media_type: str | None) -> Part:
+def _name_in(uri: str) -> str:
+    return unquote(uri.partition("?")[0].rstrip("/").rpartition("/")[2])
+
+
+def _binary(encoded: str, media_type: str | None, name: str = "") -> Part:
     data = b64decode(encoded)
+    if media_type == "application/pdf" or begins_as_pdf(data):
+        return pdf_or_note(data, name)
     if begins_as_image(data) or (media_type and media_type.startswith("image/")):
         with suppress(InvalidContentError):
             return to_part(read_picture(data, "The image"))
@@ -61,14 +70,14 @@ def _parts_of(blocks: list[types.ContentBlock]) -> Iterator[Part]:
 
 
 def value_of(result: types.CallToolResult) -> Any:
-    """Text, or parts if there is an image. A result that reports an error raises it."""
+    """Text, or parts if there is an image or a PDF. A result that reports an error raises it."""
     parts = ToolContent(_parts_of(result.content))
     structured = result.structured_content
     if structured is not None and not _is_repeated(structured, result.content):
         parts.append(to_part(dumps(structured).decode()))
     if result.is_error:
         raise ExternalToolError(text_of(parts) or "The tool failed, and gave no reason.")
-    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+    return parts if any(part["type"] != "text" for part in parts) else text_of(parts)
 
 
 def _is_repeated(structured: Any, blocks: list[types.ContentBlock]) -> bool:

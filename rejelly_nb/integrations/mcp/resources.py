@@ -31,4 +31,4 @@ async def list_resources(connection: McpConnection) -> list[dict[str, Any]]:
 async def read_resource(connection: McpConnection, uri: str) -> str | ToolContent:
     """Read one of the listed resources by its URI."""
     parts = ToolContent(await connection.read_resource(uri))
-    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+    return parts if any(part["type"] != "text" for part in parts) else text_of(parts)

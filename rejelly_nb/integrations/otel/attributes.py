@@ -24,6 +24,7 @@ _FROM_DATA = {
     "runWith": {"gen_ai.workflow.name": "name", "rejelly.run_id": "run_id"},
     "agent": {"gen_ai.agent.name": "name", "rejelly.path": "path"},
     "model:call": {"gen_ai.request.model": "model", "rejelly.attempt": "attempt"},
+    "embed": {"rejelly.texts": "texts"},
     "tool:call": {"gen_ai.tool.name": "name", "gen_ai.tool.call.id": "call_id"},
 }
 _PROVIDERS = {  # those that the conventions spell otherwise
@@ -45,8 +46,13 @@ _TOKENS = {
 _POINT_KEYS_WITHOUT_TEXT = ("generation", "turn", "failure_type", "level")
 
 
+def _operation_of(span: Span) -> str | None:
+    embeds = span.kind == "model:call" and span.parent and span.parent.kind == "embed"
+    return "embeddings" if embeds else _OPERATIONS.get(span.kind)
+
+
 def name_of(span: Span) -> str:
-    operation = _OPERATIONS.get(span.kind)
+    operation = _operation_of(span)
     return f"{operation} {span.name}" if operation else span.name
 
 
@@ -58,7 +64,7 @@ def kind_of(span: Span) -> SpanKind:
 def at_start(span: Span) -> Attributes:
     """The attributes that are known when a span starts, which a sampler can use."""
     found = {name: span.data.get(key) for name, key in _FROM_DATA.get(span.kind, {}).items()}
-    found |= {"gen_ai.operation.name": _OPERATIONS.get(span.kind), "rejelly.kind": span.kind}
+    found |= {"gen_ai.operation.name": _operation_of(span), "rejelly.kind": span.kind}
     if span.kind == "model:call":
         provider = span.data["provider"]
         found["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
@@ -89,7 +95,7 @@ def _costs(usage: UsageStats) -> Attributes:
 
 def _from_turn(call: Span) -> Attributes:
     """The request settings and finish reason of a model call, which its parent turn records."""
-    if (turn := call.parent) is None:
+    if (turn := call.parent) is None or turn.kind == "embed":
         return {}
     settings, reason = turn.given_setup.get("settings", {}), turn.data.get("finish_reason")
     return {

@@ -18,7 +18,7 @@ def of_span(span: Span) -> Attributes:
         return encode(
             {"gen_ai.tool.call.arguments": data["arguments"], "gen_ai.tool.call.result": result}
         )
-    if span.kind == "model:call" and span.parent:
+    if span.kind == "model:call" and span.parent and span.parent.kind != "embed":
         return encode(_of_call(span, span.parent))
     return {}
 

@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
@@ -13,15 +13,24 @@ from tqdm import tqdm
 
 from rejelly_nb.errors import ModelConfigError
 
-_WEIGHTS = "*.safetensors"
-_FILES = [_WEIGHTS, "*.json", "*.jinja"]
-_SUBFOLDERS = ["*/*"]  # other formats of the same model
+
+class Layout(NamedTuple):
+    """Which files of a repository a model needs, as patterns."""
+
+    format: str
+    weights: str
+    files: list[str]
+    left_out: list[str] | None = None
 
 
-def fetch(repo: str, stop: Event) -> Path:
+# Subfolders hold other formats of the same model.
+_CHAT = Layout("safetensors", "*.safetensors", ["*.safetensors", "*.json", "*.jinja"], ["*/*"])
+
+
+def fetch(repo: str, stop: Event, layout: Layout = _CHAT) -> Path:
     """The folder of a repository. One that is in the cache needs no network."""
     try:
-        return _cached(repo) or _download(repo, stop)
+        return _cached(repo, layout) or _download(repo, layout, stop)
     except (OSError, HFValidationError) as error:
         raise ModelConfigError(
             f"{repo!r} is not a folder, and could not be downloaded from Hugging Face: "
@@ -35,27 +44,31 @@ def _reason(error: BaseException) -> str:
     return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
-def _cached(repo: str) -> Path | None:
+def _cached(repo: str, layout: Layout) -> Path | None:
     with suppress(LocalEntryNotFoundError):
-        folder = Path(_snapshot(repo, local_files_only=True))
-        if any(folder.glob(_WEIGHTS)) and (folder / "tokenizer.json").exists():
+        folder = Path(_snapshot(repo, layout, local_files_only=True))
+        if any(folder.glob(layout.weights)) and (folder / "tokenizer.json").exists():
             return folder
     return None
 
 
-def _download(repo: str, stop: Event) -> Path:
+def _download(repo: str, layout: Layout, stop: Event) -> Path:
     """Download file by file, since `snapshot_download` draws three bars and can't be stopped."""
-    names = [file.filename for file in _snapshot(repo, dry_run=True, tqdm_class=_bar(stop))]
-    if not any(Path(name).match(_WEIGHTS) for name in names):
-        raise ModelConfigError(f"{repo} has no safetensors weights, which a local model needs.")
-    for name in names:
-        label = f"Downloading {repo}" if Path(name).match(_WEIGHTS) else None
+    files = _snapshot(repo, layout, dry_run=True, tqdm_class=_bar(stop))
+    names: list[str] = [file.filename for file in files]
+    if not (weights := [name for name in names if Path(name).match(layout.weights)]):
+        raise ModelConfigError(f"{repo} has no {layout.format} weights, which a local model needs.")
+    # The weights go last, since `_cached` takes them as the sign of a finished download.
+    for name in sorted(names, key=weights.__contains__):
+        label = f"Downloading {repo}" if name in weights else None
         path = hf_hub_download(repo, name, tqdm_class=_bar(stop, label))
-    return Path(path).parent
+    return Path(path).parents[name.count("/")]
 
 
-def _snapshot(repo: str, **options: Any) -> Any:
-    return snapshot_download(repo, allow_patterns=_FILES, ignore_patterns=_SUBFOLDERS, **options)
+def _snapshot(repo: str, layout: Layout, **options: Any) -> Any:
+    return snapshot_download(
+        repo, allow_patterns=layout.files, ignore_patterns=layout.left_out, **options
+    )
 
 
 def _bar(stop: Event, label: str | None = None) -> Any:

@@ -66,7 +66,7 @@ class LocalModel(ModelAdapter):
         self.id = os.fspath(repo_or_folder)
         self.max_tokens = max_tokens
         self.force_tool = "SmolLM2-135M" in self.id if force_tool is None else force_tool
-        self._source = _locate(self.id)
+        self._source = locate(self.id)
         self._sampling = _checked({"temperature": temperature, **sampling})
 
     def __repr__(self) -> str:
@@ -131,7 +131,7 @@ def _engine_module() -> ModuleType:
             del os.environ["RUST_LOG"]
 
 
-def _locate(name: str) -> str | Path:
+def locate(name: str) -> str | Path:
     """A folder's full path, or else the name of a repository."""
     path = Path(name).expanduser()
     if name and path.is_dir():

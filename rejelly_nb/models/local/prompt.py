@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.content import SEND_ITS_TEXT, documents_in, text_of
 from rejelly_nb.core.llm.events import ModelEvent, Sent, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import Message, to_message
 from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
@@ -111,6 +111,11 @@ def _turns(messages: Sequence[Message], show_arguments: bool) -> list[tuple[str,
 
 def _text(message: Message) -> str:
     content = message["content"]
+    if documents := documents_in(content):
+        raise ModelError(
+            f"A local model reads only text, but a {message['role']} message holds the PDF "
+            f"{documents[0]['name']}. {SEND_ITS_TEXT}"
+        )
     if not isinstance(content, str) and any(part["type"] == "image" for part in content):
         raise ModelError(
             f"A local model reads only text, but a {message['role']} message holds an image. "

@@ -8,6 +8,7 @@ from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import digest, dumps, parse_json
 from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.documents import wire_fields
 from rejelly_nb.models.openai.reader import OpenAIReader
 from rejelly_nb.models.remote.negotiation import WireRequest
 
@@ -66,9 +67,7 @@ def _message(message: Message, request: WireRequest) -> dict[str, Any]:
 
 def _part(part: Part) -> Any:
     if part["type"] == "document":
-        document = part["document"]
-        file = {"filename": document["name"], "file_data": document["url"]}
-        return {"type": "file", "file": file}
+        return {"type": "file", "file": wire_fields(part["document"])}
     return part if part["type"] == "text" else {"type": "image_url", "image_url": part["image"]}
 
 

@@ -6,14 +6,17 @@ from typing import ClassVar
 
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import model_name
+from rejelly_nb.core.llm.embedding import BatchLimits, Embeddings
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import ContextOverflowError
-from rejelly_nb.models.http.errors import overflow_advice
-from rejelly_nb.models.openai import chat, responses
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault, overflow_advice
+from rejelly_nb.models.openai import chat, embeddings, responses
+from rejelly_nb.models.openai.documents import refuse_if_dropped
 from rejelly_nb.models.presets import CUSTOM, PRESETS
 from rejelly_nb.models.remote.model import RemoteModel, Wire
-from rejelly_nb.models.remote.negotiation import WireRequest
+from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
 
 _GPT_4O_MINI_IMAGE_TOKENS = 50_000  # it counts an image as 33 times the tokens that gpt-4o does
 
@@ -43,6 +46,33 @@ class OpenAIModel(RemoteModel):
         if rest and prefix in PRESETS and (base_url is None or PRESETS[prefix].url_variable):
             return prefix, rest
         return "openai" if base_url is None else CUSTOM, name
+
+    def _request(
+        self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions
+    ) -> WireRequest:
+        refuse_if_dropped(self, negotiation.endpoint.url, messages)
+        return super()._request(negotiation, messages, options)
+
+    @property
+    def batch_limits(self) -> BatchLimits:
+        return BatchLimits(self._endpoint().dialect.embedding_texts)
+
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        """Make one request for embeddings. `rejelly_nb.embed` batches, caps and books these."""
+        negotiation = self._negotiation()
+        endpoint = negotiation.endpoint
+        url, key = endpoint.url_of(embeddings.PATH), endpoint.key(self._api_key)
+        body = dumps(embeddings.make_body(self.id, texts, self._settings))
+        post = import_module("rejelly_nb.models.http.client").post
+        try:
+            response = await post(url, endpoint.headers(key) | self._headers, body, self.timeout)
+            negotiation.reached = True
+            reply = await embeddings.read_reply(response, model_name(self))
+        except (ServerFault, BrokenConnection) as fault:
+            error = self._to_error(fault, negotiation, key)
+            raise embeddings.as_overflow(error, fault, model_name(self)) or error from None
+        negotiation.answered += 1
+        return reply
 
     def _asks_for_long_writes(self) -> bool:
         options = self._settings.get("prompt_cache_options")

@@ -7,6 +7,7 @@ from rejelly_nb.core.llm.content import Part, text_of
 from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.documents import wire_fields
 from rejelly_nb.models.openai.reader import OpenAIReader
 from rejelly_nb.models.remote.negotiation import WireRequest
 
@@ -74,8 +75,7 @@ def _part(part: Part) -> dict[str, Any]:
     if part["type"] == "text":
         return {"type": "input_text", "text": part["text"]}
     if part["type"] == "document":
-        document = part["document"]
-        return {"type": "input_file", "filename": document["name"], "file_data": document["url"]}
+        return {"type": "input_file", **wire_fields(part["document"])}
     image = part["image"]
     return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
 

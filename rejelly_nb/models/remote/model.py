@@ -26,6 +26,7 @@ from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.http.identity import is_credential, routing_digest
 from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
 from rejelly_nb.models.price import Price
+from rejelly_nb.models.remote.documents import note_documents
 from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
 from rejelly_nb.models.remote.reader import Reader
 from rejelly_nb.models.remote.stream import read_reply
@@ -248,12 +249,9 @@ class RemoteModel(ModelAdapter):
         request: WireRequest,
         key: str,
     ) -> ModelError:
-        name, retries = model_name(self), self.retries
+        name, error = model_name(self), self._to_error(fault, negotiation, key)
         if isinstance(fault, BrokenConnection):
-            if not fault.sent and not negotiation.reached:  # more likely a wrong URL than an outage
-                retries = min(retries, _RETRIES_IF_NEVER_REACHED)
-            return fault.to_error(name, negotiation.endpoint, self.timeout, retries)
-        error = fault.to_error(name, negotiation.endpoint, key, retries)
+            return error
         is_invalid = fault.status in (400, 422) and not isinstance(error, ModelConfigError)
         change = negotiation.fit_allowance(request, fault.message)
         if is_invalid and not change:
@@ -267,8 +265,6 @@ class RemoteModel(ModelAdapter):
                 retries=_MAX_ADJUSTMENTS,
                 retry_after=0,
             )
-        if isinstance(error, RateLimitError):
-            error.progress = negotiation.answered
         if fault.status in (404, 405) and negotiation.api == "responses" == request.api:
             negotiation.api = None  # requests that don't need it may still work
             return ServerUnreachableError(
@@ -279,4 +275,18 @@ class RemoteModel(ModelAdapter):
         # Nothing is left to adjust, so forget what we learned: it may be wrong.
         if is_invalid and type(error) is ModelError:
             self._negotiations.pop(negotiation.endpoint.url, None)
+        note_documents(error, request.messages)
         return error
+
+    def _to_error(
+        self, fault: ServerFault | BrokenConnection, negotiation: Negotiation, key: str
+    ) -> ModelError:
+        name, retries = model_name(self), self.retries
+        if isinstance(fault, ServerFault):
+            error = fault.to_error(name, negotiation.endpoint, key, retries)
+            if isinstance(error, RateLimitError):
+                error.progress = negotiation.answered
+            return error
+        if not fault.sent and not negotiation.reached:  # more likely a wrong URL than an outage
+            retries = min(retries, _RETRIES_IF_NEVER_REACHED)
+        return fault.to_error(name, negotiation.endpoint, self.timeout, retries)

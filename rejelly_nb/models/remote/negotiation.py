@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rejelly_nb.core.llm.content import Part, join_content, text_of
+from rejelly_nb.core.llm.content import Part, documents_in, join_content, text_of
 from rejelly_nb.core.llm.events import Sent
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions, ToolSpec
@@ -215,7 +215,7 @@ def _with_schema(messages: Sequence[Message], schema: bytes, has_tools: bool) ->
 
 
 def _with_text_only_tools(messages: Sequence[Message]) -> Iterator[Message]:
-    """Move tools' images to a user message, which follows all the replies of their batch."""
+    """Move tools' images and PDFs to a user message, after all the replies of their batch."""
     images: list[Part] = []
     for message in messages:
         is_tool = message["role"] == "tool"
@@ -224,10 +224,11 @@ def _with_text_only_tools(messages: Sequence[Message]) -> Iterator[Message]:
             images = []
         if is_tool and not isinstance(content := message["content"], str):
             text = text_of(content)
-            if shown := [part for part in content if part["type"] == "image"]:
+            if shown := [part for part in content if part["type"] != "text"]:
                 label = f"From the tool call {message['tool_call_id']}:"
                 images += [{"type": "text", "text": label}, *shown]
-                text = f"{text}\n[Its images follow in the next user message.]".lstrip()
+                what = "files" if documents_in(content) else "images"
+                text = f"{text}\n[Its {what} follow in the next user message.]".lstrip()
             message = {**message, "content": text}
         yield message
     if images:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import error_line
-from rejelly_nb.core.events.types import AGENT, RUN, RunStart, ValueEnd
+from rejelly_nb.core.events.types import AGENT, EMBED, RUN, RunStart, ValueEnd
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.render.embeds import latest_progress, progress_text
 from rejelly_nb.render.format import cost_text, duration, keywords, one_line, printable
 
 _LISTED_OF_EACH_STATUS = 50  # so that a few failures are not pushed out by many successes
@@ -37,6 +38,8 @@ def _detail(run: Run, end: Event[ValueEnd] | None) -> str:
     if job := run.progress:
         failed = f", {job['failed']:,} failed" if job["failed"] else ""
         return f"{job['done']:,} of {counted(job['total'], 'row')}{failed}"
+    if any(map(EMBED.start.matches, run.events[:2])) and (texts := latest_progress(run.events)):
+        return progress_text(texts)
     for call in AGENT.start.data_in(run.events[:2]):
         arguments = keywords(call["arguments"])
         return arguments if call["name"] == run.name else one_line(f"{call['name']}({arguments})")

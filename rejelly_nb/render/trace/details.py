@@ -10,7 +10,7 @@ from rejelly_nb.core.events.sent import split_added
 from rejelly_nb.core.events.spans import RESERVED_PREFIX
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import LOG, USAGE
-from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.content import describe_document, documents_in, text_of
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.secrets import scrub
@@ -32,7 +32,7 @@ class Block:
 
 
 def blocks_of(span: Span, limits: Limits) -> list[Block]:
-    own = {"generation": _generation, "turn": _turn}.get(span.kind, _call)
+    own = {"generation": _generation, "turn": _turn, "embed": _embed}.get(span.kind, _call)
     return [*own(span, limits), *_common(span, limits)]
 
 
@@ -49,7 +49,9 @@ def _value(label: str, value: Any, limits: Limits, tone: str = "") -> Block:
 
 
 def _content(label: str, content: Any, limits: Limits, tone: str = "") -> Block:
-    text, images = text_of(content), list[str]()
+    # PDFs come first, so that their names outlast the clipping of a long text.
+    names = [f"[{describe_document(document)}]" for document in documents_in(content)]
+    text, images = "\n".join([*names, text_of(content)]), list[str]()
     for part in content if isinstance(content, list) else ():
         if part["type"] != "image":
             continue
@@ -204,6 +206,17 @@ def _call_facts(turn: Span, call: Span | None) -> str:
     return " · ".join(filter(None, facts))
 
 
+def _embed(span: Span, limits: Limits) -> Iterator[Block]:
+    data, calls = span.data, span.own("model:call")
+    if sample := data.get("sample"):
+        more = [f"… and {rest:,} more"] if (rest := data["texts"] - len(sample)) else []
+        yield _value("texts", "\n".join([*sample, *more]), limits)
+    failed = (_value("request", _with_causes(c), limits, "error") for c in calls if c.failed)
+    yield from _bounded(failed, limits)
+    name = qualified_name(data["provider"], data["model"])
+    yield _value("model", f"{name} · {counted(len(calls), 'request')}", limits, "quiet")
+
+
 def _call(span: Span, limits: Limits) -> Iterator[Block]:
     data = span.data
     if data.get("arguments"):
@@ -236,6 +249,8 @@ def users_attributes(span: Span) -> dict[str, Any]:
 
 
 def warnings_of(span: Span) -> list[str]:
-    folded = [child for child in span.children if child.kind == "promptAgent"]
+    folded = [
+        child for child in span.children if child.kind == "promptAgent" or span.kind == "embed"
+    ]
     events = (event for source in (span, *folded) for event in source.events)
     return [logged.get("message", "") for logged in LOG.data_in(events)]

@@ -4,15 +4,22 @@ from dataclasses import dataclass, field
 
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.tree import Span
-from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.content import describe_document, documents_in, text_of
 from rejelly_nb.core.values.wording import counted
+from rejelly_nb.render.embeds import latest_progress, progress_text
 from rejelly_nb.render.format import duration, keywords, literal, one_line
 from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.trace.details import Block, blocks_of, users_attributes, warnings_of
 from rejelly_nb.render.trace.memory import memory_change
 from rejelly_nb.render.trace.outline import Node, folds, is_open
 
-_KINDS = {"runWith": "agent", "agent": "agent", "generation": "generation", "turn": "turn"}
+_KINDS = {
+    "runWith": "agent",
+    "agent": "agent",
+    "generation": "generation",
+    "turn": "turn",
+    "embed": "turn",
+}
 _MAX_INDENT = 12
 
 
@@ -85,6 +92,9 @@ def _hint(span: Span) -> str:
             return _generation_hint(span)
         case "turn":
             return _turn_hint(span)
+        case "embed" if progress := latest_progress(span.events):
+            size = data.get("dimensions")
+            return progress_text(progress) + (f" → {counted(size, 'dimension')}" if size else "")
     return keywords(users_attributes(span))
 
 
@@ -92,13 +102,15 @@ def _inherits_error(span: Span) -> bool:
     """Whether a row below says the same. A tool call always says why it failed."""
     if span.kind == "tool:call":
         return False
-    below = (row for kind in ("generation", "turn", "agent") for row in span.own(kind))
+    below = (row for kind in ("generation", "turn", "agent", "embed") for row in span.own(kind))
     return any(row.error == span.error for row in below)
 
 
 def _result(span: Span) -> str:
     if "content" in span.data:
-        return f" → {one_line(text_of(span.data['content']), 80) or 'image'}"
+        content = span.data["content"]
+        said = "; ".join([*map(describe_document, documents_in(content)), text_of(content)])
+        return f" → {one_line(said.removesuffix('; '), 80) or 'image'}"
     return f" → {literal(span.data['value'])}" if span.data.get("value") is not None else ""
 
 

@@ -14,6 +14,7 @@ from rejelly_nb.core.events.types import JobProgress
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
+from rejelly_nb.render.embeds import embedding_gauge
 from rejelly_nb.render.format import duration, one_line, pretty
 from rejelly_nb.render.jobs import progress_of
 from rejelly_nb.render.limits import Limits
@@ -129,7 +130,7 @@ class RunGroup:
         if count > len(roots):
             view.rows.insert(0, Row("", "gap", counted(count - len(roots), "other run"), 0))
             limits.left_out = True
-        view.progress = progress_of(reports)
+        view.progress = progress_of(reports) or embedding_gauge(roots)
         view.answer = _answer(roots[0], runs[0].progress, limits) if count == 1 else _streams(roots)
         view.run_id = runs[0].id if count == 1 else ""
         return view

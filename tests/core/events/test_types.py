@@ -3,6 +3,7 @@ from pathlib import Path
 from rejelly_nb import (
     create_agent,
     custom_span,
+    embed,
     equip_instruction,
     equip_memory,
     equip_resource,
@@ -43,6 +44,7 @@ async def test_every_event_has_the_keys_that_its_type_declares():
     model = MockModel(1).sequence(calls_tool("look_up"), "not a number")
     async with run_with(model=model, scope={"user": 7}, budget=1) as run:
         await map_agent(everything, ["a"])
+        await embed("a", model)
     assert {event.type for event in run.events} == set(DECLARED)
     for event in run.events:
         declared = DECLARED[event.type]

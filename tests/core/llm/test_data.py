@@ -234,7 +234,7 @@ async def test_a_path_is_its_file(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.pdf", b"%PDF-1.4", "a.pdf is neither"),
+        ("a.pdf", b"%PDF-1.4", "a.pdf can't be read as a PDF"),
         ("a.xlsx", b"PK\3\4\0", "a.xlsx is neither"),
         ("a.png", b"<html>Not found</html>", "a.png is neither"),
         ("a.mp4", b"\0\0\0 ftyp", "a.mp4: Video"),

@@ -14,6 +14,7 @@ from rejelly_nb import (
     call_tool,
     cancel_run,
     create_agent,
+    embed,
     equip_memory,
     estimate,
     expect_resource,
@@ -26,6 +27,7 @@ from rejelly_nb import (
 )
 from rejelly_nb.errors import ApiKeyError, ClusterError, ResumeError
 from rejelly_nb.models import OpenAIModel, Price
+from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts, with_tool
 from tests.support.openai_server import Fail, Say, server  # noqa: F401
@@ -342,3 +344,14 @@ async def test_a_tool_on_a_worker_can_cancel_its_row_and_sees_a_cancelled_job(cl
     last_run().cancel()
     await asyncio.wait([job])
     await appears("stopped")
+
+
+async def test_a_workers_embeddings_are_capped_and_booked_here(client):
+    @create_agent
+    async def size(text):
+        return len(await embed(text, MockModel(price=Price(1_000, 0))))
+
+    out = await map_agent(size, [f"{n:04}" for n in range(20)], client=client, budget=0.015)
+    answered = (out.run_status == "ok").sum()
+    assert 0 < answered <= 15
+    assert usage_frame(history=True).cost_usd.sum() == pytest.approx(answered * 0.001)

@@ -13,11 +13,13 @@ from rejelly_nb import augment_model, run_with
 from rejelly_nb.errors import (
     BudgetExceededError,
     ContextOverflowError,
+    ModelError,
     OutputTruncatedError,
     UnknownModelError,
 )
 from rejelly_nb.models import OpenAIModel, Price, Text
 from tests.models.helpers import answer, ask, attempts, chat, rows
+from tests.support.pdfs import save_pdf
 
 STORY = "Write a very long story about a dragon."
 
@@ -144,3 +146,8 @@ async def test_a_prompt_that_nearly_fills_the_window_is_no_overflow(smol, narrow
 async def test_ollama_is_known_at_a_bare_url_too(ollama_url, narrow):
     with pytest.raises(ContextOverflowError):
         await ask(OpenAIModel(narrow, base_url=ollama_url, max_tokens=3), conversation(1200))
+
+
+async def test_a_pdf_that_it_cannot_take_is_an_error_that_says_so(smol, tmp_path):
+    with pytest.raises(ModelError, match=r"has a PDF \(a.pdf, 1 page\)"):
+        await ask(smol(), [{"role": "user", "content": save_pdf(tmp_path / "a.pdf")}])

@@ -1,0 +1,1 @@
+"""`embed`: texts as vectors, under the same caps and in the same ledger as every model call."""
