@@ -88,6 +88,7 @@ class Scheduler:
 
 _LONGEST_GAP_SECONDS = 0.002
 _CATCH_UP_SECONDS = 0.005
+_GROUP_SECONDS = 0.005  # rows that start together share a commit, and use the CPU's cache better
 _GAP_SHARE = 0.85  # below 1, so that spacing the starts never limits throughput
 
 
@@ -116,7 +117,7 @@ async def run_pool(
                 task.add_done_callback(note_end)
                 # Sleeps often overrun, so the next few starts may come sooner to catch up.
                 next_start = max(next_start, clock() - _CATCH_UP_SECONDS) + gap
-                if next_start > clock():
+                if next_start > clock() + _GROUP_SECONDS:
                     await asyncio.sleep(next_start - clock())
             if not running:
                 return

@@ -1,18 +1,21 @@
 """Messages between a job and one Dask worker, in order, through the scheduler.
 
 To the worker: `run`, `cancel`, `admitted`, `ping` and `stop`.
-From it: `ready`, `event`, `admit`, `settle`, `release`, `replay` and `done`.
+From it: `ready`, `news` and `done`. A row's news is a list of `event`, `admit`, `settle`, `release`
+and `replay`.
 """
 
 # mypy: disable-error-code="no-untyped-call, import-untyped"
 import asyncio
 import math
+import pickle
 import pkgutil
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from io import BytesIO
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
@@ -24,6 +27,8 @@ from rejelly_nb.core.budget.lengths import ReplyLengths
 from rejelly_nb.core.llm.adapter import ModelLike
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_BATCHES = 0.004  # each costs the scheduler and both ends about a millisecond
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +98,7 @@ class Link:
 
     def __init__(self, client: Client, inbox: Queue, outbox: Queue, on_worker: bool) -> None:
         self._client, self._inbox, self._outbox, self._on_worker = client, inbox, outbox, on_worker
-        self._loop = asyncio.get_running_loop()
-        self._unsent: list[Envelope] = []
+        self._unsent: list[tuple[str, int, bytes]] = []
         self._sending: asyncio.Task[None] | None = None
 
     @classmethod
@@ -104,33 +108,31 @@ class Link:
         return cls(client, *((down, up) if on_worker else (up, down)), on_worker=on_worker)
 
     def send(self, kind: str, row: int = -1, value: Any = None) -> None:
-        """Queue a message. This may be called from any thread."""
-        message = Envelope(kind, row, pack(value, self._on_worker))
-        self._loop.call_soon_threadsafe(self._queue, message)
-
-    def _queue(self, message: Envelope) -> None:
-        self._unsent.append(message)
+        self._unsent.append((kind, row, pack(value, self._on_worker)))
         if self._sending is None or self._sending.done():
             self._sending = asyncio.create_task(self._send_all())
 
     async def _send_all(self) -> None:
         while self._unsent:
-            batch, self._unsent = [*map(tuple, self._unsent)], []
+            # As bytes, since Dask would otherwise walk through the whole list at every hop.
+            batch, self._unsent = pickle.dumps(self._unsent), []
+            next_batch = monotonic() + _SECONDS_BETWEEN_BATCHES
             with suppress(OSError):  # the scheduler is gone, which `messages` reports
                 await on_client(self._client, partial(self._outbox.put, batch))
+            await asyncio.sleep(next_batch - monotonic())
 
     async def messages(self) -> AsyncIterator[Envelope]:
         while True:
-            for fields in await on_client(self._client, self._inbox.get):
+            for fields in pickle.loads(await on_client(self._client, self._inbox.get)):
                 yield Envelope(*fields)
 
     async def close(self) -> None:
-        await asyncio.sleep(0)  # lets the last `send` reach the queue
         if self._sending:
             await self._sending
         await on_client(self._client, self._release)
 
     async def _release(self) -> None:
-        await self._inbox.put([])  # ends our `get`, which is still waiting on the scheduler
+        # This ends our `get`, which is still waiting on the scheduler.
+        await self._inbox.put(pickle.dumps([]))
         for queue in (self._inbox, self._outbox) * 2:  # an awaited queue is registered twice
             queue.close()

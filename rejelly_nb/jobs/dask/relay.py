@@ -60,7 +60,8 @@ class Relay:
                 if error:
                     raise error
                 return value
-            self._handle(message.kind, message.open())
+            for kind, value in message.open():
+                self._handle(kind, value)
 
     async def _cancel_row(self) -> None:
         """Cancel the row, and wait a little for the worker to report what it used."""

@@ -2,9 +2,11 @@
 
 # mypy: disable-error-code="no-untyped-call, import-untyped"
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -65,6 +67,8 @@ Send = Callable[[str, Any], None]
 class _Row:
     def __init__(self, plan: Plan, link: Link, order: Envelope, rows: dict[int, "_Row"]) -> None:
         self._link, self._number = link, order.row
+        self._loop, self._news = asyncio.get_running_loop(), deque[tuple[str, Any]]()
+        self._is_due = False
         self._admission = _RemoteAdmission(self._send)
         self.task = asyncio.create_task(self._run(plan, order))
         self.task.add_done_callback(lambda _: rows.pop(order.row)._report())
@@ -92,16 +96,25 @@ class _Row:
                 raise AgentExitError(f"{plan.agent.id} called sys.exit({stop.code!r}).") from stop
 
     def _report(self) -> None:
-        task = self.task
+        self._send_news()
+        task, send = self.task, partial(self._link.send, "done", self._number)
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         try:
-            self._send("done", (None, _portable(error)) if error else (task.result(), None))
+            send((None, _portable(error)) if error else (task.result(), None))
         except Exception as failure:
-            error = TypeError(f"The answer can't be pickled to leave its worker: {failure}")
-            self._send("done", (None, error))
+            send((None, TypeError(f"The answer can't be pickled to leave its worker: {failure}")))
 
     def _send(self, kind: str, value: Any) -> None:
-        self._link.send(kind, self._number, value)
+        """All that the row has to say before it next waits goes as one message, from any thread."""
+        self._news.append((kind, value))
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon_threadsafe(self._send_news)
+
+    def _send_news(self) -> None:
+        self._is_due = False
+        if news := [self._news.popleft() for _ in range(len(self._news))]:
+            self._link.send("news", self._number, news)
 
     def _forward(self, event: Event) -> None:
         self._send("event", event.to_dict())
