@@ -114,6 +114,6 @@ def _calls(usage: UsageStats) -> str:
 
 def _quantity(items: list[UsageStats]) -> str:
     units = {item.unit for item in items}
-    if len(units) > 1 or units <= {None, "call"}:
+    if items[0].type == "model" or len(units) > 1 or units <= {None, "call"}:
         return _calls(UsageStats.total_of(items))
     return one_line(f"{sum(item.quantity for item in items):,g} × {units.pop()}", 30)

@@ -31,7 +31,7 @@ from rejelly_nb import (
 from rejelly_nb.models import BatchLimits, Embeddings, ModelAdapter, Price, Usage, with_limit
 from rejelly_nb.store.redact import privacy
 from rejelly_nb.testing import MockModel, calls_tool, forbid_real_models
-from rejelly_nb.tracing import load_run
+from rejelly_nb.tracing import load_run, restore_snapshot
 from tests.embeddings.conftest import as_json, embeddings, vector_of, vectors_of
 from tests.models.helpers import until
 from tests.support.openai_server import Fail, Raw
@@ -269,6 +269,7 @@ async def test_in_a_tool_it_is_booked_on_the_agent_and_traced_without_vectors(mo
     last_run().save(tmp_path / "run.jsonl")
     shown = load_run(tmp_path / "run.jsonl")._repr_mimebundle_()
     assert "embed: 1 text → 3 dimensions" in shown["text/plain"]
+    assert "×" not in shown["text/html"]  # its requests count as calls, and not as a quantity
     assert "custom:scripted · 1 request" in shown["text/html"]
     assert str(vector_of("red shoes")[1]) + ".0" not in (tmp_path / "run.jsonl").read_text()
 
@@ -280,6 +281,21 @@ async def test_a_job_counts_it_once_in_its_rows_and_its_ledger(server, model):
     await map_agent(agent, texts(5), budget=1)
     assert len(server.requests) == 5
     assert usage_frame(history=True).cost_usd.sum() == pytest.approx(5 * 2_002 * MICRO)
+
+
+async def test_an_open_job_goes_on_although_its_tools_model_has_been_used(server, model):
+    await map_agent(agent := searcher(model), texts(3), concurrency=1, budget=0.005)
+    await embed("in between", model)
+    out = await map_agent(agent, texts(3), budget=1)
+    assert set(out.run_status) == {"ok"}
+
+
+async def test_a_replay_needs_no_request(model):
+    await (agent := searcher(model))("red shoes")
+    with forbid_real_models():
+        async with run_with(snapshot=restore_snapshot(last_run())) as again:
+            await agent("red shoes")
+    assert again.usage.call_count == 0
 
 
 async def test_repricing_chats_leaves_embeddings_at_their_own_price(model):

@@ -159,3 +159,8 @@ def test_with_nobody_there_nothing_is_sent(tmp_path):
     with start_kernel(tmp_path) as kernel:
         result = kernel.run("%load_ext rejelly_nb\nimport time; time.sleep(0.5)", attended=False)
     assert not [message for message in result.messages if message["msg_type"].startswith("comm")]
+
+
+def test_a_run_of_embed_says_how_many_texts_it_has(kernel):
+    kernel.run("await rj.embed(['a', 'b'], echo, reuse=False)")
+    assert panel(kernel, lambda state: [r for r in state["runs"] if r["detail"] == "2 texts"])
