@@ -10,10 +10,11 @@ from typing import Any
 import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.events.bus import EventBus
 from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, MODEL_CALL, USAGE, JobProgress
 from rejelly_nb.core.runtime.context import current
-from rejelly_nb.core.runtime.run import ROW, Run, RunOptions
+from rejelly_nb.core.runtime.run import ROW, Run, RunOptions, TraceOptions
 from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
 from rejelly_nb.core.tasks import cancel_and_wait, first_in_group
 from rejelly_nb.core.tools.fingerprint import watching_job
@@ -135,10 +136,10 @@ class Job:
         rows_left = len(self.positions) - len(self.outcomes)
         self.budget.look_ahead(rows_left, self._counts.paid, self.options.concurrency)
         salt, kept = self.rows.salts[position], None
-        replies = RowReplies(self._journal, salt, self._arm, lambda: opened.run.account.waited_s)
-        opened: OpenRun = OpenRun(
-            RunOptions(trace={"name": f"row {position}"}, source=replies, kind="row")
-        )
+        account = Account("this run", self.budget.account)
+        replies = RowReplies(self._journal, salt, self._arm, account)
+        trace = TraceOptions(name=f"row {position}")
+        opened = OpenRun(RunOptions(trace=trace, source=replies, account=account, kind="row"))
         try:
             with suppress(Exception, SystemExit):  # the row's run has the error
                 async with opened as run:

@@ -86,10 +86,12 @@ class Scheduler:
                 pending.appendleft(position)
 
 
+_FIRST_GAP_SECONDS = 0.0007  # about the CPU time of a row
+_WIDENING_SECONDS = 0.00001
 _LONGEST_GAP_SECONDS = 0.002
 _CATCH_UP_SECONDS = 0.005
 _GROUP_SECONDS = 0.005  # rows that start together share a commit, and use the CPU's cache better
-_GAP_SHARE = 0.85  # below 1, so that spacing the starts never limits throughput
+_GAP_SHARE = 0.7  # below 1, so that spacing the starts never limits throughput
 
 
 async def run_pool(
@@ -103,11 +105,13 @@ async def run_pool(
     clock = asyncio.get_running_loop().time
     running: dict[asyncio.Task[None], float] = {}
     ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-    gap = next_start = 0.0
+    gap, next_start = _FIRST_GAP_SECONDS, 0.0
 
     def note_end(task: asyncio.Task[None]) -> None:
         nonlocal gap
-        gap = min(_GAP_SHARE * (clock() - running[task]) / size, _LONGEST_GAP_SECONDS)
+        even = _GAP_SHARE * (clock() - running[task]) / size
+        # It widens only slowly, as a row that was held up must not hold up the next ones.
+        gap = min(even, gap + _WIDENING_SECONDS, _LONGEST_GAP_SECONDS)
         ended.put_nowait(task)
 
     try:

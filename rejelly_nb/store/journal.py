@@ -11,6 +11,7 @@ from time import perf_counter
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.usage import Amount, UsageRecord
 from rejelly_nb.core.events.bus import Event, log
 from rejelly_nb.core.runtime.replay import Entry
@@ -205,14 +206,14 @@ class RowReplies:
     """The stored replies and tool results of one row. `arm` sets apart the runs of `compare`.
 
     Each entry notes how far into its row it arrived, so that a reused row can still say how long
-    it takes when it is not reused. `waited` gives the time to leave out, spent waiting for a cap.
+    it takes when it is not reused. The time that its `account` waited for a cap is left out.
     """
 
     serves_tools = True
 
-    def __init__(self, journal: Journal, salt: str, arm: str, waited: Callable[[], float]) -> None:
+    def __init__(self, journal: Journal, salt: str, arm: str, account: Account) -> None:
         self._journal, self._salt, self._job = journal, salt, journal.job + arm
-        self._began, self._waited = perf_counter(), waited
+        self._began, self._account = perf_counter(), account
         self.resuming = journal.resuming
         self.would_repeat: str | None = None  # a tool that ran, and can't be served next time
         self._has_results = False
@@ -233,7 +234,7 @@ class RowReplies:
     @property
     def seconds(self) -> float:
         """The row's time so far, as if nothing had been reused."""
-        return perf_counter() - self._waited() - self._began
+        return perf_counter() - self._account.waited_s - self._began
 
     def get(self, key: str) -> Entry | None:
         entry, row_seconds = self._stored.get(key, (None, 0))

@@ -4,6 +4,8 @@ import gc
 import pytest
 
 from rejelly_nb import create_agent, map_agent
+from rejelly_nb.core.runtime.run import Run
+from tests.jobs.agents import cent_model, echo, texts
 
 
 @pytest.fixture
@@ -26,3 +28,14 @@ async def test_the_collector_waits_longer_only_while_a_job_runs(usual):
     jobs = await asyncio.gather(map_agent(threshold, [1]), map_agent(threshold, [2, 3]))
     assert jobs[0].value[0] > usual[0]
     assert gc.get_threshold() == usual
+
+
+async def test_a_finished_row_is_freed_without_the_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        await map_agent(echo, texts(50), model=cent_model(), budget=5)
+        runs = [each for each in gc.get_objects() if isinstance(each, Run) and each.kind == "row"]
+    finally:
+        gc.enable()
+    assert len(runs) < 25

@@ -67,10 +67,15 @@ class Account:
         gates: Sequence[Admission] = (),
     ) -> None:
         self.label, self.cap, self.gates = label, cap, gates
-        self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else (self,)
+        self._above = parent.chain if parent else ()
         self.listeners: list[Callable[[UsageRecord], None]] = []
         self._usage = Tally()
         self._held: dict[int, Amount] = {}  # by the depth of the calls that hold it
+
+    @property
+    def chain(self) -> "tuple[Account, ...]":
+        """This account and those above it. It isn't stored, as that would make a cycle."""
+        return self, *self._above
 
     @property
     def spent(self) -> Amount:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import time
+from weakref import proxy
 
 from rejelly_nb.core.runtime.replay import Entry, ReplaySource
 from rejelly_nb.errors import ResumeError
@@ -29,7 +30,9 @@ class ResumedRow:
     """
 
     def __init__(self, source: ReplaySource, stored: Mapping[str, Entry], how: Resuming) -> None:
-        self._source, self._how = source, how
+        # The source holds this, and a cycle would leave every row to the garbage collector.
+        self._source: ReplaySource = proxy(source)
+        self._how = how
         self._failed = stored.get(FAILED, {}).get(FAILED, False)
         results = {key: entry for key, entry in stored.items() if "sees" in entry}
         oldest_first = sorted(results, key=lambda key: results[key]["time"])
