@@ -15,7 +15,6 @@ from rejelly_nb.widgets.ticker import Ticker
 
 _FIRST_ROWS = 300
 _MAX_ROWS = 5_000
-_MAX_OPENED = 40
 _CHARS = 250_000
 
 
@@ -28,13 +27,13 @@ class TraceWidget(HtmlWidget):
     """
 
     run = traitlets.Instance(Run, allow_none=True)
-    query = traitlets.Unicode()
-    failures_only = traitlets.Bool(False)
+    query = traitlets.Unicode().tag(sync=True)
+    failures_only = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, run: Run | None = None, **kwargs: Any) -> None:
         self._lock = RLock()
         self._group, self._rows = RunGroup(), _FIRST_ROWS
-        self._opened: list[str] = []
+        self._opened: frozenset[str] = frozenset()
         self._ticker: Ticker | None = None
         super().__init__(self._act, **kwargs)
         self.run = run
@@ -43,7 +42,7 @@ class TraceWidget(HtmlWidget):
     def _follow(self, _change: object) -> None:
         self._stop_following()
         self._group = RunGroup([self.run] if self.run else [])
-        self._rows, self._opened = _FIRST_ROWS, []
+        self._rows, self._opened = _FIRST_ROWS, frozenset()
         if self._draw() is not None:
             self._ticker = Ticker(self._draw)
 
@@ -58,18 +57,16 @@ class TraceWidget(HtmlWidget):
                 return None
             going_on = bool(self.run and self.run.on_cancel)
             only = matching(self._group.roots(self._group.runs), self.query, self.failures_only)
-            limits = Limits(self._rows, _CHARS, 960, frozenset(self._opened), only)
-            filters = {"query": self.query, "failures_only": self.failures_only}
-            sent = self.show(live_html(self._group, limits, explore=filters, stoppable=going_on))
+            limits = Limits(self._rows, _CHARS, 960, self._opened, only)
+            sent = self.show(live_html(self._group, limits, explore=True, stoppable=going_on))
             return sent if going_on else None
 
     def _act(self, message: dict[str, Any]) -> None:
         match message:
-            case {"action": "filter", "query": str(query), "failures_only": bool(failures_only)}:
-                self.query, self.failures_only = query, failures_only
-                return
             case {"action": "open", "id": str(key)}:
-                self._opened = [*self._opened[1 - _MAX_OPENED :], key]
+                self._opened |= {key}
+            case {"action": "close", "id": str(key)}:
+                self._opened -= {key}
             case {"action": "more"}:
                 self._rows = min(self._rows * 2, _MAX_ROWS)
             case {"action": "stop"} if self.run:

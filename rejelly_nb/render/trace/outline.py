@@ -1,6 +1,6 @@
 """Which spans get a row, and under which: agent → generation → turn → tool call → sub-agent."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from rejelly_nb.core.events.tree import Span
@@ -67,10 +67,14 @@ def _share(nodes: list[Node], room: int, limits: Limits, depth: int = 0) -> list
     by_need = sorted(chosen, key=lambda index: (not _failed_or_running(nodes[index]), needs[index]))
     for done, index in enumerate(by_need):
         node, fair = nodes[index], spare // (len(chosen) - done)
-        if needs[index] > 1:
+        if _is_unfolded_by_hand(node, limits):
+            # It has room of its own, so that no other row moves or goes.
+            unfiltered = replace(limits, only=None)
+            node.children = _share(_below(node.spans), limits.rows, unfiltered, depth + 1)
+        elif needs[index] > 1:
             given = min(spare, max(fair, _min_rows(node, needs[index]) - 1))
             node.children = _share(_below(node.spans), given, limits, depth + 1)
-        spare -= _rows_in(node.children)
+        spare -= _rows_under(node, limits)
     return _with_gaps(nodes, set(chosen), limits)
 
 
@@ -91,16 +95,24 @@ def _min_rows(node: Node, need: int) -> int:
 
 def _rows_needed(node: Node, limits: Limits) -> int:
     assert node.span
-    if folds(node.span) and limits.opened is not None and not is_open(node.span, limits):
+    if folds(node.span) and limits.opened is not None and not _starts_open(node.span, limits):
         return 1
     below = sum(span.size for span in node.spans) - 1
     return 1 + (below if below < 20 else int(below / _SPANS_PER_ROW))
 
 
 def is_open(span: Span, limits: Limits) -> bool:
-    """Whether a folding row starts unfolded."""
-    if limits.only is not None or span.id in (limits.opened or ()):
-        return True
+    return span.id in (limits.opened or ()) or (folds(span) and _starts_open(span, limits))
+
+
+def _is_unfolded_by_hand(node: Node, limits: Limits) -> bool:
+    span = node.spans[0]
+    return span.id in (limits.opened or ()) and folds(span) and not _starts_open(span, limits)
+
+
+def _starts_open(span: Span, limits: Limits) -> bool:
+    if limits.only is not None:
+        return any(child.id in limits.only for child in span.children)
     above = [other for other in span.lineage() if other.kind == "agent"]
     small = span.tree.roots[0].size <= 60
     return bool(span.failures) or (limits.one_run and (len(above) <= 1 or small))
@@ -116,8 +128,11 @@ def _rank(nodes: list[Node], index: int) -> tuple[bool, bool, bool, int]:
     return not failed, not _failed_or_running(nodes[index]), not at_an_end, index
 
 
-def _rows_in(nodes: list[Node]) -> int:
-    return sum(1 + _rows_in(node.children) for node in nodes if node.span)
+def _rows_under(node: Node, limits: Limits) -> int:
+    """How much of the shared room the rows under this one take."""
+    if _is_unfolded_by_hand(node, limits):
+        return 0
+    return sum(1 + _rows_under(child, limits) for child in node.children if child.span)
 
 
 def _with_gaps(nodes: list[Node], chosen: set[int], limits: Limits) -> list[Node]:

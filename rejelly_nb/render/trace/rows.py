@@ -70,10 +70,8 @@ def _row(node: Node, clock: Clock, limits: Limits, depth: int) -> Row:
     row.bar, row.time = clock.bar(span), duration((span.end or clock.end) - span.start)
     row.usage = span.usage
     row.children = rows_of(node.children, clock, limits, depth + 1)
-    row.folds = folds(span)
-    if row.folds:
-        row.open = is_open(span, limits)
-    elif limits.blocks and (limits.opened is None or span.id in limits.opened):
+    row.folds, row.open = folds(span), is_open(span, limits)
+    if not row.folds and limits.blocks and (limits.opened is None or row.open):
         row.blocks = blocks_of(span, limits)
     return row
 

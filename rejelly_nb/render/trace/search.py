@@ -1,7 +1,10 @@
 """The explorer's filters."""
 
+from typing import Any
+
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.values.json import dumps
+from rejelly_nb.render.trace.details import warnings_of
 
 _NOT_SEARCHED = ("key", "behaviour", "sealed", "setup", "usage")
 
@@ -22,4 +25,12 @@ def matching(roots: list[Span], query: str, failures_only: bool) -> frozenset[st
 
 def _text_of(span: Span) -> str:
     values = [value for key, value in span.data.items() if key not in _NOT_SEARCHED]
-    return dumps([span.name, span.id, span.attributes, values]).decode().casefold()
+    texts = [span.name, span.id, span.attributes, values, warnings_of(span), _setup_of(span)]
+    return dumps(texts).decode().casefold()
+
+
+def _setup_of(span: Span) -> list[Any]:
+    """What a turn offered. Tools' names are left out, so that a name finds only its calls."""
+    setup = span.data.get("setup", {})
+    tools = [[tool.get("description"), tool.get("parameters")] for tool in setup.get("tools") or ()]
+    return [*tools, setup.get("schema") or ""]

@@ -36,8 +36,6 @@ function morph(current, wanted) {
   }
 }
 
-const touched = new WeakSet(); // folds that the user has set
-
 function update(node, next) {
   if (node.nodeType !== Node.ELEMENT_NODE) {
     if (node.data !== next.data) node.data = next.data;
@@ -45,12 +43,14 @@ function update(node, next) {
   }
   for (const name of new Set([...node.getAttributeNames(), ...next.getAttributeNames()])) {
     const value = next.getAttribute(name);
-    if (value === node.getAttribute(name) || (name === "open" && touched.has(node))) continue;
+    if (value === node.getAttribute(name) || (name === "open" && node.setByHand)) continue;
     if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);
   }
   morph(node, next);
 }
+
+const propertyOf = (input) => (input.type === "checkbox" ? "checked" : "value");
 
 function render({ model, el }) {
   const draw = () => {
@@ -58,8 +58,18 @@ function render({ model, el }) {
     template.innerHTML = model.get("html");
     morph(el, template.content);
   };
-  model.on("change:html", draw);
+  // The explorer's inputs stand for the traits of the same names.
+  const showFilters = () => {
+    for (const input of el.querySelectorAll(".rj-filters input")) {
+      input[propertyOf(input)] = model.get(input.name);
+    }
+    // A row that was folded by hand must not hide a match.
+    for (const fold of el.querySelectorAll("details")) fold.setByHand = false;
+  };
+  const listeners = Object.entries({ html: draw, query: showFilters, failures_only: showFilters });
+  for (const [trait, listener] of listeners) model.on(`change:${trait}`, listener);
   draw();
+  showFilters();
 
   el.addEventListener("click", ({ target }) => {
     const button = target.closest("button[data-action]");
@@ -67,8 +77,8 @@ function render({ model, el }) {
     if (button) {
       model.send({ action: button.dataset.action, id: button.dataset.id });
     } else if (fold) {
-      touched.add(fold);
-      if (!fold.open) model.send({ action: "open", id: fold.dataset.key });
+      fold.setByHand = true;
+      model.send({ action: fold.open ? "close" : "open", id: fold.dataset.key });
     }
   });
 
@@ -76,15 +86,22 @@ function render({ model, el }) {
   el.addEventListener("input", () => {
     clearTimeout(timer);
     timer = setTimeout(() => {
-      const query = el.querySelector("input[type=search]").value;
-      const failures_only = el.querySelector("input[type=checkbox]").checked;
-      model.send({ action: "filter", query, failures_only });
+      const inputs = [...el.querySelectorAll(".rj-filters input")];
+      const typed = inputs.map((input) => [input.name, input[propertyOf(input)]]);
+      for (const [name, value] of typed) model.set(name, value);
+      model.save_changes();
     }, 150);
   });
 
-  // Otherwise JupyterLab takes Enter and the letters as notebook commands.
-  el.dataset.lmSuppressShortcuts = "true";
-  return () => model.off("change:html", draw);
+  // Enter presses a button or a row. JupyterLab would take it to mean "edit the cell".
+  el.addEventListener("keydown", (event) => {
+    const modified = event.shiftKey || event.ctrlKey || event.metaKey || event.altKey;
+    if (event.key === "Enter" && !modified) event.stopPropagation();
+  });
+
+  return () => {
+    for (const [trait, listener] of listeners) model.off(`change:${trait}`, listener);
+  };
 }
 
 export default { render };
