@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rejelly_nb.core.budget.bounds import PART_IN_FLIGHT
+from rejelly_nb.core.budget.bounds import part_in_flight
 from rejelly_nb.core.budget.lengths import ReplyLengths
 from rejelly_nb.core.budget.usage import usd_to_nano
 from rejelly_nb.core.values.wording import NANO_PER_USD
@@ -30,5 +30,6 @@ def calls_at_once(outcomes: Sequence[Outcome], cost: float, room: float, concurr
     if room == math.inf or not any(costs):
         return concurrency
     held = max(_PROMPT_MARGIN * float(np.mean(costs)), ReplyLengths(costs).enough()) / NANO_PER_USD
-    left = np.linspace(room, max(room - cost, 0), 100)
-    return float(1 / np.mean(1 / np.clip(PART_IN_FLIGHT * left / held, 1, concurrency)))
+    spent = np.linspace(0, min(cost, room), 100)
+    in_flight = [part_in_flight(room - each, cost - each) * (room - each) for each in spent]
+    return float(1 / np.mean(1 / np.clip(np.array(in_flight) / held, 1, concurrency)))

@@ -110,8 +110,11 @@ def dspy(url):
     return run
 
 
-def run_here(who, url, job, budget, scheduler):
-    """One job in this process. A small job first loads what the library needs."""
+def run_here(who, url, job, budget, scheduler, is_cold):
+    """One job in this process, after one row that loads what the library needs.
+
+    If it `is_cold`, that row goes to another model, so that the cap knows nothing of the replies.
+    """
     with ExitStack() as stack:
         client, report = None, sys.stdout
         stack.enter_context(redirect_stdout(io.StringIO()))  # the peers draw progress there
@@ -120,11 +123,11 @@ def run_here(who, url, job, budget, scheduler):
 
             client = stack.enter_context(Client(scheduler))
         run = ours(url, budget, client) if who == "ours" else globals()[who](url)
-        if who == "ours":
+        if is_cold:
             free = OpenAIModel("warm", base_url=url, price=PRICE)
             asyncio.run(map_agent(triage, [order(-1, 1)], model=free, client=client, reuse=False))
         else:
-            run(["Warm up."])
+            run([order(-1, text=TICKET)])
         print(file=report, flush=True)
         wall, cpu = time.perf_counter(), time.process_time()
         with suppress(KeyboardInterrupt):
@@ -143,9 +146,9 @@ class Bench:
         with urlopen(f"{self.url}/bill") as response:
             return json.load(response)
 
-    def run(self, job, budget=None, who="ours", home=None, stop=None):
+    def run(self, job, budget=None, who="ours", home=None, stop=None, is_cold=True):
         """The rows that were answered, the seconds, the seconds of CPU and the dollars billed."""
-        arguments = json.dumps([who, self.url, job, budget, self.scheduler])
+        arguments = json.dumps([who, self.url, job, budget, self.scheduler, is_cold])
         command = [sys.executable, "-m", __spec__.name, "--run", arguments]
         with tempfile.TemporaryDirectory() as empty:
             homes = dict.fromkeys(["REJELLY_HOME", "DSPY_CACHEDIR"], home or empty)
@@ -184,9 +187,9 @@ def measure_caps(bench):
 
 
 def measure_peers(bench):
-    _, seconds, _, _ = bench.median("labels", 3 * bench.run("labels")[-1])
+    _, seconds, _, _ = bench.median("labels", 3 * bench.run("labels")[-1], is_cold=False)
     for who in "chatlas", "dspy":
-        answered, theirs, cpu, _ = bench.median("labels", who=who)
+        answered, theirs, cpu, _ = bench.median("labels", who=who, is_cold=False)
         assert answered == ROWS
         print(
             f"{who}, with no cap: {theirs:.1f} s, {theirs / seconds:.1f}x our capped {seconds:.1f} "

@@ -10,7 +10,7 @@ from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import Amount
 
 # Calls in flight hold at most this part of the room, so that a job can finish after an interrupt.
-PART_IN_FLIGHT = 0.6
+_PART_IN_FLIGHT = 0.6
 _MOST_IN_FLIGHT = 0.9  # once the rest is known to be enough to finish
 _FINISHING_MARGIN = 1.25
 _PART_WHILE_UNKNOWN = 0.3  # beside the first call, as the server may turn out to give no counts
@@ -63,7 +63,7 @@ def choose_bound(claim: Claim, room: Room) -> int:
     if room.held.calls or least > room.fits(claim):
         return 0
     # No call will give room back, so it gets what there is.
-    most = room.fits(claim, _PART_BESIDE_A_JUDGE if claim.may_call_others else 1)
+    most = room.fits(claim, _most_part(claim))
     return max(least, min(wanted, max(room.fits(claim, part), needed), most))
 
 
@@ -74,22 +74,52 @@ def least_useful_bound(claim: Claim, room: Room) -> int:
     return max(claim.least_output, min(claim.lengths.shortest(), claim.output_tokens))
 
 
+def part_in_flight(room: float, to_finish: float) -> float:
+    """The part of the room that calls may hold, given what the rest of the job should cost."""
+    if not to_finish < room < math.inf:
+        return _PART_IN_FLIGHT
+    return max(_PART_IN_FLIGHT, min(1 - _FINISHING_MARGIN * to_finish / room, _MOST_IN_FLIGHT))
+
+
 def _wish(claim: Claim, room: Room) -> _Wish:
-    alone = claim.rows_left <= 1 and not claim.may_call_others
-    longest, cut_at = claim.lengths.longest, claim.cut_at or 0
-    if cut_at >= longest and cut_at:  # nothing says how much more it needs
-        needed = cut_at * _RETRY_GROWTH
-        part = _PART_BESIDE_A_JUDGE if claim.may_call_others else 1
-        return _Wish(max(needed, room.fits_now(claim, 0.5)), needed, part)
-    part = 1 if alone and claim.has_own_limit else PART_IN_FLIGHT
-    if longest:
-        if claim.nano_usd_to_finish < room.nano_usd < math.inf and not claim.may_call_others:
-            kept = _FINISHING_MARGIN * claim.nano_usd_to_finish / room.nano_usd
-            part = max(part, min(1 - kept, _MOST_IN_FLIGHT))
-        return _Wish(max(_learned_bound(claim, room), 2 * cut_at), 2 * max(longest, cut_at), part)
-    if room.held.calls and not claim.has_own_limit:
-        part = _PART_WHILE_UNKNOWN
+    if claim.cut_at and claim.cut_at >= claim.lengths.longest:
+        return _wish_after_a_cut(claim, room, claim.cut_at)
+    return _wish_from_replies(claim, room) if claim.lengths.longest else _first_wish(claim, room)
+
+
+def _wish_after_a_cut(claim: Claim, room: Room, cut_at: int) -> _Wish:
+    """The reply is longer than any so far, so nothing says how much more it needs."""
+    needed = cut_at * _RETRY_GROWTH
+    return _Wish(max(needed, room.fits_now(claim, 0.5)), needed, _most_part(claim))
+
+
+def _wish_from_replies(claim: Claim, room: Room) -> _Wish:
+    if _is_alone(claim) and claim.has_own_limit:
+        part = 1.0
+    elif claim.may_call_others:
+        part = _PART_IN_FLIGHT
+    else:
+        part = part_in_flight(room.nano_usd, claim.nano_usd_to_finish)
+    cut_at = claim.cut_at or 0
+    return _Wish(max(_learned_bound(claim, room), 2 * cut_at), 2 * claim.lengths.longest, part)
+
+
+def _first_wish(claim: Claim, room: Room) -> _Wish:
+    """With nothing known, a call is generous, and few go at once."""
+    alone = _is_alone(claim)
+    if claim.has_own_limit:
+        part = 1 if alone else _PART_IN_FLIGHT
+    else:
+        part = _PART_WHILE_UNKNOWN if room.held.calls else _PART_IN_FLIGHT
     return _Wish(claim.output_tokens, _WIDE_TOKENS_IN_ALL if alone else 0, part)
+
+
+def _is_alone(claim: Claim) -> bool:
+    return claim.rows_left <= 1 and not claim.may_call_others
+
+
+def _most_part(claim: Claim) -> float:
+    return _PART_BESIDE_A_JUDGE if claim.may_call_others else 1
 
 
 def _learned_bound(claim: Claim, room: Room) -> int:
@@ -103,4 +133,4 @@ def _learned_bound(claim: Claim, room: Room) -> int:
     if claim.offers_tools:
         wide = max(wide, _SPARE_TOKENS)
     spare = min(_SPARE_TOKENS, room.fits(claim, _SPARE_PART, calls))
-    return max(enough, spare, min(wide, room.fits(claim, PART_IN_FLIGHT, calls)))
+    return max(enough, spare, min(wide, room.fits(claim, _PART_IN_FLIGHT, calls)))
