@@ -5,7 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -17,12 +17,13 @@ from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.runtime import context
 from rejelly_nb.core.runtime.host import RunDefaults
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook import kernel
 from rejelly_nb.notebook.compiler.checks import missing_await_hint
 from rejelly_nb.notebook.kernel.cache import CellCache
-from rejelly_nb.notebook.kernel.cell import Cell
+from rejelly_nb.notebook.kernel.cell import Cell, creating_cell
 from rejelly_nb.notebook.kernel.settings import Rejelly
 from rejelly_nb.store.ledger import ledger
 
@@ -50,6 +51,7 @@ class NotebookSession:
         self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # each run's cell source
         self.active: dict[str, Cell | None] = {}  # by run id
         self.cells: list[Cell] = []  # more than one under %run or %%capture
+        self._owners: list[Cell] = []
         self.depth = 0
         self._process = os.getpid()
 
@@ -59,36 +61,52 @@ class NotebookSession:
         return self.cells[-1] if self.cells and self._process == os.getpid() else None
 
     @property
+    def owner(self) -> Cell | None:
+        """The cell that a run belongs to if it starts here. That cell may have ended."""
+        return (creating_cell() or self.current) if self._process == os.getpid() else None
+
+    @property
+    def going(self) -> list[Cell]:
+        """The cells that have started a run, and that `Cell.stop` would still end."""
+        return [cell for cell in self._owners if cell.going]
+
+    @property
     def cell(self) -> int | None:
-        return self.cells[0].number if self.cells else None
+        cell = self.owner or next(iter(self.cells), None)
+        return cell.root.number if cell else None
 
     def defaults(self) -> RunDefaults:
         return RunDefaults(self.model, self.scope, self.providers, self.account, self.cell)
 
     def replay_source(self) -> CellCache | None:
-        return CellCache(self.cells[0].requests) if self.caching and self.cells else None
+        cell = self.owner or next(iter(self.cells), None)
+        return CellCache(cell.root.requests) if self.caching and cell else None
 
     def idle_loop(self) -> asyncio.AbstractEventLoop | None:
         return self.current.idle_loop() if self.current else None
 
     @contextmanager
     def watch(self, run: Run) -> Iterator[None]:
-        cell = self.current
-        undisturbed = cell.interrupts.held if cell else nullcontext
-        with undisturbed():
+        cell = self.owner
+        with self._undisturbed():
             if cell:
                 cell.begin(run)
+                if cell not in self._owners:
+                    self._owners = [*self.going, cell]
                 self.sources[run] = cell.info.raw_cell or ""
             self.recent.append(run)
             self.active[run.id] = cell
         try:
             yield
         finally:
-            with undisturbed():
+            with self._undisturbed():
                 del self.active[run.id]
                 store.open_store().save_run(run)
                 if cell:
                     cell.end(run)
+
+    def _undisturbed(self) -> AbstractContextManager[None]:
+        return cell.interrupts.held() if (cell := self.current) else nullcontext()
 
     def note_usage(self, event: Event[UsageRecord]) -> None:
         record = event.data
@@ -96,10 +114,12 @@ class NotebookSession:
             cell.view.note_usage(record)
 
     async def approve(self, name: str, arguments: Mapping[str, Any]) -> bool:
-        if (cell := self.current) is None or not cell.attended:
-            return False
-        if cell.view and cell.view.live and cell.clickable:
+        asker = context.current.get()
+        cell = self.active.get(asker.run.root.run.id) if asker else self.owner
+        if cell and cell.view and cell.view.live and cell.clickable:
             return await cell.view.ask(name, arguments)
+        if not (self.current and self.current.attended):
+            return False
         return await kernel.ask_at_keyboard(name, arguments, self.in_kernel)
 
     def is_between_cells(self) -> bool:
@@ -142,6 +162,7 @@ class NotebookSession:
                 self.cells[-1].close()
             finally:
                 self.cells.pop()
+                self._owners = self.going
             if hint := result and missing_await_hint(result):
                 print(hint, file=sys.stderr)
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 from collections import Counter
+from contextvars import ContextVar
 from typing import Any, cast
 
 from IPython.core.async_helpers import get_asyncio_loop
@@ -18,9 +19,23 @@ from rejelly_nb.notebook.kernel.settings import Rejelly
 _CLICKS_ARRIVE_FROM = (7, 4)  # the first ipykernel that delivers a click while a cell awaits
 _TEARDOWN_POLL_SECONDS = 0.01
 
+# A task copies its creator's context, so it still knows its cell after that cell has ended.
+_creator: ContextVar["Cell | None"] = ContextVar("rejelly_cell", default=None)
+
+
+def creating_cell() -> "Cell | None":
+    """The cell that is running this code, or that created its task. A plain thread has none."""
+    cell = _creator.get()
+    while cell and cell.closed and cell.outer:
+        cell = cell.outer
+    return cell
+
 
 class Cell:
-    """`outer` is the cell that runs this one, as under `%run`. `account` is the kernel's."""
+    """A cell owns the runs that its code starts, even in tasks that outlive it.
+
+    `outer` is the cell that runs this one, as under `%run`. `account` is the kernel's.
+    """
 
     def __init__(
         self,
@@ -39,14 +54,29 @@ class Cell:
         self.requests: Counter[str] = Counter()
         self.runs: dict[str, Run] = {}  # the runs in progress
         self._inside: dict[str, Run] = {}  # the runs in progress on the cell's own thread
-        self.clickable = False
+        self._workers: set[asyncio.Task[Any]] = set()  # its tasks that have started a run
+        self._awaits_its_runs = False
         self.attended = _is_attended(shell)
         self._thread = threading.current_thread()
-        self._outer = outer
-        self._task: asyncio.Task[Any] | None = self._outer._task if self._outer else _own_task()
-        self.stopped = self._closed = False
+        self.outer = outer
+        self.root: Cell = outer.root if outer else self  # the one that the notebook shows
+        self._task: asyncio.Task[Any] | None = outer._task if outer else _own_task()
+        self._kernels_task = running_task()
+        self.stopped = self.closed = False
         self._lock = threading.RLock()  # a cell's threads may start runs too
         self.interrupts = Interrupts(self)
+        _creator.set(self)
+
+    @property
+    def going(self) -> bool:
+        """Whether there is anything to stop: its code, a run, or a task that is between runs."""
+        return not self.closed or bool(self.runs or self._workers)
+
+    @property
+    def clickable(self) -> bool:
+        """Whether a click in its view can reach the kernel."""
+        version = getattr(sys.modules.get("ipykernel"), "version_info", (0,))
+        return (self.closed or self._awaits_its_runs) and version[:2] >= _CLICKS_ARRIVE_FROM
 
     @property
     def owns_thread(self) -> bool:
@@ -84,12 +114,23 @@ class Cell:
             self.runs[run.id] = run
             if self.owns_thread:
                 self._inside[run.id] = run
-            version = getattr(sys.modules.get("ipykernel"), "version_info", (0,))
-            awaited = self._awaiting or (self._task is not None and self._task is running_task())
-            self.clickable = awaited and version[:2] >= _CLICKS_ARRIVE_FROM
+            task = running_task()
+            self._awaits_its_runs = self._awaiting or (task is not None and task is self._task)
+            if task and task is not self.root._kernels_task and creating_cell() is self:
+                self._follow(task)
             if self.settings.views and not self.quiet:
                 self.view = self.view or kernel.CellView(self)
                 self.view.add(run)
+
+    def _follow(self, task: "asyncio.Task[Any]") -> None:
+        if task not in self._workers:
+            self._workers.add(task)
+            task.add_done_callback(self._forget)
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._workers.remove(task)
+        if not self.going:
+            self.finish_view()
 
     def end(self, run: Run) -> None:
         with self._lock:
@@ -97,13 +138,14 @@ class Cell:
             self._inside.pop(run.id, None)
             if self.view:
                 self.view.retire(run)
-            if self._closed:
+            if not self.going:
                 self.finish_view()
 
     def finish_view(self) -> None:
-        """Make the view static, unless it is still following a run in the background."""
+        """Make the view static, unless it is still following work in the background."""
         with self.interrupts.held(), self._lock:
-            if self.view and not (self.runs and self.view.live):
+            busy = self.runs or any(not task.done() for task in list(self._workers))
+            if self.view and not (busy and self.view.live):
                 view, self.view = self.view, None
                 view.finish()
 
@@ -113,9 +155,10 @@ class Cell:
                 # A terminal's loop stops between cells, so run it until the runs have ended.
                 loop.run_until_complete(self._wait_for_runs())
         finally:
-            self._closed = True
+            self.closed = True
+            _creator.set(self.outer)
             self.finish_view()
-            if self.stopped and self._in_kernel and not self._outer:
+            if self.stopped and self._in_kernel and not self.outer:
                 self.interrupts.ignore_further()
             self.interrupts.release()
 
@@ -124,20 +167,31 @@ class Cell:
             await asyncio.sleep(_TEARDOWN_POLL_SECONDS)
 
     def stop(self) -> None:
-        """End the cell and all its runs, from any thread. No further run starts."""
-        if not self._closed:
-            self.stopped = True
-            if self._outer:
-                self._outer.stop()
-            elif self._task:
-                self._task.get_loop().call_soon_threadsafe(self._cancel_task)
+        """End the cell, its runs and the tasks that started them, from any thread.
+
+        No further run starts. Nothing happens if all of them have ended.
+        """
+        if not self.going:
+            return
+        self.stopped = True
+        if self.outer:
+            self.outer.stop()
+        elif self._task and not self.closed:
+            self._task.get_loop().call_soon_threadsafe(self._cancel_task)
         for run in list(self.runs.values()):
             run.cancel()
+        for task in list(self._workers):
+            task.get_loop().call_soon_threadsafe(_cancel_once, task)
 
     def _cancel_task(self) -> None:
         # Cancel only at an `await`. During blocking code, the kernel would never send its reply.
-        if self._task and self._awaiting and not self._task.cancelling():
-            self._task.cancel()
+        if self._task and self._awaiting:
+            _cancel_once(self._task)
+
+
+def _cancel_once(task: "asyncio.Task[Any]") -> None:
+    if not task.cancelling():  # a second cancellation would cut its teardown short
+        task.cancel()
 
 
 def _own_task() -> "asyncio.Task[Any] | None":

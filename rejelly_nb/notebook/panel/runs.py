@@ -72,7 +72,7 @@ class RunList:
 
     def note_start(self, session: NotebookSession, event: Event[RunStart]) -> None:
         if not event.data["depth"] and (run := _find_running(session, event.data["run_id"])):
-            cell_id = next((cell.id for cell in session.cells), None)
+            cell_id = cell.root.id if (cell := session.owner) else None
             with self._lock:
                 self._running[event.trace.span_id] = _Running(next(self._order), run, cell_id)
             self.changed = True

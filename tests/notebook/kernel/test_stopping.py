@@ -185,6 +185,22 @@ def test_a_run_left_in_the_background_finishes_its_view_later(kernel):
     assert [view["text/plain"].splitlines()[:2] for view in updates] == [["Done: patient", "late"]]
 
 
+def test_a_task_belongs_to_the_cell_that_created_it_and_outlives_a_later_stop(any_kernel):
+    any_kernel.run(f"{SETUP}go = asyncio.Event()")
+    any_kernel.run("%%agent patient()\nawait go.wait()\n'late'")
+    created = any_kernel.run(
+        "async def later():\n    await go.wait()\n    go.clear()\n    return await patient()\n"
+        "task = asyncio.create_task(later())"
+    )
+    any_kernel.start("go.set()\nawait asyncio.sleep(0.01)\nawait parent()")
+    any_kernel.wait_for(lambda result: result.stdout.count("streaming") >= 2)
+    any_kernel.interrupt()
+    assert not any_kernel.finish(10).ok
+    assert any_kernel.eval("go.set()\nawait task") == "'late'"
+    cell = any_kernel.eval("get_ipython().meta.rejelly.recent[0].cell")
+    assert cell == str(created.reply["execution_count"])
+
+
 INTERRUPT_THRICE = "import signal\ndef mash(*_):\n    for _ in range(3): signal.raise_signal(2)\n"
 
 
