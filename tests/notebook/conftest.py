@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -31,7 +32,8 @@ def ipykernel_6(tmp_path_factory):
     install = [require_program("uv"), "pip", "install", "-q", "--python", sys.executable]
     packages = ["--no-deps", "--target", target, "ipykernel>=6.29,<7", "nest-asyncio"]
     subprocess.run([*install, *packages], check=True)
-    return {"PYTHONPATH": str(target)}
+    paths = filter(None, [str(target), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 @pytest.fixture(scope="module")
