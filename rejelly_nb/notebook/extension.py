@@ -1,5 +1,6 @@
 """Loading and unloading. All that loading does is undone in one place."""
 
+import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -44,10 +45,20 @@ def load(shell: InteractiveShell) -> None:
     _insert(shell.input_transformers_post, AwaitMagics(shell, session.is_between_cells))
     _insert(shell.Completer.custom_matchers, make_matcher(session))
     _undo.callback(shorten_tracebacks(shell))
+    _allow_widgets_in_colab()
 
 
 def unload(shell: InteractiveShell) -> None:
     _undo.close()
+
+
+def _allow_widgets_in_colab() -> None:
+    """The first widget would do this, but only for its own thread, which may be a view's.
+
+    It is not undone, since other libraries' widgets rely on it too.
+    """
+    if output := sys.modules.get("google.colab.output"):
+        output.enable_custom_widget_manager()
 
 
 def _follow_keep_text(change: Any) -> None:

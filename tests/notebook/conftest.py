@@ -27,7 +27,7 @@ del get_ipython().meta["rejelly"]
 
 @pytest.fixture(scope="session")
 def ipykernel_6(tmp_path_factory):
-    """Variables that put ipykernel 6, which Colab pins, ahead of the installed one."""
+    """Variables that put ipykernel 6 ahead of the installed one."""
     target = tmp_path_factory.mktemp("ipykernel6")
     install = [require_program("uv"), "pip", "install", "-q", "--python", sys.executable]
     packages = ["--no-deps", "--target", target, "ipykernel>=6.29,<7", "nest-asyncio"]

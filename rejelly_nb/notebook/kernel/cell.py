@@ -7,7 +7,7 @@ from collections import Counter
 from contextvars import ContextVar
 from typing import Any, cast
 
-from IPython.core.async_helpers import get_asyncio_loop
+from IPython.core import async_helpers
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from rejelly_nb.core.budget.account import Account
@@ -86,7 +86,9 @@ class Cell:
         """The terminal's own loop, which the user's connections and queues belong to."""
         if self._in_kernel or not self.owns_thread:
             return None
-        return cast(asyncio.AbstractEventLoop, get_asyncio_loop())
+        if not hasattr(async_helpers, "get_asyncio_loop"):  # IPython 7
+            return cast(asyncio.AbstractEventLoop, cast(Any, async_helpers)._asyncio_runner.loop)
+        return cast(asyncio.AbstractEventLoop, async_helpers.get_asyncio_loop())
 
     @property
     def _awaiting(self) -> bool:

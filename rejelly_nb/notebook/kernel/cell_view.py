@@ -83,9 +83,10 @@ class CellView:
         if self._widget:
             return self._widget.show(html)
         self._widget = widgets.HtmlWidget(self._act, html=html)
-        view = {"model_id": self._widget.model_id, "version_major": 2, "version_minor": 1}
-        data = {"application/vnd.jupyter.widget-view+json": view, "text/plain": "Running…"}
-        self._publish(data, transient=self._place, update=True)
+        # Colab draws the widget only with this metadata.
+        data, metadata = self._widget._repr_mimebundle_() or ({}, {})
+        data["text/plain"] = "Running…"
+        self._publish(data, metadata, transient=self._place, update=True)
         return len(html)
 
     def _act(self, message: dict[str, Any]) -> None:

@@ -1,15 +1,10 @@
 """Tab completion on our magics' lines, and of hooks in an `%%agent` body."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from IPython.core.completer import (
-    CompletionContext,
-    SimpleCompletion,
-    SimpleMatcherResult,
-    context_matcher,
-)
+from IPython.core import completer
 
 import rejelly_nb
 from rejelly_nb.models.presets import PRESETS
@@ -31,19 +26,39 @@ _AGENT_CELL = re.compile(r"(?:\s*#.*\n)*\s*%%agent\b.*\n")
 
 
 def make_matcher(session: NotebookSession) -> Any:
-    def matcher(context: CompletionContext) -> SimpleMatcherResult:
+    if not hasattr(completer, "context_matcher"):
+        return _matcher_for_ipython_7(session)
+
+    def matcher(context: completer.CompletionContext) -> completer.SimpleMatcherResult:
         line, token = context.text_until_cursor, context.token
-        magic = _MAGIC_LINE.match(line)
-        words: Iterable[str] = ()
-        exclusive = False
-        if magic and magic[1] in _FLAGS:
-            words, exclusive = _on_magic_line(session, magic[1], line, token)
-        elif token and _AGENT_CELL.match(context.full_text):
-            words = dir(rejelly_nb)
-        found = [SimpleCompletion(word, type="keyword") for word in words if word.startswith(token)]
+        words, exclusive = _complete(session, context.full_text, line, token)
+        found = [completer.SimpleCompletion(word, type="keyword") for word in words]
         return {"completions": found, "suppress": exclusive and bool(found)}
 
-    return context_matcher(identifier="rejelly_nb")(matcher)
+    return completer.context_matcher(identifier="rejelly_nb")(matcher)
+
+
+def _matcher_for_ipython_7(session: NotebookSession) -> Callable[[str], list[str]]:
+    """Colab's IPython gives a matcher only the token. The cell is in the kernel's request."""
+    shell: Any = session.shell
+
+    def matcher(token: str) -> list[str]:
+        request = shell.kernel.get_parent() if session.in_kernel else {}
+        cell = request.get("content", {}).get("code", "")
+        return _complete(session, cell, shell.Completer.text_until_cursor, token)[0]
+
+    return matcher
+
+
+def _complete(session: NotebookSession, cell: str, line: str, token: str) -> tuple[list[str], bool]:
+    magic = _MAGIC_LINE.match(line)
+    words: Iterable[str] = ()
+    exclusive = False
+    if magic and magic[1] in _FLAGS:
+        words, exclusive = _on_magic_line(session, magic[1], line, token)
+    elif token and _AGENT_CELL.match(cell):
+        words = dir(rejelly_nb)
+    return [word for word in words if word.startswith(token)], exclusive
 
 
 def _on_magic_line(
