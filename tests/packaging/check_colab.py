@@ -120,3 +120,8 @@ def test_flags_and_hooks_are_completed(kernel):
     assert "--model" in kernel.complete("%%agent f() --mo")
     kernel.run("del equip_instruction")
     assert "equip_instruction" in kernel.complete("%%agent f()\nequip_ins")
+
+
+def test_a_traceback_shows_only_the_users_lines(kernel):
+    error = kernel.attempt("%%agent\nx = 0\n1 / x").error
+    assert "1 / x" in error and "get_ipython" not in error and "rejelly_nb" not in error

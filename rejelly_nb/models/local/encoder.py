@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+import tokenizers
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, Truncation
 
 from rejelly_nb.core.forks import after_fork, set_aside
 from rejelly_nb.errors import ModelConfigError
@@ -33,9 +33,7 @@ class Encoder:
         stated = settings.get("max_seq_length") or settings.get("model_max_length", 0)
         self.most_tokens = stated if 0 < stated <= _HIGHEST_MOST_TOKENS else _USUAL_MOST_TOKENS
         self._pooling = _read(folder / _POOLING)
-        tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
-        tokenizer.padding, tokenizer.truncation = None, Truncation(self.most_tokens)
-        self._tokenizer = tokenizer.compile()
+        self._tokenizer = _tokenizer(folder / "tokenizer.json", self.most_tokens)
         options = onnxruntime.SessionOptions()
         # Threads that spin while they wait are far slower when the cores are shared.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -70,6 +68,16 @@ class Encoder:
         if self._pooling.get("pooling_mode_lasttoken"):
             return states[:, -1].copy()
         return states.mean(axis=1)
+
+
+def _tokenizer(path: Path, most_tokens: int) -> Any:
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+    if not hasattr(tokenizer, "compile"):  # before version 1, as Colab has it
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(most_tokens)
+        return tokenizer
+    tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(most_tokens)
+    return tokenizer.compile()
 
 
 def _of_equal_length(lengths: list[int]) -> Iterator[list[int]]:

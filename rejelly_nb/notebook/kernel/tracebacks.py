@@ -108,7 +108,8 @@ def _user_frames(traceback: TracebackType | None) -> list[TracebackType]:
         frame = traceback.tb_frame
         package = package_of(frame)
         # The cell's own frame holds only IPython's translation of the magic.
-        translated = frame.f_code.co_name == "<module>" and "get_ipython" in frame.f_code.co_names
+        is_cell = frame.f_code.co_name.startswith(("<module>", "<cell line"))  # as in IPython 7
+        translated = is_cell and "get_ipython" in frame.f_code.co_names
         if package not in _HIDDEN and not translated and frame.f_code.co_filename != "<magic>":
             frames.append(traceback)
         traceback = traceback.tb_next
