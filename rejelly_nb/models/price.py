@@ -8,6 +8,8 @@ from numbers import Real
 from rejelly_nb.core.budget.usage import PARTLY_PRICED, Costs, Usage
 from rejelly_nb.errors import ModelConfigError
 
+STANDARD_TIERS = (None, "auto", "default", "standard", "standard_only", "on_demand")
+
 
 @dataclass(frozen=True, slots=True)
 class Price:

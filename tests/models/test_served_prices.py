@@ -59,6 +59,14 @@ async def test_what_has_no_rate_leaves_the_rest_counted_and_marks_it_partial(ser
     assert [name for name in usage_frame(run) if name.startswith("cost_")] == ["cost_usd"]
 
 
+async def test_the_trace_says_when_another_model_or_tier_served(server):
+    server.script(served(model="gpt-6-sol", service_tier="priority"))
+    server.script(served(model="gpt-6-luna-2026-09-01", service_tier="default"))
+    model = server.model("gpt-6-luna", provider="openai")
+    other, usual = [(await ask(model))._repr_mimebundle_()["text/html"] for _ in range(2)]
+    assert "served as gpt-6-sol, priority tier" in other and "served as" not in usual
+
+
 async def test_a_tier_that_the_list_lacks_is_partial(server):
     server.script(served(service_tier="scale"))
     assert (await ask(server.model("gpt-6-luna", provider="openai"))).usage.partial

@@ -184,6 +184,7 @@ class ModelCallEnd(SpanEnd, total=False):
     partial: Message
     http_status: int
     schema_mode: str
+    served_as: str
     sent: SentData
 
 

@@ -30,7 +30,7 @@ from rejelly_nb.models.remote.documents import note_documents
 from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
 from rejelly_nb.models.remote.reader import Reader
 from rejelly_nb.models.remote.stream import read_reply
-from rejelly_nb.models.remote.terms import Surprises, Terms
+from rejelly_nb.models.remote.terms import Surprises, Terms, served_as
 from rejelly_nb.models.settings import check, check_choice, checked_headers, split_settings
 
 _FREE = Price(0, 0)
@@ -214,6 +214,8 @@ class RemoteModel(ModelAdapter):
             yield event
         if usage := reader.counted():
             self._surprises.note(usage, self)
+            if served := served_as(usage, self.id, self._tier()):
+                yield Note({"served_as": served})
             yield usage
         if failure:
             raise failure
@@ -265,7 +267,8 @@ class RemoteModel(ModelAdapter):
                 retries=_MAX_ADJUSTMENTS,
                 retry_after=0,
             )
-        if fault.status in (404, 405) and negotiation.api == "responses" == request.api:
+        was_sent_there = request.api == "responses" != negotiation.endpoint.dialect.api
+        if was_sent_there and fault.status in (404, 405):
             negotiation.api = None  # requests that don't need it may still work
             return ServerUnreachableError(
                 f"{name} needs the Responses API for this request, but {negotiation.endpoint.url} "

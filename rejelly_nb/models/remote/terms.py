@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rejelly_nb.core.budget.usage import Usage, nano_usd
 from rejelly_nb.core.llm.adapter import ModelAdapter
+from rejelly_nb.models.price import STANDARD_TIERS
 
 _SAMPLE_TOKENS = 1_000
 _MAX_TERMS = 64
@@ -32,6 +33,20 @@ class Terms(NamedTuple):
         cached.cache_write_tokens = prompt
         cached.long_cache_write_tokens = prompt if self.long_writes else 0
         return plain, cached
+
+
+def served_as(usage: Usage, model: str, tier: str | None) -> str:
+    """For the trace, the model and the tier that served a call, if others were asked for."""
+    words = []
+    if usage.model and usage.model.partition("-20")[0] != model.partition("-20")[0]:  # any date
+        words.append(usage.model[:100])
+    if (
+        usage.tier
+        and usage.tier != tier
+        and not (usage.tier in STANDARD_TIERS and tier in STANDARD_TIERS)
+    ):
+        words.append(f"{usage.tier:.40} tier")
+    return ", ".join(words)
 
 
 class Surprises:

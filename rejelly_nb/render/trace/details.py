@@ -203,6 +203,8 @@ def _call_facts(turn: Span, call: Span | None) -> str:
         facts += [f"first token in {duration(wait)}" for wait in waits if wait]
         if mode := call.data.get("schema_mode"):
             facts.append(f"schema by {mode}")
+        if served := call.data.get("served_as"):
+            facts.append(f"served as {served}")
     return " · ".join(filter(None, facts))
 
 
