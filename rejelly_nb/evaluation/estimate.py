@@ -15,13 +15,21 @@ from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.errors import PilotError
-from rejelly_nb.evaluation.intervals import Floats, Range, Sample, draw, total_range
+from rejelly_nb.evaluation.intervals import (
+    Floats,
+    Range,
+    Sample,
+    draw,
+    total_range,
+    total_range_beside,
+)
 from rejelly_nb.evaluation.under_cap import calls_at_once, room_for
+from rejelly_nb.evaluation.warming import cached_share, warming_rows
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
 from rejelly_nb.jobs.row import Outcome
-from rejelly_nb.render.format import duration, printable
+from rejelly_nb.render.format import duration, percent, printable
 from rejelly_nb.store.journal import open_journal
 
 if TYPE_CHECKING:
@@ -36,6 +44,7 @@ class Estimate:
 
     The cost is None if a model has no known price. `pilot` is the result of the rows that ran.
     `concurrency` and the time allow for any cap, and `rows_in_cap` is how many rows that covers.
+    `cached_share` is the part of the prompt tokens that the provider will read from its cache.
     """
 
     rows: int
@@ -49,6 +58,7 @@ class Estimate:
     models: list[str]
     pilot: pd.DataFrame
     rows_in_cap: int
+    cached_share: float = 0
 
     def __repr__(self) -> str:
         cost = "unknown: a model has no known price"
@@ -65,6 +75,8 @@ class Estimate:
             f"Time    {time}, {self.concurrency} at a time",
             f"Tokens  {tokens}",
         ]
+        if self.cached_share:
+            lines.append(f"Cached  {percent(self.cached_share)} of prompt tokens")
         if self.rows_in_cap < self.rows:
             lines.append(f"The cap covers about {counted(self.rows_in_cap, 'row')}.")
         if failed:
@@ -138,7 +150,9 @@ def _extrapolate(
         return total_range(np.array(values, float), drawn, sizes)
 
     costs = [outcome.full_usd for outcome in outcomes]
-    cost = None if None in costs else total(costs)
+    cold, cost = warming_rows(outcomes), None
+    if None not in costs:
+        cost = total_range_beside(np.array(costs, float), drawn, sizes, np.array(cold, bool))
     tokens = total([outcome.tokens for outcome in outcomes])
     times = [outcome.full_seconds or 0 for outcome in outcomes]
     room, dollars, rows = room_for(job), cost.value if cost else 0, len(job.rows)
@@ -160,4 +174,5 @@ def _extrapolate(
         models=pilot.attrs["models"],
         pilot=pilot,
         rows_in_cap=round(rows * room / dollars) if dollars > room else rows,
+        cached_share=cached_share(outcomes, cold, rows),
     )

@@ -64,6 +64,16 @@ def total_range(values: Floats, sample: Sample, sizes: Floats) -> Range:
     return Range(value, low * (1 - _ROUNDING), high * (1 + _ROUNDING))
 
 
+def total_range_beside(
+    values: Floats, sample: Sample, sizes: Floats, unique: NDArray[np.bool_]
+) -> Range:
+    """The same, where the `unique` values of the sample stand for no row but their own."""
+    own, places = float(values[unique].sum()), sample.places[~unique]
+    others = Sample(places - np.cumsum(unique)[~unique], sample.chances[~unique])
+    rest = total_range(values[~unique], others, np.delete(sizes, sample.places[unique]))
+    return Range(*(own + each for each in rest))
+
+
 def score_range(scores: Floats) -> Range:
     values, counts = np.unique(scores, return_counts=True)
     ends = (0, 1) if values[0] >= 0 and values[-1] <= 1 else (values[0], values[-1])

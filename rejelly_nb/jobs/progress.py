@@ -10,7 +10,13 @@ from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.types import JobProgress
 from rejelly_nb.core.values.wording import counted, format_usd, qualified_name
 from rejelly_nb.jobs.row import Outcome
-from rejelly_nb.render.format import dollars_text, printable, saving_text, unconfirmed_text
+from rejelly_nb.render.format import (
+    cached_text,
+    dollars_text,
+    printable,
+    saving_text,
+    unconfirmed_text,
+)
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -51,6 +57,8 @@ class RowCounts:
         if models := models_of(usage):
             cost = dollars_text(usage) or "an unknown amount"
             sentences.append(f"Spent {cost} on {', '.join(models)}")
+        if cached := cached_text(usage):
+            sentences.append(cached)
         replies = sum(item.reused for item in usage.items if item.type == "model")
         kinds = ((replies, "model call"), (self._reused_tools, "tool result"))
         if reused := " and ".join(counted(count, noun) for count, noun in kinds if count):

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from inspect import BoundArguments
+from itertools import islice
 from typing import Any
 
 from rejelly_nb.core.agents.agent import Agent
@@ -34,6 +35,7 @@ class Outcome:
     """`full_usd` and `full_seconds` are what the row takes when nothing is reused.
 
     `turned_away` says that it failed as a server refused a request, so it says nothing about cost.
+    `wrote_first` says that it wrote to a prompt cache before it read anything there.
     """
 
     status: Status
@@ -45,6 +47,9 @@ class Outcome:
     turned_away: bool = False
     calls: int = 0
     tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    wrote_first: bool = False
     cost_usd: float | None = 0.0
     saved_usd: float = 0.0
     full_usd: float | None = 0.0
@@ -74,6 +79,9 @@ class Outcome:
             turned_away=run.status == "error" and bool(records) and _was_refused(records[-1]),
             calls=usage.call_count + usage.reused,
             tokens=usage.total_tokens,
+            prompt_tokens=usage.tokens.prompt_tokens,
+            cached_tokens=usage.tokens.cache_read_tokens,
+            wrote_first=usage.tokens.cache_write_tokens > 0 and _wrote_first(records),
             cost_usd=cost,
             saved_usd=saved,
             full_usd=None if unknown else (usage.nano_usd + usage.saved_nano_usd) / NANO_PER_USD,
@@ -81,6 +89,11 @@ class Outcome:
             full_seconds=full_seconds,
             reused=run.status == "ok" and usage.call_count == 0 and usage.reused > 0,
         )
+
+
+def _wrote_first(records: Sequence[UsageRecord]) -> bool:
+    uses = (each for each in records if each["cache_read_tokens"] or each["cache_write_tokens"])
+    return any(not first["cache_read_tokens"] for first in islice(uses, 1))
 
 
 def _was_refused(record: UsageRecord) -> bool:

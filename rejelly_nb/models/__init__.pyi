@@ -1,3 +1,4 @@
+from .anthropic.model import AnthropicModel as AnthropicModel
 from .limits.limit import with_limit as with_limit
 from .local.model import LocalModel as LocalModel
 from .openai.model import OpenAIModel as OpenAIModel

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Api = Literal["chat", "responses"]
+Api = Literal["chat", "responses", "messages"]
 SchemaMode = Literal["json_schema", "json_object", "prompt"]
 
 CUSTOM = "custom"

@@ -21,9 +21,14 @@ def _openai_compatible(provider: str, name: str) -> ModelAdapter:
     return models.OpenAIModel(name, provider=provider)
 
 
+def _anthropic(name: str) -> ModelAdapter:
+    return models.AnthropicModel(name, provider="anthropic")
+
+
 FACTORIES: dict[str, Factory] = {
     "local": _local,
     **{provider: partial(_openai_compatible, provider) for provider in PRESETS},
+    "anthropic": _anthropic,
 }
 _HAVE_A_DEFAULT = ("local",)
 _ALIASES = {"google": "gemini", "claude": "anthropic", "grok": "xai"}

@@ -71,6 +71,18 @@ def cost_text(usage: UsageStats) -> str:
     return "reused" if usage.reused == usage.count else dollars_text(usage) or "unknown"
 
 
+def percent(share: float) -> str:
+    """Rounded down, so that only all of something is 100%."""
+    return f"{int(share * 100)}%" if share >= 0.01 else "<1%"
+
+
+def cached_text(usage: UsageStats) -> str:
+    """The share of prompts that providers read from their caches, in calls that were not reused."""
+    cached = usage.tokens.cache_read_tokens - usage.reused_tokens.cache_read_tokens
+    prompts = usage.tokens.prompt_tokens - usage.reused_tokens.prompt_tokens
+    return f"{percent(cached / prompts)} of prompt tokens were cached" if cached and prompts else ""
+
+
 def saving_text(usage: UsageStats) -> str:
     return f", saving {format_usd(usage.saved_nano_usd)}" if usage.saved_nano_usd else ""
 
@@ -96,6 +108,8 @@ def usage_notes(usage: UsageStats) -> list[str]:
         notes.append(f"{counted(usage.unpriced, 'call')} with no known price")
     if usage.estimated:
         notes.append(f"~ {counted(usage.estimated, 'call')} estimated{_bound_text(usage)}")
+    if cached := cached_text(usage):
+        notes.append(cached)
     if usage.reused:
         notes.append(f"{counted(usage.reused, 'call')} reused{saving_text(usage)}")
     return notes

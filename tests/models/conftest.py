@@ -3,13 +3,16 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
 from shutil import copyfile, rmtree
 
 import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from rejelly_nb.core.runtime import request as requests
+from tests.support.anthropic_server import claude  # noqa: F401
 from tests.support.openai_server import server  # noqa: F401
 from tests.support.programs import free_port, require_program
 
@@ -93,9 +96,14 @@ def save_embedder(folder):
 
 
 @pytest.fixture(scope="session")
-def ollama_url(tmp_path_factory):
+def ollama_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("ollama")
+
+
+@pytest.fixture(scope="session")
+def ollama_url(ollama_home):
     """A real Ollama that serves SmolLM2 as `smol`, and MiniLM as `mini`."""
-    ollama, port, home = require_program("ollama"), free_port(), tmp_path_factory.mktemp("ollama")
+    ollama, port, home = require_program("ollama"), free_port(), ollama_home
     weights = home / "weights"
     weights.mkdir()
     patterns = {"allow_patterns": ["*.safetensors", "*.json"], "ignore_patterns": ["*/*"]}
@@ -111,3 +119,25 @@ def ollama_url(tmp_path_factory):
         subprocess.run([ollama, "create", "mini"], cwd=mini, env=env, check=True)
         yield f"http://127.0.0.1:{port}/v1"
     rmtree(home)
+
+
+@pytest.fixture(scope="session")
+def llama_url(request, tmp_path_factory):
+    """A real llama-server, on the file of SmolLM2 that Ollama made."""
+    program, port = require_program("llama-server"), free_port()
+    request.getfixturevalue("ollama_url")
+    blobs = request.getfixturevalue("ollama_home") / "models" / "blobs"
+    weights = max(blobs.iterdir(), key=lambda blob: blob.stat().st_size)
+    command = [program, "--model", weights, "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    command += ["--threads", "1", "--parallel", "1", "--ctx-size", "4096"]
+    command += ["--chat-template-file", Path(__file__).with_name("smol_with_tools.jinja")]
+    with listening(command, port, tmp_path_factory.mktemp("llama")):
+        while not has_loaded(port):
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+
+
+def has_loaded(port):
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200

@@ -111,7 +111,7 @@ def chunk(delta=None, finish=None, **fields):
     return {**head, "choices": choices, **fields}
 
 
-def _plan(say, request):
+def plan_reply(say, request):
     text = say.text if isinstance(say.text, str) else json.dumps(say.text)
     words = re.findall(r"\s*\S+|\s+", text)
     cut = request.limit is not None and len(words) > request.limit
@@ -122,7 +122,7 @@ def _plan(say, request):
 
 
 def chat_events(say, request):
-    words, calls, cut, (prompt, completion) = _plan(say, request)
+    words, calls, cut, (prompt, completion) = plan_reply(say, request)
     yield chunk({"role": "assistant", "content": ""})
     if say.reasoning:
         yield chunk({"reasoning_content": say.reasoning})
@@ -161,7 +161,7 @@ def _output_items(say, words, calls):
 
 
 def _response_events(say, request):
-    words, calls, cut, (prompt, completion) = _plan(say, request)
+    words, calls, cut, (prompt, completion) = plan_reply(say, request)
     response = {"id": "resp_1", "object": "response", "created_at": 1, "model": "scripted"}
     response |= {"output": [], "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
     yield {"type": "response.created", "response": response | {"status": "in_progress"}}
@@ -249,10 +249,13 @@ class OpenAIServer:
         if not isinstance(reply, Raw):
             say = reply if isinstance(reply, Say) else Say(reply)
             await asyncio.sleep(say.delay)
-            events = responses_events if http.path.endswith("/responses") else chat_events
-            blocks = map(event, events(say, request))
+            blocks = map(event, self._events(say, request))
             reply = Raw(blocks if say.pace else [b"".join(blocks)], pace=say.pace)
         return await self._send(http, reply)
+
+    def _events(self, say, request):
+        is_responses = request.path.partition("?")[0].endswith("/responses")
+        return (responses_events if is_responses else chat_events)(say, request)
 
     async def _send(self, http, raw):
         response = web.StreamResponse(status=raw.status, headers={"content-type": raw.content_type})

@@ -60,6 +60,10 @@ class ModelAdapter:
         """The most tokens that this prompt can be billed as."""
         return prompt_tokens(messages, options, worst=True)
 
+    def least_max_tokens(self, options: StreamOptions) -> int:
+        """The lowest limit on the reply that the server accepts. A cap holds room for so much."""
+        return 0
+
     def fingerprint(self, with_limit: bool = False) -> list[Any]:
         """JSON for all that shapes a reply. A stored reply is reused only if this is unchanged.
 
@@ -149,6 +153,10 @@ class WrappedModel(ModelAdapter):
     def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
         count = getattr(self.model, "max_prompt_tokens", None) or super().max_prompt_tokens
         return count(messages, options)
+
+    def least_max_tokens(self, options: StreamOptions) -> int:
+        least = getattr(self.model, "least_max_tokens", None) or super().least_max_tokens
+        return least(options)
 
 
 def as_given(model: ModelAdapter) -> ModelAdapter | PlainModel:

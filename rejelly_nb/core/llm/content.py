@@ -15,6 +15,8 @@ from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FRAME_CELLS = 20_000
 MAX_TOOL_RESULT_CHARS = 200_000
+# A message has no flag for a tool's failure, since one would change the keys of stored replies.
+FAILURE_REPORT_START = '{"error":true,"message":'
 MAX_RESULT_CELLS = 1_000_000  # converting more would hold up the event loop for seconds
 PDF_URL_START = "data:application/pdf;base64,"
 SEND_ITS_TEXT = (
@@ -192,6 +194,11 @@ def result_content(value: Any) -> Content:
             f"{MAX_TOOL_RESULT_CHARS:,} can be sent. Ask for a part of it, or a summary."
         )
     return content
+
+
+def failure_report(message: str) -> str:
+    """What the model is told when a tool fails."""
+    return dumps({"error": True, "message": message}).decode()
 
 
 def _whole_result(value: Any) -> Content:

@@ -19,7 +19,8 @@ class StreamOptions:
     tool's name. `max_tokens` is a cap's bound, which overrides any higher limit. `answer_now` says
     that the last reply was meant as the answer but missed the schema: an adapter that can't
     enforce a schema beside tools should now drop the tools. `corrections` are the texts of the
-    user messages that the runtime wrote itself, to say why an answer was rejected.
+    user messages that the runtime wrote itself, to say why an answer was rejected. `will_resend`
+    says that a later request will begin with all these messages, so they are worth caching.
     """
 
     schema: dict[str, Any] | None = None
@@ -29,6 +30,7 @@ class StreamOptions:
     max_tokens: int | None = None
     answer_now: bool = False
     corrections: frozenset[str] = frozenset()
+    will_resend: bool = False
 
 
 OUTPUT_LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens")

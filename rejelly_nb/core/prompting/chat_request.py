@@ -82,13 +82,13 @@ class ChatRequest(Request):
             costs = [cost_of(model, usage) for usage in model.possible_usages(prompt, output)]
             return max([nano_usd(cost) for cost in costs if cost is not None], default=None)
 
-        least = min(bound, cut_at + 1 if cut_at else LEAST_BOUND)
+        least = max(cut_at + 1 if cut_at else LEAST_BOUND, model.least_max_tokens(self.options))
         record = self.first_record(estimate_usage(self.messages, self.options, 0))
         return Claim(
             record,
             prompt,
             bound,
-            least,
+            min(least, bound),
             price,
             has_own_limit=self._own_limit is not None,
             may_call_others=self._may_call_others,

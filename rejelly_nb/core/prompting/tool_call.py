@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from rejelly_nb.core.events.spans import OpenSpan, describe_error
 from rejelly_nb.core.events.types import TOOL_CALL, ToolCallEnd, ToolCallStart
 from rejelly_nb.core.llm.answer import describe_faults
-from rejelly_nb.core.llm.content import Content, result_content
+from rejelly_nb.core.llm.content import Content, failure_report, result_content
 from rejelly_nb.core.llm.messages import ToolCall
 from rejelly_nb.core.middleware import fully_awaited, is_fatal, run_chain
 from rejelly_nb.core.prompting.sync_tools import run_sync_tool
@@ -141,7 +141,7 @@ def _failure(error: Exception) -> Entry:
 def _report_of(error: BaseException) -> str:
     described = describe_error(error)
     kind = "" if isinstance(error, ToolArgumentsError) else f"{described['type']}: "
-    return dumps({"error": True, "message": kind + described["message"]}).decode()
+    return failure_report(kind + described["message"])
 
 
 def _tool_context(outer: Context, address: str) -> Context:

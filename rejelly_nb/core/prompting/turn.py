@@ -44,15 +44,18 @@ async def execute_turn(
     tool_choice: str | None = None,
     additional_options: Mapping[str, Any] | None = None,
     schema: Any = None,
+    will_resend: bool = False,
 ) -> Turn:
     """Send the runtime's messages, using one step. No tool runs, and nothing is validated.
 
-    `tool_choice` is "auto", "none", "required" or the name of a tool.
+    `tool_choice` is "auto", "none", "required" or the name of a tool. `will_resend` says that
+    these messages will be sent again with more after them, so that the server should cache them.
 
         turn = await execute_turn(runtime, tool_choice="search")
     """
     answer = to_answer_type(schema)
     options = make_options(runtime, answer, tool_choice, additional_options)
+    options.will_resend = will_resend
     use_step(runtime)
     return await take_turn(runtime, options, answer)
 

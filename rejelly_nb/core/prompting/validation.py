@@ -77,6 +77,7 @@ async def execute_validated_turn(
     tool_choice: str | None = None,
     additional_options: Mapping[str, Any] | None = None,
     schema: Any = None,
+    will_resend: bool = False,
 ) -> ValidatedTurn:
     """Ask until the model calls tools or gives a valid answer. The retries use no extra step.
 
@@ -84,6 +85,7 @@ async def execute_validated_turn(
     """
     answer = to_answer_type(schema)
     options = make_options(runtime, answer, tool_choice, additional_options)
+    options.will_resend = will_resend
     use_step(runtime)
     delta: list[Message] = []
     keys = []

@@ -33,6 +33,7 @@ class Endpoint:
     own_server: bool
     query: str = field(repr=False)
     login: str = field(repr=False)
+    adapter: str = "OpenAIModel"  # the class that errors name in their advice
 
     def url_of(self, path: str) -> str:
         return self.url + path + self.query
@@ -52,7 +53,7 @@ class Endpoint:
         if self.needs_key and not key:
             raise ApiKeyError(
                 f"There is no key for {self.provider}. Set {self.key_variable}, or pass "
-                "OpenAIModel(..., api_key=…). The model `local` needs no key."
+                f"{self.adapter}(..., api_key=…). The model `local` needs no key."
             )
         if not (key.isascii() and key.isprintable()):
             raise ApiKeyError(

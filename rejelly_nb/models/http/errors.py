@@ -133,7 +133,8 @@ class ServerFault(Exception):
         return RateLimitError, "Lower the concurrency, or pace the model with with_limit."
 
     def _key_advice(self, endpoint: Endpoint, key: str) -> str:
-        source = " or ".join(filter(None, [endpoint.key_source(), "OpenAIModel(api_key=…)"]))
+        argument = f"{endpoint.adapter}(api_key=…)"
+        source = " or ".join(filter(None, [endpoint.key_source(), argument]))
         if not key:
             return f"No key was sent: set {source}."
         if self.status == 403:
@@ -167,7 +168,7 @@ class BrokenConnection(Exception):
         if self.stalled:
             return StreamStalledError(
                 f"{name} sent nothing for {timeout:g} s. If it needs that long to think, "
-                "raise OpenAIModel(..., timeout=…).",
+                f"raise {endpoint.adapter}(..., timeout=…).",
                 retries=min(retries, 1),
                 billable=True,
             )

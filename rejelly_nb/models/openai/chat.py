@@ -8,9 +8,11 @@ from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import CallDict, Message
 from rejelly_nb.core.values.json import digest, dumps, parse_json
 from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.cache_marks import MARK, cache_settings
 from rejelly_nb.models.openai.documents import wire_fields
 from rejelly_nb.models.openai.reader import OpenAIReader
 from rejelly_nb.models.remote.negotiation import WireRequest
+from rejelly_nb.models.remote.prefixes import marked_blocks
 
 PATH = "/chat/completions"
 _FINISH = {
@@ -30,6 +32,9 @@ _GROWING_DETAILS = ("text", "summary")
 
 def make_body(request: WireRequest) -> dict[str, Any]:
     messages = [_message(message, request) for message in request.messages]
+    for index, places in (request.marks or {}).items():
+        content = request.messages[index]["content"]
+        messages[index]["content"] = list(marked_blocks(content, places, _part, MARK))
     streams = "stream" not in request.without
     body = {"model": request.model, "messages": messages, "stream": streams}
     if streams and "stream_options" not in request.without:
@@ -46,7 +51,7 @@ def make_body(request: WireRequest) -> dict[str, Any]:
         body["response_format"] = {"type": "json_object"}
     if request.limit:
         body[request.limit_field] = request.limit
-    body.update(request.settings)
+    body.update(cache_settings(request), **request.settings)
     if not request.tools:
         body.pop("parallel_tool_calls", None)  # OpenAI refuses it without tools
     return body

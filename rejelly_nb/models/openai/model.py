@@ -1,23 +1,25 @@
 """The adapter for OpenAI, and for every server that speaks one of its two APIs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import ClassVar
 
-from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import model_name
 from rejelly_nb.core.llm.embedding import BatchLimits, Embeddings
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import dumps
-from rejelly_nb.errors import ContextOverflowError
-from rejelly_nb.models.http.errors import BrokenConnection, ServerFault, overflow_advice
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.openai import chat, embeddings, responses
 from rejelly_nb.models.openai.documents import refuse_if_dropped
 from rejelly_nb.models.presets import CUSTOM, PRESETS
 from rejelly_nb.models.remote.model import RemoteModel, Wire
 from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
+from rejelly_nb.models.remote.prompt_cache import CacheRules
 
+_GPT_VERSION = re.compile(r"(?:openai/)?gpt-(\d)(?:\.(\d+))?(?:-|$)")
+_CACHE_RULES = CacheRules(least_tokens=1024, seconds=1800, marks_tools=False)
 _GPT_4O_MINI_IMAGE_TOKENS = 50_000  # it counts an image as 33 times the tokens that gpt-4o does
 
 
@@ -25,12 +27,12 @@ class OpenAIModel(RemoteModel):
     """A model on OpenAI, on a preset provider, or on any compatible server.
 
     OpenAIModel("gpt-6-luna", reasoning_effort="low")
-    OpenAIModel("anthropic:claude-haiku-4-5", max_tokens=2000)
+    OpenAIModel("ollama:qwen3", max_tokens=2000)
     OpenAIModel("name", base_url=url, api_key=key, price=Price(input=0.25, output=2))
 
     Other keywords go into every request. `timeout` is the longest silence, in seconds, and
     `retries` how often a passing fault is tried again. A key from the environment never goes to
-    a `base_url`.
+    a `base_url`. With `prompt_cache=False`, nothing in a prompt is marked to be cached.
     """
 
     _APIS: ClassVar[Mapping[str, Wire]] = {
@@ -74,22 +76,15 @@ class OpenAIModel(RemoteModel):
         negotiation.answered += 1
         return reply
 
+    def _cache_rules(self) -> CacheRules | None:
+        """Models before GPT-5.6 cache by themselves, and charge nothing for writing."""
+        version = _GPT_VERSION.match(self.id)
+        is_recent = version and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+        return _CACHE_RULES if is_recent else None
+
     def _asks_for_long_writes(self) -> bool:
         options = self._settings.get("prompt_cache_options")
         return isinstance(options, dict) and options.get("ttl") == "12h"
-
-    async def _check_prompt(
-        self, request: WireRequest, usage: Usage, headers: Mapping[str, str]
-    ) -> None:
-        ollama = import_module("rejelly_nb.models.openai.ollama")  # it needs the HTTP client
-        if window := await ollama.window_that_cut(
-            request, usage.prompt_tokens, headers, self.timeout
-        ):
-            raise ContextOverflowError(
-                f"Ollama cut the prompt of {model_name(self)} to fit a context window of "
-                f"{window:,} tokens, so its answer is not used. "
-                + overflow_advice(PRESETS["ollama"])
-            )
 
     def max_prompt_tokens(self, messages: Sequence[Message], options: StreamOptions) -> int:
         tokens = super().max_prompt_tokens(messages, options)

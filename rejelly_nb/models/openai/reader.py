@@ -1,9 +1,9 @@
 """Reading the token counts of OpenAI's two APIs."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 from rejelly_nb.core.budget.usage import Usage
-from rejelly_nb.models.remote.reader import Reader
+from rejelly_nb.models.remote.reader import Reader, count_in, is_amount
 
 _TICKS_PER_USD = 10**10  # xAI's unit
 
@@ -32,56 +32,44 @@ class OpenAIReader(Reader):
 
 def read_usage(raw: dict[str, Any]) -> Usage | None:
     """Read the token counts of either API. Returns None if the server only sent zeros."""
-    prompt = _count(raw, "prompt_tokens", "input_tokens")
-    completion = _count(raw, "completion_tokens", "output_tokens")
+    prompt = count_in(raw, "prompt_tokens", "input_tokens")
+    completion = count_in(raw, "completion_tokens", "output_tokens")
     inputs = raw.get("prompt_tokens_details") or raw.get("input_tokens_details")
     outputs = raw.get("completion_tokens_details") or raw.get("output_tokens_details")
-    read = _count(inputs, "cached_tokens") or _count(raw, "prompt_cache_hit_tokens")
-    written = _count(inputs, "cache_write_tokens")
+    read = count_in(inputs, "cached_tokens") or count_in(raw, "prompt_cache_hit_tokens")
+    written = count_in(inputs, "cache_write_tokens")
     if not prompt:
         return None
     # Some servers leave reasoning out of the completion count, but include it in the total.
-    outside = max(0, _count(raw, "total_tokens") - prompt - completion)
-    reasoning = _count(outputs, "reasoning_tokens") or outside
+    outside = max(0, count_in(raw, "total_tokens") - prompt - completion)
+    reasoning = count_in(outputs, "reasoning_tokens") or outside
     read = min(read, prompt)
     written = min(written, prompt - read)
     usage = Usage(prompt, completion + outside, read, written, reasoning, _charge(raw))
     if written:
         by_lifetime = inputs and inputs.get("cache_write_tokens_details")
-        usage.long_cache_write_tokens = min(written, _count(by_lifetime, "ttl_12h_tokens"))
+        usage.long_cache_write_tokens = min(written, count_in(by_lifetime, "ttl_12h_tokens"))
     usage.extras = _extras(inputs, outputs)
     return usage
 
 
 def _extras(inputs: Any, outputs: Any) -> dict[str, int] | None:
     counts = {
-        "input_audio_tokens": _count(inputs, "audio_tokens"),
-        "output_audio_tokens": _count(outputs, "audio_tokens"),
-        "output_image_tokens": _count(outputs, "image_tokens"),
+        "input_audio_tokens": count_in(inputs, "audio_tokens"),
+        "output_audio_tokens": count_in(outputs, "audio_tokens"),
+        "output_image_tokens": count_in(outputs, "image_tokens"),
     }
     return {name: count for name, count in counts.items() if count} or None
-
-
-def _count(counts: Any, *names: str) -> int:
-    if isinstance(counts, dict):
-        for name in names:
-            if _is_amount(value := counts.get(name)):
-                return int(value)
-    return 0
-
-
-def _is_amount(value: Any) -> TypeGuard[float]:
-    return type(value) in (int, float) and 0 <= value < 1e12
 
 
 def _charge(raw: dict[str, Any]) -> float | None:
     if type(ticks := raw.get("cost_in_usd_ticks")) is int and ticks > 0:
         return ticks / _TICKS_PER_USD
-    if not _is_amount(cost := raw.get("cost")):
+    if not is_amount(cost := raw.get("cost")):
         return None
     if not raw.get("is_byok"):
         return float(cost)
     # With the user's own upstream key, OpenRouter's `cost` is only its fee.
     details = raw.get("cost_details")
     upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
-    return float(cost + upstream) if _is_amount(upstream) else None
+    return float(cost + upstream) if is_amount(upstream) else None

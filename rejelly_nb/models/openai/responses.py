@@ -1,15 +1,17 @@
 """The Responses API, used statelessly: each request carries the whole conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rejelly_nb.core.llm.content import Part, text_of
+from rejelly_nb.core.llm.content import Content, Part, text_of
 from rejelly_nb.core.llm.events import ToolCallChunk
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.models.http.errors import ServerFault
+from rejelly_nb.models.openai.cache_marks import MARK, cache_settings
 from rejelly_nb.models.openai.documents import wire_fields
 from rejelly_nb.models.openai.reader import OpenAIReader
 from rejelly_nb.models.remote.negotiation import WireRequest
+from rejelly_nb.models.remote.prefixes import Place, marked_blocks
 
 PATH = "/responses"
 # Chat Completions' names for settings that are nested here.
@@ -21,11 +23,13 @@ _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
 def make_body(request: WireRequest) -> dict[str, Any]:
-    messages, origin = request.messages, request.endpoint.origin
-    items = [item for message in messages for item in _items(message, origin)]
+    messages, origin, marks = request.messages, request.endpoint.origin, request.marks or {}
+    items = [
+        item for at, each in enumerate(messages) for item in _items(each, origin, marks.get(at))
+    ]
     streams = "stream" not in request.without
     body = {"model": request.model, "input": items, "stream": streams, "store": False}
-    body.update(request.settings)
+    body.update(cache_settings(request), **request.settings)
     for name, (group, key) in _NESTED.items():
         if name in body:
             _nest(body, group, key, body.pop(name))
@@ -48,14 +52,19 @@ def _nest(body: dict[str, Any], group: str, key: str, value: Any) -> None:
     body[group] = {**body.get(group, {}), key: value}
 
 
-def _items(message: Message, origin: str) -> Iterator[dict[str, Any]]:
+def _items(
+    message: Message, origin: str, places: Sequence[Place] | None
+) -> Iterator[dict[str, Any]]:
     role, content = message["role"], message["content"]
     if role == "tool":
         call_id = message["tool_call_id"]
-        yield {"type": "function_call_output", "call_id": call_id, "output": content}
+        yield {
+            "type": "function_call_output",
+            "call_id": call_id,
+            "output": _parts(content, places),
+        }
     elif role != "assistant":
-        parts = content if isinstance(content, str) else [*map(_part, content)]
-        yield {"type": "message", "role": role, "content": parts}
+        yield {"type": "message", "role": role, "content": _parts(content, places)}
     else:
         kept, calls = message.get("extra", {}).get(origin, {}), message.get("tool_calls", ())
         yield from kept.get("items", ())
@@ -69,6 +78,12 @@ def _items(message: Message, origin: str) -> Iterator[dict[str, Any]]:
 def _assistant_item(text: str, phase: str | None) -> dict[str, Any]:
     item = {"type": "message", "role": "assistant", "content": text}
     return item | {"phase": phase} if phase else item
+
+
+def _parts(content: Content, places: Sequence[Place] | None) -> str | list[dict[str, Any]]:
+    if places:
+        return list(marked_blocks(content, places, _part, MARK))
+    return content if isinstance(content, str) else [*map(_part, content)]
 
 
 def _part(part: Part) -> dict[str, Any]:

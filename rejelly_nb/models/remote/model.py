@@ -14,6 +14,7 @@ from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import copy_json, dumps
 from rejelly_nb.core.values.secrets import register_secret
 from rejelly_nb.errors import (
+    ContextOverflowError,
     ModelConfigError,
     ModelError,
     OutputTruncatedError,
@@ -22,12 +23,13 @@ from rejelly_nb.errors import (
     ServerUnreachableError,
 )
 from rejelly_nb.models.http.endpoint import Endpoint, find_endpoint
-from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
+from rejelly_nb.models.http.errors import BrokenConnection, ServerFault, overflow_advice
 from rejelly_nb.models.http.identity import is_credential, routing_digest
 from rejelly_nb.models.presets import CUSTOM, PRESETS, Api, SchemaMode
 from rejelly_nb.models.price import Price
 from rejelly_nb.models.remote.documents import note_documents
 from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
+from rejelly_nb.models.remote.prompt_cache import CacheRules, PromptCache
 from rejelly_nb.models.remote.reader import Reader
 from rejelly_nb.models.remote.stream import read_reply
 from rejelly_nb.models.remote.terms import Surprises, Terms, served_as
@@ -53,6 +55,9 @@ class RemoteModel(ModelAdapter):
     """A model behind an HTTP API. A subclass says which APIs it speaks, and to whom."""
 
     _APIS: ClassVar[Mapping[str, Wire]]
+    _NEGOTIATION: ClassVar[type[Negotiation]] = Negotiation
+    # A cap must know of these before a request is made.
+    _PRICED_SETTINGS: ClassVar[tuple[str, ...]] = ("service_tier",)
 
     def __init__(
         self,
@@ -67,6 +72,7 @@ class RemoteModel(ModelAdapter):
         headers: Mapping[str, str] | None = None,
         timeout: float = 600,
         retries: int = 6,
+        prompt_cache: bool = True,
         **settings: Any,
     ) -> None:
         check_choice("provider", provider, (None, *PRESETS))
@@ -76,6 +82,7 @@ class RemoteModel(ModelAdapter):
         check(isinstance(price, Price | None), "price", "a Price(input=…, output=…)", price)
         check(isinstance(api_key, str | None), "api_key", "a string", type(api_key))
         check(type(retries) is int and retries >= 0, "retries", "0 or more", retries)
+        check(isinstance(prompt_cache, bool), "prompt_cache", "True or False", prompt_cache)
         is_time = isinstance(timeout, int | float) and 0 < timeout < math.inf
         check(is_time, "timeout", "a number of seconds", timeout)
         self._base_url = None if base_url is None else str(base_url)
@@ -86,6 +93,8 @@ class RemoteModel(ModelAdapter):
         self._settings, self.max_tokens = split_settings(copy_json(settings, "settings"))
         self._negotiations: dict[str, Negotiation] = {}
         self._surprises = Surprises()
+        rules = self._cache_rules() if prompt_cache else None
+        self._cache = rules and PromptCache(rules)
         self._hide_secrets()
         if self._base_url is not None:
             self._endpoint()
@@ -100,7 +109,8 @@ class RemoteModel(ModelAdapter):
         return f"{type(self).__name__}({name!r}{where})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_negotiations": {}}
+        cache = self._cache and PromptCache(self._cache.rules)
+        return self.__dict__ | {"_negotiations": {}, "_cache": cache}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -115,10 +125,18 @@ class RemoteModel(ModelAdapter):
     def _endpoint(self) -> Endpoint:
         return find_endpoint(self.provider, self._base_url)
 
+    def _own_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
+        return endpoint.headers(key)
+
+    def _cache_rules(self) -> CacheRules | None:
+        """How the model caches a prefix that is marked, or None if it takes no marks."""
+        return None
+
     def _negotiation(self) -> Negotiation:
         endpoint = self._endpoint()
         if (negotiation := self._negotiations.get(endpoint.url)) is None:
-            negotiation = Negotiation(endpoint, self._schema_mode, endpoint.dialect.limit_field)
+            limit_field = endpoint.dialect.limit_field
+            negotiation = self._NEGOTIATION(endpoint, self._schema_mode, limit_field)
             self._negotiations[endpoint.url] = negotiation
         return negotiation
 
@@ -188,14 +206,18 @@ class RemoteModel(ModelAdapter):
         endpoint, request = negotiation.endpoint, self._request(negotiation, messages, options)
         path, make_body, make_reader = self._APIS[self._api or request.api]
         key, reader = endpoint.key(self._api_key), make_reader(request)
-        headers = endpoint.headers(key) | self._headers
+        headers = self._own_headers(endpoint, key) | self._headers
         if request.schema_mode:
             yield Note({"schema_mode": request.schema_mode})
         if request.schema_mode or request.messages is not messages:
             yield request.as_sent()
         post, failure = _load("rejelly_nb.models.http.client").post, None
-        yield Queued(False)  # starts the call's timer, so that it excludes the import above
+        plan = self._cache and self._cache.plan(request, options)
         try:
+            if plan:
+                yield Queued(True)
+                request.marks = await plan.choose()
+            yield Queued(False)  # starts the call's timer, so that it excludes the import above
             response = await post(
                 endpoint.url_of(path), headers, dumps(make_body(request)), self.timeout
             )
@@ -203,6 +225,8 @@ class RemoteModel(ModelAdapter):
             try:
                 yield Note({"http_status": response.status})
                 async for batch in batches:
+                    if plan:
+                        plan.reply_began()
                     for event in batch:
                         yield event
             finally:
@@ -210,6 +234,9 @@ class RemoteModel(ModelAdapter):
                 response.close()
         except (ServerFault, BrokenConnection) as fault:
             failure = self._explain(fault, negotiation, request, key)
+        finally:
+            if plan:
+                plan.close()
         for event in reader.drain() if failure else reader.close():
             yield event
         if usage := reader.counted():
@@ -232,6 +259,15 @@ class RemoteModel(ModelAdapter):
         self, request: WireRequest, usage: Usage, headers: Mapping[str, str]
     ) -> None:
         """Raise if the server answered only a part of the prompt."""
+        ollama = _load("rejelly_nb.models.remote.ollama")  # it needs the HTTP client
+        if window := await ollama.window_that_cut(
+            request, usage.prompt_tokens, headers, self.timeout
+        ):
+            raise ContextOverflowError(
+                f"Ollama cut the prompt of {model_name(self)} to fit a context window of "
+                f"{window:,} tokens, so its answer is not used. "
+                + overflow_advice(PRESETS["ollama"])
+            )
 
     def _request(
         self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions
@@ -239,8 +275,8 @@ class RemoteModel(ModelAdapter):
         settings, limit = self._settings, self.max_tokens
         if options.additional_options:
             added, added_limit = split_settings(options.additional_options)
-            if "service_tier" in added:
-                raise ModelConfigError("service_tier changes the price, so set it on the model.")
+            for name in added.keys() & self._PRICED_SETTINGS:
+                raise ModelConfigError(f"{name} changes the price, so set it on the model.")
             settings, limit = settings | added, added_limit or limit
         return negotiation.request(self.id, messages, options, settings, limit)
 

@@ -1,7 +1,7 @@
 """Building a request that a server accepts, and adjusting it when the server rejects it."""
 
-import math
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ from rejelly_nb.models.http.endpoint import Endpoint
 from rejelly_nb.models.http.wording import OVERFLOW
 from rejelly_nb.models.presets import Api, SchemaMode
 from rejelly_nb.models.remote.allowance import Allowance
+from rejelly_nb.models.remote.prefixes import Marks
 from rejelly_nb.models.remote.strict_schema import enforceable
 
 _WEAKER: dict[SchemaMode, SchemaMode] = {"json_schema": "json_object", "json_object": "prompt"}
@@ -26,6 +27,7 @@ _OPTIONAL_FIELDS = {
     "stream_options": re.compile("stream_options|include_usage"),
     "include": re.compile(r"encrypted.content is not supported|\(include\)", re.IGNORECASE),
     "reasoning_content": re.compile("reasoning_content"),
+    "cache marks": re.compile("cache_control|prompt_cache_(options|breakpoint)"),
 }
 _FORMAT_REFUSED = re.compile(
     r"response.?format|text\.format|output.(format|config)|json.(mode|object)|grammar|structured"
@@ -42,7 +44,10 @@ _OVERFLOWS_KEPT = 10_000
 
 @dataclass(slots=True)
 class WireRequest:
-    """`json_schema` is set when the server is to enforce one; `limit` bounds the reply."""
+    """`json_schema` is set when the server is to enforce one; `limit` bounds the reply.
+
+    `marks` says where the prompt is to be cached. If it is None, that is left to the server.
+    """
 
     model: str
     endpoint: Endpoint
@@ -59,6 +64,7 @@ class WireRequest:
     schema_json: bytes = b""
     schema_mode: SchemaMode | None = None
     json_schema: dict[str, Any] | None = None
+    marks: Marks | None = None
 
     def as_sent(self) -> Sent:
         schema = self.json_schema and self.json_schema["schema"]
@@ -92,8 +98,7 @@ class Negotiation:
         own_limit: int | None,
     ) -> WireRequest:
         tools, choice = options.tools, options.tool_choice
-        if any(m["role"] == "tool" and not isinstance(m["content"], str) for m in messages):
-            messages = list(_with_text_only_tools(messages))
+        messages = self._arrange(messages)
         request = WireRequest(
             model, self.endpoint, messages, tools, choice, settings, self.limit_field, self.without
         )
@@ -103,7 +108,7 @@ class Negotiation:
         request.limit = own_limit
         if (bound := options.max_tokens) and (own_limit is None or bound < own_limit):
             request.limit, request.limit_is_ours = bound, True
-            if self.overflowing and self.overflowing.get(_fingerprint(request), math.inf) <= bound:
+            if self.too_high_for(request) <= bound:
                 request.limit, request.limit_is_ours = own_limit, False
             elif self.allowance and not self.allowance.has_expired:
                 request.limit = min(bound, self.allowance.longest_reply(_prompt_size(request)))
@@ -123,6 +128,18 @@ class Negotiation:
             return "to Chat Completions"
         return None
 
+    def _arrange(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """The messages in an order that the API takes: the same object, if they already are."""
+        if any(m["role"] == "tool" and not isinstance(m["content"], str) for m in messages):
+            return list(_with_text_only_tools(messages))
+        return messages
+
+    def too_high_for(self, request: WireRequest) -> int:
+        """The lowest limit that the context window is known to have no room for."""
+        if not self.overflowing:
+            return sys.maxsize
+        return self.overflowing.get(_fingerprint(request), sys.maxsize)
+
     def fit_allowance(self, request: WireRequest, error_text: str) -> str | None:
         """Learn from a refusal of our limit by the user's plan or balance, like `adjust`."""
         if not (request.limit and request.limit_is_ours):
@@ -135,7 +152,7 @@ class Negotiation:
 
     def _ask_for_schema(self, request: WireRequest, options: StreamOptions) -> None:
         dialect, schema = self.endpoint.dialect, dumps(options.schema)
-        mode = self.forced_mode or self.schema_modes.get(schema, dialect.schema_mode)
+        mode = self._best_mode(schema)
         if request.tools and mode != "prompt" and not dialect.schema_with_tools:
             choice = request.tool_choice or "auto"
             if choice == "none" or (choice == "auto" and options.answer_now):
@@ -149,6 +166,9 @@ class Negotiation:
         # format.
         if mode != "json_schema" or not self._shows_schema() or options.answer_now:
             request.messages = _with_schema(request.messages, schema, bool(request.tools))
+
+    def _best_mode(self, schema: bytes) -> SchemaMode:
+        return self.forced_mode or self.schema_modes.get(schema, self.endpoint.dialect.schema_mode)
 
     def _shows_schema(self) -> bool:
         """Choosing the mode vouches for a server, unless we know that it only enforces schemas."""
@@ -183,8 +203,9 @@ class Negotiation:
             return None
         if OVERFLOW.search(error_text):
             # The context window has less room left than our limit, so it is safe to send no limit.
-            key = _fingerprint(request)
-            self.overflowing[key] = min(limit, self.overflowing.get(key, limit))
+            if not (least := self._least_overflow(limit, error_text)):
+                return None
+            self.overflowing[_fingerprint(request)] = min(least, self.too_high_for(request))
             if len(self.overflowing) > _OVERFLOWS_KEPT:
                 del self.overflowing[next(iter(self.overflowing))]
             return "bounded by the context window"
@@ -193,6 +214,10 @@ class Negotiation:
             return None
         self.output_limit = lower
         return f"for at most {lower:,} tokens"
+
+    def _least_overflow(self, limit: int, error_text: str) -> int | None:
+        """The lowest limit not to try again on this prompt, or None if there is no other to try."""
+        return limit
 
 
 def _prompt_size(request: WireRequest) -> int:

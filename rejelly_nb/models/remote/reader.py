@@ -1,7 +1,7 @@
 """Reading a streamed reply: what every API has in common."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeGuard
 
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.events import Extra, Finish, ModelEvent, ToolCallChunk
@@ -93,3 +93,16 @@ class Reader(ABC):
         if kept := self.to_send_back():
             events.append(Extra({self.request.endpoint.origin: kept}))
         return [*events, finish]
+
+
+def count_in(counts: Any, *names: str) -> int:
+    """The first of these counts that a server gave, or 0."""
+    if isinstance(counts, dict):
+        for name in names:
+            if is_amount(value := counts.get(name)):
+                return int(value)
+    return 0
+
+
+def is_amount(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and 0 <= value < 1e12

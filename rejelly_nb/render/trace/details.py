@@ -193,6 +193,7 @@ def _call_facts(turn: Span, call: Span | None) -> str:
         names = {
             "prompt": "in",
             "cache_read": "cached",
+            "cache_write": "written to the cache",
             "completion": "out",
             "reasoning": "reasoning",
         }

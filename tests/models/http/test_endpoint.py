@@ -38,7 +38,6 @@ def keys(monkeypatch):
     [
         ("openai", "https://api.openai.com/v1/responses"),
         ("azure", "https://mine.example/openai/v1/responses"),
-        ("anthropic", "https://api.anthropic.com/v1/chat/completions"),
         ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions"),
         ("openrouter", "https://openrouter.ai/api/v1/chat/completions"),
         ("deepseek", "https://api.deepseek.com/v1/chat/completions"),

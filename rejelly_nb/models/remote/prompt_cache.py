@@ -1,0 +1,247 @@
+"""Choosing which prefixes of a prompt a server should cache.
+
+Writing a prefix costs a quarter more than sending it plainly, and reading it nine tenths less.
+So a prefix is marked only if there is reason to think that it will be sent again.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.models.remote.negotiation import WireRequest
+from rejelly_nb.models.remote.prefixes import END, TOOLS, Marks, Place, prefixes_of
+
+_BYTES_PER_TOKEN = 3  # on the low side, since a mark on too short a prefix costs nothing
+_USERS_OWN = ("cache_control", "prompt_cache_options", "prompt_cache_retention")
+_MOST_MARKS = 4
+_CHANCE_THAT_REPAYS = 0.25
+_LONGEST_WAIT_SECONDS = 30
+_PREFIXES_KEPT = 20_000
+
+
+class CacheRules(NamedTuple):
+    """A server caches a prefix of `least_tokens` or more, until `seconds` after its last use."""
+
+    least_tokens: int
+    seconds: float
+    marks_tools: bool
+
+
+@dataclass(slots=True)
+class _Odds:
+    """How often one kind of guess, that a prefix will be sent again, has come true."""
+
+    made: int = 0
+    won: int = 0
+
+    def are_good(self, is_likely: bool) -> bool:
+        """`is_likely` is what to believe until there is experience."""
+        chance = (self.won + 2) / (self.made + 2) if is_likely else self.won / (self.made + 4)
+        return chance >= _CHANCE_THAT_REPAYS
+
+
+@dataclass(slots=True)
+class _Write:
+    """A request that is writing to the cache. What it writes can be read once its reply begins."""
+
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    deadline: float = field(default_factory=lambda: monotonic() + _LONGEST_WAIT_SECONDS)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def is_worth_a_wait(self) -> bool:
+        is_open = not self.ended.is_set() and monotonic() < self.deadline
+        return is_open and self.loop is asyncio.get_running_loop()
+
+    async def wait(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.deadline - monotonic()):
+                await self.ended.wait()
+
+
+@dataclass(slots=True)
+class _Prefix:
+    """What is known of a prefix that was sent lately."""
+
+    forget_at: float = 0
+    cached_until: float = 0
+    job: str | None = None
+    prompts: int = 0  # how many different prompts have begun with it, in that job or outside any
+    last_prompt: int = 0
+    waiting: int = 0  # how many requests that begin with it have yet to choose their marks
+    was_whole: bool = False  # whether it has been all of a prompt
+    guess: _Odds | None = None  # the odds to improve if another prompt begins with it
+    write: _Write | None = None
+
+
+class PromptCache:
+    """What one model has lately been sent, and what its server should therefore have cached."""
+
+    def __init__(self, rules: CacheRules) -> None:
+        self.rules, self.least_size = rules, rules.least_tokens * _BYTES_PER_TOKEN
+        self.odds: defaultdict[Hashable, _Odds] = defaultdict(_Odds)
+        # When the newer table is full, the older is dropped, with all that wasn't used meanwhile.
+        self._newer: dict[int, _Prefix] = {}
+        self._older: dict[int, _Prefix] = {}
+
+    def plan(self, request: WireRequest, options: StreamOptions) -> "CachePlan | None":
+        """None if the prompt is too short to be cached, or its caching is not for us to decide."""
+        if "cache marks" in request.without or not request.settings.keys().isdisjoint(_USERS_OWN):
+            return None
+        setup = request.schema_json + dumps([request.tool_choice, request.settings])
+        places = prefixes_of(request.tools, setup, request.messages, self.least_size)
+        if not self.rules.marks_tools and request.tools:
+            places = {key: place for key, place in places.items() if place.message != TOOLS}
+        return CachePlan(self, places, request, options) if places else None
+
+    def recall(self, places: dict[int, Place]) -> list[_Prefix]:
+        if len(self._newer) > _PREFIXES_KEPT:
+            self._older, self._newer = self._newer, {}
+        now, newer, found = monotonic(), self._newer, []
+        for key in places:
+            prefix = newer.get(key) or self._older.get(key)
+            if prefix is None or prefix.forget_at < now:
+                prefix = _Prefix()
+            prefix.forget_at, newer[key] = now + self.rules.seconds, prefix
+            found.append(prefix)
+        return found
+
+
+class CachePlan:
+    """One request's use of the cache: `await choose()`, then `reply_began()`, and always `close()`.
+
+    A prefix is known here by its position in `_places`.
+    """
+
+    def __init__(
+        self,
+        cache: PromptCache,
+        places: dict[int, Place],
+        request: WireRequest,
+        options: StreamOptions,
+    ) -> None:
+        self._cache, self._request, self._options = cache, request, options
+        self._places, self._prefixes = list(places.values()), cache.recall(places)
+        self._agent, self._job, self._rows_left = _caller()
+        self._marked: list[int] = []
+        self._guesses: list[tuple[_Prefix, _Odds]] = []
+        self._write: _Write | None = None
+        self._began = False
+        self._continues = self._note_prompt(next(reversed(places)))
+
+    def _note_prompt(self, prompt: int) -> bool:
+        """Count the prompt on its prefixes. Returns whether it continues an earlier one."""
+        continues, self._prefixes[-1].was_whole = False, True
+        for prefix in reversed(self._prefixes):
+            continues = continues or (prefix.was_whole and prefix is not self._prefixes[-1])
+            if prefix.guess and prefix.last_prompt != prompt:
+                prefix.guess.won += 1
+                prefix.guess = None
+            # A retry, a cell that is run again and a conversation's next turn are no new prompts.
+            if not continues and prefix.last_prompt != prompt:
+                prefix.prompts = prefix.prompts + 1 if prefix.job == self._job else 1
+                prefix.last_prompt, prefix.job = prompt, self._job
+        return continues
+
+    async def choose(self) -> Marks:
+        """Wait until what others are writing can be read, and say where to mark."""
+        await self._wait_for_others()
+        now = monotonic()
+        cached = [at for at, prefix in enumerate(self._prefixes) if prefix.cached_until > now]
+        shared = self._shared(cached[-1] if cached else None)
+        if shared:
+            self._write = _Write()
+        for at in shared:
+            self._prefixes[at].write = self._write
+        # A text must be split as it was when the longer prefixes were written.
+        splits = [at for at in cached if self._places[at].offset != END]
+        whole = [len(self._places) - 1] if self._will_be_continued() else []
+        marked = sorted({*cached[:1], *splits, *cached[-1:], *shared, *whole})
+        self._marked = marked[:1] + marked[1:][1 - _MOST_MARKS :]
+        marks: dict[int, list[Place]] = {}
+        for at in self._marked:
+            marks.setdefault(self._places[at].message, []).append(self._places[at])
+        return marks
+
+    async def _wait_for_others(self) -> None:
+        for prefix in self._prefixes:
+            prefix.waiting += 1
+        try:
+            await asyncio.sleep(0)  # so that requests that start together see each other
+            while write := self._write_to_wait_for():
+                await write.wait()
+        finally:
+            for prefix in self._prefixes:
+                prefix.waiting -= 1
+
+    def _write_to_wait_for(self) -> _Write | None:
+        for prefix in self._prefixes:
+            if prefix.write and prefix.write.is_worth_a_wait():
+                return prefix.write
+        return None
+
+    def _shared(self, cached: int | None) -> list[int]:
+        """The new prefixes to write for other prompts: the longest, and the one that most share."""
+        least = self._cache.least_size + (0 if cached is None else self._places[cached].size)
+        if self._places[-1].size < least:
+            return []
+        new = [(at, p) for at, p in enumerate(self._prefixes) if self._places[at].size >= least]
+        # Outside a job nothing says that more prompts will come, so it takes one more to show it.
+        enough = 3 if self._job is None else 2
+        common = [at for at, prefix in new if prefix.prompts >= enough and self._rows_left != 1]
+        chosen = [at for at, prefix in new if prefix.waiting]
+        if not chosen and common and self._guess(common[-1], "shared", is_likely=True):
+            chosen = common
+        if not chosen:
+            return []
+        return [max(reversed(chosen), key=lambda at: self._prefixes[at].prompts), chosen[-1]]
+
+    def _will_be_continued(self) -> bool:
+        request, options = self._request, self._options
+        if options.will_resend:
+            return True
+        last = request.messages[-1]["content"]
+        is_correction = isinstance(last, str) and last in options.corrections
+        may_call = bool(request.tools) and request.tool_choice != "none"
+        is_likely = (may_call or self._continues) and not is_correction
+        return self._guess(-1, len(request.messages), is_likely)
+
+    def _guess(self, at: int, kind: Hashable, is_likely: bool) -> bool:
+        """Whether to write a prefix that may be sent again. Either way, we learn if it is."""
+        odds = self._cache.odds[self._agent, kind]
+        self._guesses.append((self._prefixes[at], odds))
+        return odds.are_good(is_likely)
+
+    def reply_began(self) -> None:
+        if self._began:
+            return
+        self._began, until = True, monotonic() + self._cache.rules.seconds
+        for at in self._marked:
+            self._prefixes[at].cached_until = until
+        for prefix, odds in self._guesses:
+            prefix.guess = odds
+        if self._write:
+            self._write.ended.set()
+
+    def close(self) -> None:
+        """If no reply began, a request that was waiting takes over the writing."""
+        if self._write:
+            self._write.ended.set()
+        for _, odds in self._guesses if self._began else ():
+            odds.made += 1
+
+
+def _caller() -> tuple[Hashable, str | None, int]:
+    """The agent that is asking, the id of its job, and the rows that the job has left."""
+    if (context := current.get()) is None:
+        return None, None, 0
+    config = context.invocation.config if context.invocation else None
+    rows_left = max(account.rows_left for account in context.account.chain)
+    job = context.run.root.run.id if rows_left else None
+    return config and (config.id, config.version), job, rows_left

@@ -1,0 +1,102 @@
+"""The adapter's contract, against a real model on llama-server and on Ollama."""
+
+from typing import Literal
+
+import pytest
+
+from rejelly_nb import (
+    create_agent,
+    equip_instruction,
+    equip_system,
+    last_run,
+    map_agent,
+    prompt_agent,
+    run_with,
+)
+from rejelly_nb.errors import (
+    BudgetExceededError,
+    ContextOverflowError,
+    ModelError,
+    OutputTruncatedError,
+)
+from rejelly_nb.models import AnthropicModel, Price
+from tests.models.helpers import answer, ask, chat, rows
+from tests.models.openai.test_ollama import STORY, narrow, watched, weather_in  # noqa: F401
+from tests.support.caching import long_text
+from tests.support.pdfs import save_pdf
+
+
+@pytest.fixture(params=["llama_url", "ollama_url"])
+def smol(request):
+    url = request.getfixturevalue(request.param)
+    return lambda **options: AnthropicModel("smol", base_url=url, temperature=0, **options)
+
+
+async def test_a_reply_streams_in_pieces_with_the_servers_own_count(smol):
+    pieces = []
+    run = await ask(watched(smol(), pieces.append), "What is the capital of France?")
+    [row] = rows(run)
+    assert "Paris" in run.value.data
+    assert len(pieces) > 1 and "".join(pieces) == run.value.data
+    assert row["prompt_tokens"] > 5 and row["completion_tokens"] >= len(pieces)
+    assert not row["estimated"]
+
+
+@pytest.mark.parametrize("schema", [None, Literal["sunny", "cloudy"]])
+async def test_a_tool_is_called_and_its_result_reaches_the_answer(smol, schema):
+    cities = []
+
+    def weather(city: str) -> str:
+        cities.append(city)
+        return "Result: sunny"
+
+    system = {"role": "system", "content": "Call the weather tool. Reply in JSON."}
+    history = [system, *weather_in("Oslo"), *weather_in("Lima"), "Weather in Paris?"]
+    for example in history[4::4] if schema else ():
+        example["content"] = '{"value": "cloudy"}'
+    said = await answer(smol(max_tokens=60), history, schema, [weather])
+    assert cities == ["Paris"] and "sunny" in said
+
+
+async def test_the_token_limit_holds_and_the_cut_reply_is_no_answer(smol):
+    with pytest.raises(OutputTruncatedError, match="max_tokens=16"):
+        async with run_with(model=smol(max_tokens=16)) as run:
+            await chat(STORY)
+    assert [row["completion_tokens"] for row in rows(run)] == [16]
+
+
+async def test_a_dollar_cap_ends_the_run_and_never_shortens_its_answer(smol):
+    with pytest.raises(BudgetExceededError):
+        async with run_with(model=smol(price=Price(0, 1)), budget=0.00002) as run:
+            await chat(STORY)
+    assert run.usage.cost_usd == 0.00002
+
+
+async def test_a_pdf_that_the_server_would_ignore_is_an_error(smol, tmp_path):
+    question = {"role": "user", "content": ["Say hi.", save_pdf(tmp_path / "report.pdf")]}
+    with pytest.raises(ModelError, match=r"report\.pdf"):
+        await ask(smol(max_tokens=60), question)
+
+
+async def test_a_jobs_rows_read_their_marked_prefix_from_the_cache(llama_url):
+    @create_agent(model=AnthropicModel("smol", base_url=llama_url, temperature=0, stop="."))
+    async def capital(country):
+        equip_system(long_text(400))
+        equip_instruction(f"What is the capital of {country}?")
+        return await prompt_agent()
+
+    frame = await map_agent(capital, ["France", "Peru", "Japan"])
+    tokens = last_run().usage.tokens
+    assert set(frame["run_status"]) == {"ok"}
+    assert 0.6 < tokens.cache_read_tokens / tokens.prompt_tokens < 0.7
+
+
+async def test_a_prompt_that_is_too_long_is_named_as_that(llama_url):
+    with pytest.raises(ContextOverflowError):
+        await ask(AnthropicModel("smol", base_url=llama_url), long_text(10_000))
+
+
+async def test_a_prompt_that_ollama_cuts_in_silence_is_an_overflow(ollama_url, narrow):  # noqa: F811
+    model = AnthropicModel("ollama:narrow", base_url=ollama_url, temperature=0, stop=".")
+    with pytest.raises(ContextOverflowError, match="Ollama cut the prompt"):
+        await ask(model, long_text(600) + "What is the capital of France?")
