@@ -34,22 +34,21 @@ export function addCommands(app: JupyterFrontEnd, feeds: Feeds, panelId: string)
     commands.addCommand(id, {
       label: `Insert ${magic} Cell Below`,
       isEnabled: () => feeds.current !== null,
-      execute: () => feeds.current && insertCell(feeds.current.notebook, source),
+      execute: () => feeds.current && insertCell(feeds.current.reveal(), source),
     });
   }
   commands.addCommand(Commands.goToLatest, {
     label: "Go to the Latest Agent Run",
-    isEnabled: () => !!feeds.current?.state?.runs.length,
+    isEnabled: () => !!feeds.current?.latest,
     execute: () => {
       const feed = feeds.current;
-      const run = feed?.state?.runs[0];
-      return run && goToCell(feed.notebook, run);
+      return feed?.latest && goToCell(feed.reveal(), feed.latest);
     },
   });
   commands.addCommand(Commands.stopAll, {
     label: "Stop All Agent Runs",
-    isEnabled: () => !!feeds.current?.running.length,
-    execute: () => feeds.current?.stop(feeds.current.running),
+    isEnabled: () => !!feeds.current?.canStop,
+    execute: () => feeds.current?.stopAll(),
   });
 }
 

@@ -1,3 +1,4 @@
+import type { JupyterFrontEnd } from "@jupyterlab/application";
 import type { ISessionContext } from "@jupyterlab/apputils";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
@@ -9,9 +10,12 @@ const GONE: Kernel.Status[] = ["restarting", "autorestarting", "terminating", "d
 /** What one notebook's kernel last said. `state` is null until it loads rejelly_nb. */
 export class Feed {
   state: State | null = null;
+  /** What search looks through, in lower case, by run id. */
+  texts = new Map<string, string>();
 
   constructor(
     readonly notebook: NotebookPanel,
+    private readonly shell: JupyterFrontEnd.IShell,
     private readonly onChange: () => void,
   ) {
     const session = notebook.sessionContext;
@@ -24,16 +28,31 @@ export class Feed {
     void this.refresh();
   }
 
-  get running(): Run[] {
-    return this.state?.runs.filter((run) => run.status === "running") ?? [];
+  get canStop(): boolean {
+    return !!(this.state?.counts.running || this.state?.pauses.length);
   }
 
-  /** Stop runs, and the cells that started them. */
-  async stop(runs: Run[]): Promise<void> {
-    for (const run of runs) {
-      this.send({ action: "stop", run: run.id });
+  get latest(): Run | undefined {
+    return [...(this.state?.runs ?? [])].sort((a, b) => b.order - a.order)[0];
+  }
+
+  /** The notebook, brought to the front: a file of another kind may be covering it. */
+  reveal(): NotebookPanel {
+    this.shell.activateById(this.notebook.id);
+    return this.notebook;
+  }
+
+  /** The message names the cell too, since a loop may have gone on to its next run. */
+  async stop({ id, cell }: Run): Promise<void> {
+    this.send({ action: "stop", run: id, cell });
+    if (cell !== null && cell === this.state?.blockingCell) {
+      await this.kernel?.interrupt();
     }
-    if (runs.some((run) => run.cellId && run.cellId === this.state?.blockingCellId)) {
+  }
+
+  async stopAll(): Promise<void> {
+    this.send({ action: "stop_all" });
+    if (this.state && this.state.blockingCell !== null) {
       await this.kernel?.interrupt();
     }
   }
@@ -43,6 +62,8 @@ export class Feed {
   }
 
   private update(state: State | null): void {
+    const textOf = (id: string) => state?.texts[id]?.toLowerCase() ?? this.texts.get(id) ?? "";
+    this.texts = new Map(state?.runs.map(({ id }) => [id, textOf(id)]));
     this.state = state;
     this.onChange();
   }
@@ -97,7 +118,10 @@ export class Feeds {
   readonly changed = new Signal<this, void>(this);
   private readonly feeds = new WeakMap<NotebookPanel, Feed>();
 
-  constructor(private readonly tracker: INotebookTracker) {
+  constructor(
+    private readonly tracker: INotebookTracker,
+    private readonly shell: JupyterFrontEnd.IShell,
+  ) {
     tracker.forEach((notebook) => void this.of(notebook));
     tracker.widgetAdded.connect((_, notebook) => this.of(notebook));
     tracker.currentChanged.connect(() => this.changed.emit());
@@ -110,7 +134,7 @@ export class Feeds {
 
   private of(notebook: NotebookPanel): Feed {
     const announce = () => notebook === this.tracker.currentWidget && this.changed.emit();
-    const feed = this.feeds.get(notebook) ?? new Feed(notebook, announce);
+    const feed = this.feeds.get(notebook) ?? new Feed(notebook, this.shell, announce);
     this.feeds.set(notebook, feed);
     return feed;
   }

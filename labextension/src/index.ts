@@ -26,7 +26,7 @@ const panelPlugin: JupyterFrontEndPlugin<void> = {
     launcher: ILauncher | null,
     restorer: ILayoutRestorer | null,
   ) => {
-    const feeds = new Feeds(tracker);
+    const feeds = new Feeds(tracker, app.shell);
     const run = (command: string) => () => void app.commands.execute(command);
     const panel = createPanel(feeds, run(Commands.newNotebook));
     app.shell.add(panel, "right", { rank: 50 });

@@ -1,11 +1,13 @@
 /** The messages of rejelly_nb/notebook/panel/feed.py. The kernel words every amount. */
 
-export const COMM_ID = "rejelly_nb.panel.1";
+export const COMM_ID = "rejelly_nb.panel.2";
 
 export type Status = "running" | "ok" | "error" | "over_budget" | "cancelled";
 
 export interface Run {
   id: string;
+  /** Runs that started later have a higher one. */
+  order: number;
   name: string;
   detail: string;
   status: Status;
@@ -39,14 +41,21 @@ export interface State {
   linesLeftOut: number;
   scope: [key: string, value: string][];
   scopeSize: number;
-  /** Some runs of each status. `counts` covers them all. */
+  /** The newest runs of each status. `counts` covers them all. */
   runs: Run[];
   counts: Partial<Record<Status, number>>;
-  /** The executing cell, if no message can reach the kernel before it ends. */
-  blockingCellId: string | null;
+  /** The cells that go on, with no run in progress just now. */
+  pauses: Run[];
+  /** What search looks through, as JSON, by run id. Each is sent once, and again if asked for. */
+  texts: Record<string, string>;
+  /** The executing cell, if it has started runs and no message can reach it before it ends. */
+  blockingCell: number | null;
 }
 
 /** `null` says that the IPython extension was unloaded. */
 export type Update = { panel: State | null };
 
-export type Request = { action: "refresh" } | { action: "stop"; run: string };
+export type Request =
+  | { action: "refresh" }
+  | { action: "stop"; run: string; cell: number | null }
+  | { action: "stop_all" };

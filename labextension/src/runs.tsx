@@ -40,8 +40,10 @@ function RunRow({ run, feed }: { run: Run; feed: Feed }) {
       <button
         type="button"
         className="rjp-go"
-        title={[run.detail, `Run ${run.id}. Click to go to its cell.`].join("\n").trim()}
-        onClick={() => goToCell(feed.notebook, run)}
+        title={[run.name, run.detail, run.id && `Run ${run.id}`, "Click to go to its cell."]
+          .filter(Boolean)
+          .join("\n")}
+        onClick={() => goToCell(feed.reveal(), run)}
       >
         <StatusMark status={run.status} />
         <span className="rjp-run-name">
@@ -57,7 +59,10 @@ function RunRow({ run, feed }: { run: Run; feed: Feed }) {
           type="button"
           className="rjp-stop"
           title="Stop this run, and the cell that started it"
-          onClick={() => feed.stop([run])}
+          // A press counts even if the costs above grow, and move the button from under it.
+          onPointerDown={(event) => event.currentTarget.setPointerCapture(event.pointerId)}
+          // By the second click of two, another cell's button may have moved up to this place.
+          onClick={(event) => event.detail < 2 && feed.stop(run)}
         >
           Stop
         </button>
@@ -66,17 +71,34 @@ function RunRow({ run, feed }: { run: Run; feed: Feed }) {
   );
 }
 
-function matches(run: Run, query: string): boolean {
-  const text = `${run.name} ${run.detail} ${run.id}`.toLowerCase();
+function matches(run: Run, query: string, feed: Feed): boolean {
+  const shown = `${run.name} ${run.detail} ${run.id}`.toLowerCase();
+  const json = feed.texts.get(run.id) ?? "";
   const words = query.toLowerCase().split(/\s+/);
-  return words.every((word) => text.includes(word));
+  return words.every(
+    (word) => shown.includes(word) || json.includes(JSON.stringify(word).slice(1, -1)),
+  );
+}
+
+/** A loop's runs take turns in one element, so that a click on Stop can span two of them. */
+function keyOf(run: Run, runs: Run[]): string {
+  const together = runs.filter((other) => other.status === "running" && other.cell === run.cell);
+  return run.status === "running" ? `${run.cell}:${together.indexOf(run)}` : run.id;
+}
+
+/** What can be stopped comes first, and stays in its cell's place as runs come and go. */
+function inOrder(state: State): Run[] {
+  const going = [...state.pauses, ...state.runs.filter((run) => run.status === "running")];
+  going.sort((a, b) => (b.cell ?? 0) - (a.cell ?? 0));
+  return [...going, ...state.runs.filter((run) => run.status !== "running")];
 }
 
 export function Runs({ feed, state }: { feed: Feed; state: State }) {
   const [query, setQuery] = React.useState("");
   const [status, setStatus] = React.useState<Status | "">("");
-  const listed = state.runs.filter((run) => !status || run.status === status);
-  const found = listed.filter((run) => matches(run, query));
+  const hasStatus = (run: Run) => !status || run.status === status;
+  const found = inOrder(state).filter((run) => hasStatus(run) && matches(run, query, feed));
+  const listed = state.runs.filter(hasStatus);
   const unlisted = (status ? (state.counts[status] ?? 0) : countRuns(state)) - listed.length;
   return (
     <>
@@ -106,7 +128,7 @@ export function Runs({ feed, state }: { feed: Feed; state: State }) {
       </div>
       <ul className="rjp-runs">
         {found.map((run) => (
-          <RunRow key={run.id} run={run} feed={feed} />
+          <RunRow key={keyOf(run, found)} run={run} feed={feed} />
         ))}
       </ul>
       {!found.length && <p className="rjp-hint">No listed run matches.</p>}

@@ -38,23 +38,37 @@ export function Total({ spend }: { spend: Spend }) {
   );
 }
 
+/** A name that must wrap does so between its words. */
+function Name({ name }: { name: string }) {
+  return name.split(/(?<=[_/:])/).map((word, place) => (
+    // biome-ignore lint/suspicious/noArrayIndexKey: a word may come twice
+    <React.Fragment key={place}>
+      {word}
+      <wbr />
+    </React.Fragment>
+  ));
+}
+
 function Lines({ heading, lines }: { heading: string; lines: Line[] }) {
   return (
     <tbody>
       <tr>
         <th>{heading}</th>
-        <th>Tokens</th>
-        <th>Cost</th>
+        <th>
+          <span>Tokens</span>
+          <span>Cost</span>
+        </th>
       </tr>
       {lines.map((line, place) => (
         // biome-ignore lint/suspicious/noArrayIndexKey: one name may stand under several parents
-        <tr key={place}>
-          <td title={line.name}>
-            <span style={{ paddingLeft: line.depth * 12 }}>{line.name}</span>
-            <i className="rjp-share" style={{ backgroundSize: `${line.share * 100}%` }} />
+        <tr key={place} style={{ backgroundSize: `${line.share * 100}%` }}>
+          <td style={{ paddingLeft: line.depth * 12 }}>
+            <Name name={line.name} />
           </td>
-          <td>{line.tokens}</td>
-          <td>{line.cost}</td>
+          <td>
+            <span>{line.tokens}</span>
+            <span>{line.cost}</span>
+          </td>
         </tr>
       ))}
     </tbody>

@@ -18,7 +18,7 @@ from rejelly_nb.core.runtime.run import ROW, Run, RunOptions, TraceOptions
 from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
 from rejelly_nb.core.tasks import cancel_and_wait, first_in_group
 from rejelly_nb.core.tools.fingerprint import watching_job
-from rejelly_nb.errors import ResumeError
+from rejelly_nb.errors import JobInputError, ResumeError
 from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
@@ -211,7 +211,7 @@ class Job:
         self.finished = self.complete and not any(
             outcome.status == "error" and outcome.run_id for outcome in self.outcomes.values()
         )
-        if cause := budget.refusal or self._scheduler.stopped_by:
+        if cause := budget.refusal or self._scheduler.stopped_by or self._why_all_failed():
             self._opened.span.fail(cause)
         outline = self._counts.describe(usage)
         summary = " ".join([outline, *budget.remarks(), *self._why_unfinished()])
@@ -221,6 +221,11 @@ class Job:
         frame = result_frame(self.agent, outcomes, self.rows.index_of(self.positions))
         frame.attrs = {"summary": summary, "models": models_of(usage)}
         return frame
+
+    def _why_all_failed(self) -> BaseException | None:
+        if not 0 < self._counts.statuses["error"] == self._counts.total:
+            return None
+        return self._scheduler.last_error or JobInputError("No row fits the agent's parameters.")
 
     def _why_unfinished(self) -> Iterator[str]:
         if self.finished or self.budget.refusal or self._question:

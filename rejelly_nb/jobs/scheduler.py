@@ -40,6 +40,7 @@ class Scheduler:
 
     def __init__(self, positions: Iterable[int]) -> None:
         self.pending = deque(positions)
+        self.last_error: BaseException | None = None
         self._fault: BaseException | None = None
         self._any_succeeded = False
         self._streak = 0
@@ -53,6 +54,7 @@ class Scheduler:
 
     def report(self, error: BaseException | None, capped: bool) -> None:
         """Say how a row ended. `capped` means that a cap on the whole job refused it."""
+        self.last_error = error
         self._any_succeeded |= error is None
         if not (capped or self._may_hit_all(error)):
             self._fault, self._streak, self._allowance = None, 0, math.inf

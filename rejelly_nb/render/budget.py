@@ -1,8 +1,9 @@
 """The budget table, and caps as gauges."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.totals import UsageStats
@@ -74,38 +75,57 @@ class BudgetTable:
         return any(line.depth for line in self.agents)
 
 
-def budget_table(usage: UsageByPath, gauges: list[Gauge]) -> BudgetTable:
+def budget_table(usage: UsageByPath, gauges: list[Gauge], ranked: bool = False) -> BudgetTable:
+    """The dearest lines: in order of cost if `ranked`, and else by name."""
     paths, sources = _with_descendants(usage), _by_source(usage)
     agents = []
-    for path, parts in list(paths.items())[:_MAX_LINES]:
-        name, total = one_line(path.rpartition("/")[2] or "(run)", 60), UsageStats.total_of(parts)
+    for path in _as_tree(_dearest(paths, ranked)):
+        name, total = one_line(path.rpartition("/")[2] or "(run)", 60), paths[path]
         own = usage.get(path) or UsageStats()
         agents.append(Line(name, min(path.count("/"), 8), _calls(total), own, total))
+    totals = {name: UsageStats.total_of(items) for name, items in sources.items()}
     used = [
-        Line(one_line(name, 60), 0, _quantity(items), None, UsageStats.total_of(items))
-        for name, items in list(sources.items())[:_MAX_LINES]
+        Line(one_line(name, 60), 0, _quantity(sources[name]), None, totals[name])
+        for name in sorted(
+            _dearest(totals, ranked), key=lambda name: sources[name][0].type == "tool"
+        )
     ]
     left_out = len(paths) + len(sources) - len(agents) - len(used)
     return BudgetTable(agents, used, UsageStats.total_of(usage.values()), gauges, left_out)
 
 
-def _with_descendants(usage: UsageByPath) -> dict[str, list[UsageStats]]:
-    """Each agent's usage and that of all below it, parents first, even if they used nothing."""
+def _dearest(totals: Mapping[str, UsageStats], ranked: bool) -> list[str]:
+    """The names that get a line. Tokens rank the unpriced, and a parent beats its children."""
+    by_cost = sorted(totals, key=lambda n: (-totals[n].nano_usd, -totals[n].paid_tokens, n))
+    return by_cost[:_MAX_LINES] if ranked else sorted(by_cost[:_MAX_LINES])
+
+
+def _as_tree(paths: list[str]) -> list[str]:
+    """Put each path under its parent, and keep the order of siblings."""
+    rank = {path: place for place, path in enumerate(paths)}
+    return sorted(paths, key=lambda path: [rank.get(above, 0) for above in _lineage(path)])
+
+
+def _lineage(path: str) -> Iterator[str]:
+    return accumulate(path.split("/"), "{}/{}".format)
+
+
+def _with_descendants(usage: UsageByPath) -> dict[str, UsageStats]:
+    """Each agent's usage with that of all below it, even if it used nothing itself."""
     paths: defaultdict[str, list[UsageStats]] = defaultdict(list)
     for path, own in usage.items():
-        names = path.split("/")
-        for depth in range(1, len(names) + 1):
-            paths["/".join(names[:depth])].append(own)
-    return dict(sorted(paths.items(), key=lambda entry: entry[0].split("/")))
+        for above in _lineage(path):
+            paths[above].append(own)
+    return {path: UsageStats.total_of(parts) for path, parts in paths.items()}
 
 
 def _by_source(usage: UsageByPath) -> dict[str, list[UsageStats]]:
-    """The items of each model, and then of each tool."""
+    """The items of each model and tool."""
     sources: defaultdict[str, list[UsageStats]] = defaultdict(list)
     for own in usage.values():
         for item in own.items:
             sources[qualified_name(item.provider, item.name)].append(item)
-    return dict(sorted(sources.items(), key=lambda entry: (entry[1][0].type, entry[0])))
+    return sources
 
 
 def _calls(usage: UsageStats) -> str:

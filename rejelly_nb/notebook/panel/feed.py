@@ -2,7 +2,8 @@
 
 The comm has a fixed id and is never announced with `comm_open`, which a front end without the
 extension would answer with an error; messages of an unknown comm, it ignores. Each message holds
-the whole state, and is repeated while a cell runs, so a page may begin to listen at any time.
+the whole state but for the texts to search, and is repeated while a cell runs, so a page may begin
+to listen at any time.
 """
 
 from collections.abc import Callable
@@ -18,15 +19,19 @@ from comm.base_comm import BaseComm
 
 from rejelly_nb.core.events.bus import Event, get_event_bus
 from rejelly_nb.core.events.types import RUN, RunStart
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.core.values.wording import format_usd
-from rejelly_nb.notebook.panel.runs import RunList
+from rejelly_nb.notebook.kernel.cell import Cell
+from rejelly_nb.notebook.panel.runs import RunList, pause_row
+from rejelly_nb.notebook.panel.search import TextSender
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.budget import Line, account_gauges, budget_table
 from rejelly_nb.render.format import (
     cost_text,
+    dollars_text,
     literal,
     one_line,
     printable,
@@ -36,7 +41,7 @@ from rejelly_nb.render.format import (
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.widgets.ticker import Ticker
 
-COMM_ID = "rejelly_nb.panel.1"  # the number changes when the messages do
+COMM_ID = "rejelly_nb.panel.2"  # the number changes when the messages do
 _SECONDS_BETWEEN_UPDATES = 0.3
 _SECONDS_BETWEEN_REPEATS = 2.0
 _SCOPE_KEYS = 30
@@ -74,6 +79,8 @@ class _Feed:
         self._ticker: Ticker | None = None
         self._lock = RLock()
         self._sent_at = 0.0
+        self._texts = TextSender()
+        self._going: list[int] = []  # the numbers of the cells that could be stopped
         runs.catch_up()
         _comm().on_msg(self._receive)
         comm.get_comm_manager().register_comm(_comm())
@@ -97,11 +104,13 @@ class _Feed:
 
     def _receive(self, message: dict[str, Any]) -> None:
         match message["content"]["data"]:
-            case {"action": "stop", "run": str(run_id)}:
-                if cell := self.session.active.get(run_id):
-                    cell.stop()
-                else:
-                    self.runs.cancel(run_id)
+            case {"action": "stop", "run": str(run_id), "cell": number}:
+                cells = [cell for cell in self.session.going if cell.root.number == number]
+                _stop(cells, [run for run in self.runs.running if run.id == run_id])
+            case {"action": "stop_all"}:
+                _stop(self.session.going, self.runs.running)
+            case {"action": "refresh"}:
+                self._texts = TextSender()
         self._attended = True
         self._wake()
 
@@ -113,27 +122,38 @@ class _Feed:
 
     def _tick(self) -> int | None:
         with self._lock:
-            moving = self.runs.changed or self.session.active
-            if not (moving or self.session.cells):
+            going = [cell.number for cell in self.session.going]
+            unsent = self.runs.changed or self._texts.is_behind or going != self._going
+            moving = unsent or self.session.active
+            if not (moving or going or self.session.cells):
                 self._ticker = None
                 return None
             pause = _SECONDS_BETWEEN_UPDATES if moving else _SECONDS_BETWEEN_REPEATS
             if monotonic() - self._sent_at < pause:
                 return 0
-            self.runs.changed, self._sent_at = False, monotonic()
-        state = _describe(self.session, self.runs)
+            self.runs.changed, self._going, self._sent_at = False, going, monotonic()
+        state = _describe(self.session, self.runs.describe(self._texts))
         _comm().send({"panel": state})
         return len(dumps(state))
 
 
-def _describe(session: NotebookSession, runs: RunList) -> dict[str, Any]:
+def _stop(cells: list[Cell], runs: list[Run]) -> None:
+    """A run that a plain thread started between cells has no cell to stop it."""
+    for cell in cells:
+        cell.stop()
+    for run in runs:
+        if not run.cancelled:
+            run.cancel()
+
+
+def _describe(session: NotebookSession, runs: dict[str, Any]) -> dict[str, Any]:
     """All that the panel shows, worded as the cell views word it."""
     gauges = account_gauges(session.account)
-    table = budget_table(ledger.totals(), gauges)
+    table = budget_table(ledger.totals(), gauges, ranked=True)
     cap = format_usd(int(session.account.cap.nano_usd)) if gauges else None
     return {
         "spend": {
-            "cost": cost_text(table.total) or format_usd(0),
+            "cost": dollars_text(table.total) or "unknown",
             "tokens": tokens_text(table.total),
             "notes": [printable(one_line(note)) for note in usage_notes(table.total)[-5:]],
             "cap": cap and {"limit": cap, "percent": gauges[0].percent},
@@ -142,8 +162,9 @@ def _describe(session: NotebookSession, runs: RunList) -> dict[str, Any]:
         "sources": _shares(table.sources, table.total.nano_usd),
         "linesLeftOut": table.left_out,
         **_scope(session),
-        **runs.describe(),
-        "blockingCellId": _blocking_cell_id(session),
+        **runs,
+        "pauses": _pauses(session, runs["runs"]),
+        "blockingCell": _blocking_cell(session),
     }
 
 
@@ -167,7 +188,16 @@ def _scope(session: NotebookSession) -> dict[str, Any]:
     return {"scope": pairs, "scopeSize": len(scope)}
 
 
-def _blocking_cell_id(session: NotebookSession) -> str | None:
-    """The id of the executing cell, if no message can reach the kernel before it ends."""
-    cells = list(session.cells)
-    return cells[0].id if cells and not cells[-1].clickable else None
+def _pauses(session: NotebookSession, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Go by the rows, and not by the cells' own runs, which may have changed since."""
+    busy = {row["cell"] for row in rows if row["status"] == "running"}
+    cells = {cell.root.number: cell.root for cell in session.going}
+    return [pause_row(cell) for number, cell in cells.items() if number not in busy]
+
+
+def _blocking_cell(session: NotebookSession) -> int | None:
+    """The executing cell, if it has started runs and no message can reach it before it ends."""
+    cell = session.current
+    if cell and not cell.clickable and any(each.root is cell.root for each in session.going):
+        return cell.root.number
+    return None

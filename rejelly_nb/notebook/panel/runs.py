@@ -11,30 +11,59 @@ from rejelly_nb.core.events.spans import error_line
 from rejelly_nb.core.events.types import AGENT, EMBED, RUN, RunStart, ValueEnd
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
+from rejelly_nb.notebook.kernel.cell import Cell
+from rejelly_nb.notebook.panel.search import TextSender, search_text
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.embeds import latest_progress, progress_text
 from rejelly_nb.render.format import cost_text, duration, keywords, one_line, printable
 
-_LISTED_OF_EACH_STATUS = 50  # so that a few failures are not pushed out by many successes
+_OF_EACH_STATUS = 50  # so that a few failures are not pushed out by many successes
 
 
-def _row(run: Run, cell_id: str | None, end: Event[ValueEnd] | None) -> dict[str, Any]:
-    return {
+class _Running(NamedTuple):
+    order: int
+    run: Run
+    cell_id: str | None
+
+
+class _Listed(NamedTuple):
+    """All that is kept of an ended run, so that its events can be freed."""
+
+    row: dict[str, Any]
+    text: str
+
+
+def _listed(running: _Running, end: Event[ValueEnd] | None = None) -> _Listed:
+    order, run, cell_id = running
+    failed = end and end.data["status"] in ("error", "over_budget")
+    error = error_line(end.data["error"]) if end and failed else ""
+    row = {
         "id": run.id,
+        "order": order,
         "name": printable(one_line(run.name, 60)),
-        "detail": printable(_detail(run, end)),
+        "detail": printable(one_line(error) or _detail(run)),
         "status": end.data["status"] if end else "running",
         "cell": run.cell,
         "cellId": cell_id,
         "time": duration((end.timestamp if end else time()) - run.events[0].timestamp),
         "cost": cost_text(run.usage),
     }
+    return _Listed(row, search_text(run, error))
 
 
-def _detail(run: Run, end: Event[ValueEnd] | None) -> str:
-    """Why the run failed, or how far its job has got, or what its first agent was given."""
-    if end and end.data["status"] in ("error", "over_budget"):
-        return one_line(error_line(end.data["error"]))
+def pause_row(cell: Cell) -> dict[str, Any]:
+    """What is listed for a cell that goes on with no run in progress, so that it can be stopped."""
+    blank = {"id": "", "order": 0, "time": "", "cost": "", "status": "running"}
+    return blank | {
+        "name": "Cell",
+        "detail": "Between runs",
+        "cell": cell.number,
+        "cellId": cell.id,
+    }
+
+
+def _detail(run: Run) -> str:
+    """How far a job has got, or what the run's first agent was given."""
     if job := run.progress:
         failed = f", {job['failed']:,} failed" if job["failed"] else ""
         return f"{job['done']:,} of {counted(job['total'], 'row')}{failed}"
@@ -46,29 +75,21 @@ def _detail(run: Run, end: Event[ValueEnd] | None) -> str:
     return ""
 
 
-class _Running(NamedTuple):
-    order: int
-    run: Run
-    cell_id: str | None
-
-
-class _Ended(NamedTuple):
-    """Only the row is kept, so that the run's events can be freed."""
-
-    order: int
-    row: dict[str, Any]
-
-
 class RunList:
     """Outermost runs, from their `runWith` events. A job's rows are inside one such run."""
 
     def __init__(self) -> None:
         self.changed = False
         self._running: dict[str, _Running] = {}  # by span id
-        self._ended = defaultdict[str, deque[_Ended]](lambda: deque(maxlen=_LISTED_OF_EACH_STATUS))
+        self._ended = defaultdict[str, deque[_Listed]](lambda: deque(maxlen=_OF_EACH_STATUS))
         self._counts: Counter[str] = Counter()
         self._order = count()
         self._lock = RLock()
+
+    @property
+    def running(self) -> list[Run]:
+        with self._lock:
+            return [entry.run for entry in self._running.values()]
 
     def note_start(self, session: NotebookSession, event: Event[RunStart]) -> None:
         if not event.data["depth"] and (run := _find_running(session, event.data["run_id"])):
@@ -79,32 +100,30 @@ class RunList:
 
     def note_end(self, event: Event[ValueEnd]) -> None:
         with self._lock:
-            if event.trace.span_id in self._running:
-                order, run, cell_id = self._running.pop(event.trace.span_id)
-                self._ended[event.data["status"]].append(_Ended(order, _row(run, cell_id, event)))
+            if running := self._running.pop(event.trace.span_id, None):
+                self._ended[event.data["status"]].append(_listed(running, event))
                 self._counts[event.data["status"]] += 1
                 self.changed = True
 
     def catch_up(self) -> None:
         """Note the runs that ended while the extension was unloaded."""
-        for _, run, _ in list(self._running.values()):
+        for run in self.running:
             if RUN.end.matches(run.events[-1]):
                 self.note_end(run.events[-1])
 
-    def cancel(self, run_id: str) -> None:
-        for _, run, _ in list(self._running.values()):
-            if run.id == run_id:
-                run.cancel()
-
-    def describe(self) -> dict[str, Any]:
-        """Running runs come first, and then the newest."""
+    def describe(self, texts: TextSender) -> dict[str, Any]:
+        """Running runs come first, and of each kind the newest."""
         with self._lock:
-            running = list(islice(self._running.values(), _LISTED_OF_EACH_STATUS))
+            running = list(islice(reversed(self._running.values()), _OF_EACH_STATUS))
             ended = [entry for entries in self._ended.values() for entry in entries]
             counts = {**self._counts, "running": len(self._running)}
-        ended.sort(key=lambda entry: entry.order, reverse=True)
-        rows = [_row(run, cell_id, None) for _, run, cell_id in running]
-        return {"runs": rows + [entry.row for entry in ended], "counts": counts}
+        ended.sort(key=lambda entry: entry.row["order"], reverse=True)
+        listed = [*map(_listed, running), *ended]
+        return {
+            "runs": [entry.row for entry in listed],
+            "counts": counts,
+            "texts": texts.take((entry.row["id"], entry.text) for entry in listed),
+        }
 
 
 def _find_running(session: NotebookSession, run_id: str) -> Run | None:

@@ -100,6 +100,31 @@ def test_a_job_is_one_run_that_says_how_far_it_got(kernel):
     assert (job["detail"], job["cost"]) == ("3 of 3 rows, 1 failed", "$0.0004")
 
 
+@pytest.mark.parametrize(
+    ("rows", "error"),
+    [("['bad', 'bad']", "ValueError: no good"), ("['', '']", "JobInputError: ")],
+)
+def test_a_job_whose_rows_all_failed_has_failed(kernel, rows, error):
+    kernel.run(f"{AGENTS}\nout = await rj.map_agent(say, {rows}, reuse=False)")
+    [job] = panel(kernel, counts(error=1))["runs"]
+    assert job["detail"].startswith(error)
+    assert kernel.eval("rj.last_run().status") == "'error'"
+
+
+def test_long_arguments_are_sent_once_in_portions_and_again_to_a_new_page(kernel):
+    def texts(result):
+        return [text for state in updates(result) for text in state["texts"].values()]
+
+    kernel.run(f"{AGENTS}\nfor n in range(8):\n    await say('x' * 40_000 + f'end{{n}}.')")
+    for _ in range(2):
+        result = kernel.wait_for(lambda result: len(set(texts(result))) == 8, 20)
+        assert len(texts(result)) == 8
+        assert all(f"end{n}." in "".join(texts(result)) for n in range(8))
+        assert max(len(json.dumps(state)) for state in updates(result)) < 260_000
+        kernel.result.messages.clear()
+        send(kernel, action="refresh")
+
+
 def test_a_job_that_its_cap_stopped_says_why(kernel):
     kernel.run(f"{AGENTS}\nawait rj.map_agent(say, list('abcde'), reuse=False, budget=0.0005)")
     [job] = panel(kernel, counts(over_budget=1))["runs"]
@@ -131,11 +156,23 @@ def test_a_new_page_finds_the_comm_and_asks_for_the_state(any_kernel):
 def test_a_message_stops_a_run_in_the_background(any_kernel):
     any_kernel.run(f"{AGENTS}\ntask = asyncio.create_task(wait())")
     [run] = panel(any_kernel, counts(running=1))["runs"]
-    for junk in ({}, {"action": "stop"}, {"action": "stop", "run": ["x"]}):
+    for junk in ({}, {"action": "stop"}, {"action": "stop", "run": "x", "cell": []}):
         send(any_kernel, **junk)
-    send(any_kernel, action="stop", run=run["id"])
+    send(any_kernel, action="stop", run=run["id"], cell=run["cell"])
     assert panel(any_kernel, counts(cancelled=1))
     assert not any_kernel.result.stderr
+
+
+def test_a_loop_in_the_background_is_listed_and_stopped_between_its_runs(any_kernel):
+    loop = "async def loop():\n    await say('one')\n    await asyncio.sleep(100)"
+    any_kernel.run(f"{AGENTS}\n{loop}\ntask = asyncio.create_task(loop())")
+    state = panel(any_kernel, lambda state: state["pauses"] and state["counts"].get("ok"))
+    [run], [pause] = state["runs"], state["pauses"]
+    assert pause["cell"] == run["cell"]
+    any_kernel.result.messages.clear()
+    send(any_kernel, action="stop", run=run["id"], cell=run["cell"])
+    assert panel(any_kernel, lambda state: not state["pauses"])
+    assert any_kernel.eval("task.cancelled()") == "True"
 
 
 def test_a_message_stops_an_awaiting_cell(kernel):
@@ -143,7 +180,7 @@ def test_a_message_stops_an_awaiting_cell(kernel):
         pytest.skip("this ipykernel takes no messages while a cell runs")
     kernel.start(f"{AGENTS}\nawait wait()")
     [run] = panel(kernel, counts(running=1))["runs"]
-    send(kernel, action="stop", run=run["id"])
+    send(kernel, action="stop", run=run["id"], cell=run["cell"])
     assert not kernel.finish(20).ok
     assert panel(kernel, counts(cancelled=1))
 
