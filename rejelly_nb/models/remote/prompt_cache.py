@@ -7,7 +7,6 @@ So a prefix is marked only if there is reason to think that it will be sent agai
 import asyncio
 from collections import defaultdict
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
@@ -52,17 +51,10 @@ class _Write:
     """A request that is writing to the cache. What it writes can be read once its reply begins."""
 
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    deadline: float = field(default_factory=lambda: monotonic() + _LONGEST_WAIT_SECONDS)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def is_worth_a_wait(self) -> bool:
-        is_open = not self.ended.is_set() and monotonic() < self.deadline
-        return is_open and self.loop is asyncio.get_running_loop()
-
-    async def wait(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self.deadline - monotonic()):
-                await self.ended.wait()
+    def can_be_awaited(self) -> bool:
+        return not self.ended.is_set() and self.loop is asyncio.get_running_loop()
 
 
 @dataclass(slots=True)
@@ -174,15 +166,21 @@ class CachePlan:
             prefix.waiting += 1
         try:
             await asyncio.sleep(0)  # so that requests that start together see each other
+            deadline = asyncio.get_running_loop().time() + _LONGEST_WAIT_SECONDS
             while write := self._write_to_wait_for():
-                await write.wait()
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await write.ended.wait()
+                except TimeoutError:
+                    write.ended.set()  # nobody else should wait for it either
+                    return
         finally:
             for prefix in self._prefixes:
                 prefix.waiting -= 1
 
     def _write_to_wait_for(self) -> _Write | None:
         for prefix in self._prefixes:
-            if prefix.write and prefix.write.is_worth_a_wait():
+            if prefix.write and prefix.write.can_be_awaited():
                 return prefix.write
         return None
 

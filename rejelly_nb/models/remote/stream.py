@@ -22,7 +22,10 @@ _DRAIN_SECONDS = 0.25
 async def read_reply(
     response: "Response", reader: Reader, timeout: float
 ) -> AsyncGenerator[list[ModelEvent]]:
-    """Yield the events of each network read. Keep-alive messages don't put off the timeout."""
+    """Yield the events of each network read that shows the model at work, even if there are none.
+
+    Keep-alive messages don't put off the timeout.
+    """
     if "html" in response.content_type:
         raise ServerUnreachableError(
             f"{reader.request.endpoint.url} answered with a web page. "
@@ -41,9 +44,8 @@ async def read_reply(
                 )
             steps = reader.silent_steps
             reader.read(decoder.feed(block))
-            if events := reader.drain():
+            if (events := reader.drain()) or reader.silent_steps > steps:
                 yield events
-            if events or reader.silent_steps > steps:
                 deadline = monotonic() + timeout
             elif monotonic() > deadline:
                 raise BrokenConnection("stalled", stalled=True)

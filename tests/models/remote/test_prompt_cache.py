@@ -27,7 +27,7 @@ from rejelly_nb.models import OpenAIModel, with_limit
 from rejelly_nb.models.remote import prompt_cache
 from rejelly_nb.policy import create_agent_policy, execute_turn
 from tests.models.helpers import answer, rows, until
-from tests.support.anthropic_server import as_checked, check_body
+from tests.support.anthropic_server import as_checked, check_body, message
 from tests.support.caching import APIS, CachingProvider, blocks_of, caching_model, long_text
 from tests.support.openai_server import Fail, Raw, Say
 
@@ -228,14 +228,22 @@ async def test_if_the_first_request_fails_another_writes_in_its_place(server, mo
     assert set(frame["run_status"]) == {"ok"} and provider.writes == [3_000]
 
 
-async def test_a_stalled_first_request_holds_the_others_only_so_long(server, model, monkeypatch):
-    monkeypatch.setattr(prompt_cache, "_LONGEST_WAIT_SECONDS", 0.05)
-    server.script(Raw(then="hang"))
-    calls = [asyncio.create_task(triage.fork(model=model)(text)) for text in "ab"]
-    [other], [stalled] = await asyncio.wait(calls, timeout=10, return_when=asyncio.FIRST_COMPLETED)
-    assert other.result() == "OK"
-    stalled.cancel()
-    await asyncio.wait([stalled])
+async def test_stalled_requests_hold_the_others_only_so_long(server, model, monkeypatch):
+    monkeypatch.setattr(prompt_cache, "_LONGEST_WAIT_SECONDS", 0.25)
+    server.default = Raw(then="hang")
+    job = asyncio.create_task(map_agent(triage, TICKETS[:60], model=model, concurrency=60))
+    await until(lambda: len(server.requests) == 60)
+    job.cancel()
+    await asyncio.wait([job])
+
+
+async def test_hidden_thinking_shows_that_a_reply_has_begun(claude):
+    begun = message({"type": "redacted_thinking", "data": "sealed"}).blocks[:2]
+    claude.script(Raw(begun, then="hang"))
+    job = asyncio.create_task(map_agent(triage, TICKETS[:3], model=claude.model()))
+    await until(lambda: len(claude.requests) == 3)
+    job.cancel()
+    await asyncio.wait([job])
 
 
 async def test_calls_that_are_cancelled_while_they_wait_cost_nothing(server, model, provider):
