@@ -85,9 +85,8 @@ class MessagesNegotiation(Negotiation):
     def _best_mode(self, schema: bytes) -> SchemaMode:
         """The API enforces only closed schemas, and has no mode for JSON of any shape."""
         mode, refused = super()._best_mode(schema), self.endpoint.dialect.refused_keywords
-        return (
-            mode if mode == "json_schema" and enforceable(schema, refused)["strict"] else "prompt"
-        )
+        is_enforced = mode == "json_schema" and enforceable(schema, refused)["strict"]
+        return mode if is_enforced else "prompt"
 
     def adjust(self, request: WireRequest, error_text: str) -> str | None:
         if _forces_a_call(request) and _FORCING_REFUSED.search(error_text):

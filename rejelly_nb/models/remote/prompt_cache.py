@@ -78,6 +78,7 @@ class PromptCache:
     def __init__(self, rules: CacheRules) -> None:
         self.rules, self.least_size = rules, rules.least_tokens * _BYTES_PER_TOKEN
         self.odds: defaultdict[Hashable, _Odds] = defaultdict(_Odds)
+        self.open_plans = 0
         # When the newer table is full, the older is dropped, with all that wasn't used meanwhile.
         self._newer: dict[int, _Prefix] = {}
         self._older: dict[int, _Prefix] = {}
@@ -125,6 +126,7 @@ class CachePlan:
         self._guesses: list[tuple[_Prefix, _Odds]] = []
         self._write: _Write | None = None
         self._began = False
+        cache.open_plans += 1
         self._continues = self._note_prompt(next(reversed(places)))
 
     def _note_prompt(self, prompt: int) -> bool:
@@ -153,7 +155,7 @@ class CachePlan:
             self._prefixes[at].write = self._write
         # A text must be split as it was when the longer prefixes were written.
         splits = [at for at in cached if self._places[at].offset != END]
-        whole = [len(self._places) - 1] if self._will_be_continued() else []
+        whole = self._latest_turns() if self._will_be_continued() else []
         marked = sorted({*cached[:1], *splits, *cached[-1:], *shared, *whole})
         self._marked = marked[:1] + marked[1:][1 - _MOST_MARKS :]
         marks: dict[int, list[Place]] = {}
@@ -207,8 +209,22 @@ class CachePlan:
         last = request.messages[-1]["content"]
         is_correction = isinstance(last, str) and last in options.corrections
         may_call = bool(request.tools) and request.tool_choice != "none"
-        is_likely = (may_call or self._continues) and not is_correction
+        is_likely = (may_call or self._continues or self._resumes()) and not is_correction
         return self._guess(-1, len(request.messages), is_likely)
+
+    def _resumes(self) -> bool:
+        """Whether this looks like a conversation that began elsewhere, and not one of a batch."""
+        is_alone = self._job is None and self._cache.open_plans == 1
+        return is_alone and any(each["role"] == "assistant" for each in self._request.messages)
+
+    def _latest_turns(self) -> list[int]:
+        """The whole prompt, and the turn before it, which another process may have cached."""
+        messages, last = self._request.messages, len(self._places) - 1
+        for at in reversed(range(last)):
+            following = self._places[at].message + 1
+            if 0 < following < len(messages) and messages[following]["role"] == "assistant":
+                return [at, last]
+        return [last]
 
     def _guess(self, at: int, kind: Hashable, is_likely: bool) -> bool:
         """Whether to write a prefix that may be sent again. Either way, we learn if it is."""
@@ -229,6 +245,7 @@ class CachePlan:
 
     def close(self) -> None:
         """If no reply began, a request that was waiting takes over the writing."""
+        self._cache.open_plans -= 1
         if self._write:
             self._write.ended.set()
         for _, odds in self._guesses if self._began else ():

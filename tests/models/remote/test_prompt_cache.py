@@ -170,25 +170,36 @@ async def test_a_job_learns_that_its_last_turn_is_never_continued(server, model)
     assert first_written and not second_written
 
 
-async def test_a_conversation_is_cached_from_its_second_turn(model, provider):
-    @create_agent(model=model)
-    async def talk(history):
-        equip_system(RULES)
-        return await prompt_chat(history)
+@create_agent
+async def talk(history, system=RULES):
+    equip_system(system)
+    return await prompt_chat(history)
 
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+async def test_a_conversation_is_cached_from_its_second_turn(model, provider, is_resumed):
     history = []
     for number in range(5):
+        model = pickle.loads(pickle.dumps(model)) if is_resumed else model
         history += [f"Question {number}"]
-        history += (await talk(history)).delta
+        history += (await talk.fork(model=model)(history)).delta
     assert provider.reads == [sum(counts) for counts in provider.calls[1:-1]]
 
 
-async def test_examples_and_a_rejected_answer_are_no_conversation(model, provider):
+async def test_finished_conversations_that_are_judged_in_bulk_are_not_written(model, provider):
+    history = ["Hi", {"role": "assistant", "content": "Hello"}, "Was that polite?"]
+    data = [{"history": history, "system": f"{number} {RULES}"} for number in range(8)]
+    await map_agent(talk, data[:4], model=model, concurrency=1)
+    await asyncio.gather(*(talk.fork(model=model)(**row) for row in data[4:]))
+    assert len(provider.calls) == 8 and not provider.writes
+
+
+async def test_a_rejected_answer_starts_no_conversation(model, provider):
     @create_agent(model=model)
     async def classify():
-        equip_system(RULES)
+        equip_instruction(RULES)
         expect_validator(lambda _: len(provider.calls) > 1)
-        return await prompt_chat(["Hi", {"role": "assistant", "content": "Greeting"}, "Bye"])
+        return await prompt_agent()
 
     await classify()
     assert len(provider.calls) == 2 and not provider.writes
