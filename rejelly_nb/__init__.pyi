@@ -5,6 +5,7 @@ from .analysis.summary import cost_summary as cost_summary
 from .analysis.usage import usage_frame as usage_frame
 from .core.agents.agent import augment_agent as augment_agent
 from .core.agents.agent import create_agent as create_agent
+from .core.agents.chat import Chat as Chat
 from .core.agents.invocation import reborn as reborn
 from .core.events.instrument import instrument as instrument
 from .core.events.spans import custom_span as custom_span

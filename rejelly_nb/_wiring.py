@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 host.resolve_model = lambda spec: models.resolve_model(spec)
 host.reply_lengths = recorder.reply_lengths
 host.show = lambda value: render.bundle(value)
-host.save = lambda run, path: render.save_run(run, path)
+host.save = lambda value, path: render.save(value, path)
 get_event_bus().subscribe(USAGE.name, recorder.note_usage)
 
 

@@ -93,6 +93,10 @@ class InvalidMessageHistoryError(RejellyError, ValueError):
     """A chat history is empty or malformed, or its tool calls and replies don't pair up."""
 
 
+class ChatError(RejellyError):
+    """A conversation was asked for something that it can't do, such as to undo a missing turn."""
+
+
 class InvalidSchemaError(RejellyError, TypeError):
     """The type asked of a model has no JSON schema."""
 

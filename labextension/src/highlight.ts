@@ -11,7 +11,7 @@ import {
 } from "@codemirror/state";
 import { Decoration, type DecorationSet, EditorView, ViewPlugin } from "@codemirror/view";
 
-const HEADER = /^\s*%%(agent|prompt)(?=\s|$)/;
+const HEADER = /^\s*%%(agent|prompt|chat)(?=\s|$)/;
 const COMMENT_OR_BLANK = /^\s*(#|$)/;
 const HEADER_TOKENS = new RegExp(
   [
@@ -29,7 +29,7 @@ const HEADER_TOKENS = new RegExp(
   "g",
 );
 const LINE_MAGIC =
-  /(?<=^\s*|=\s*)%(agent(_export)?|equip_(scope|resource)|model|budget|trace|replay|cache)\b/g;
+  /(?<=^\s*|=\s*)%(agent(_export)?|equip_(scope|resource)|model|budget|trace|replay|cache|chat)\b/g;
 const HOOK = /\b((equip|expect)_\w+|prompt_(agent|chat)|reborn|on_stream|call_tool)(?=\()/g;
 const JINJA_WORD =
   /^(and|or|not|in|is|if|elif|else|for|set|raw|with|macro|filter|end\w+|true|false|none)\b/i;
@@ -44,15 +44,22 @@ function findHeader(doc: Text): { magic: string; line: number } | null {
   return magic ? { magic, line } : null;
 }
 
-/** Prose with Jinja tags. The kernel has no Jinja comments, so `{#` is text here too. */
-const prompt = StreamLanguage.define<{ place: "above" | "text" | "tag" }>({
+const isProse = (magic?: string) => magic === "prompt" || magic === "chat";
+
+/** Prose, with Jinja tags in a prompt. The kernel has no Jinja comments, so `{#` is text too. */
+const prompt = StreamLanguage.define<{ place: "above" | "message" | "text" | "tag" }>({
   name: "prompt",
   startState: () => ({ place: "above" }),
   token(stream, state) {
     if (state.place === "above") {
-      state.place = stream.match(HEADER) ? "text" : "above";
+      const magic = HEADER.exec(stream.string)?.[1];
+      if (magic) state.place = magic === "chat" ? "message" : "text";
       stream.skipToEnd();
       return state.place === "above" ? "comment" : null;
+    }
+    if (state.place === "message") {
+      stream.skipToEnd();
+      return null;
     }
     if (stream.match(state.place === "text" ? /^\{[{%]-?/ : /^-?[%}]\}/)) {
       state.place = state.place === "text" ? "tag" : "text";
@@ -99,7 +106,7 @@ function decorate({ state, viewport }: EditorView): DecorationSet {
     const { from, text } = doc.line(n);
     if (n === header?.line) {
       marks.push(...headerMarks(from, text));
-    } else if (header?.magic !== "prompt") {
+    } else if (!isProse(header?.magic)) {
       marks.push(...codeMarks(state, from, text, header !== null));
     }
   }
@@ -124,7 +131,7 @@ const promptMode = [prompt, EditorView.lineWrapping];
 
 /** JupyterLab sets each editor's language in a transaction, so this sees a saved cell too. */
 const switchMode = EditorState.transactionExtender.of(({ newDoc, startState }) => {
-  const wanted = findHeader(newDoc)?.magic === "prompt";
+  const wanted = isProse(findHeader(newDoc)?.magic);
   const active = mode.get(startState) === promptMode;
   return wanted === active ? null : { effects: mode.reconfigure(wanted ? promptMode : []) };
 });

@@ -37,6 +37,8 @@ def load(shell: InteractiveShell) -> None:
     _undo.callback(session.settings.unobserve, _follow_keep_text, "keep_text")
     _undo.callback(get_event_bus().subscribe(USAGE.name, session.note_usage))
     _undo.callback(session.follow_cells())
+    shell.events.register("pre_execute", follow := session.conversations.follow_deletions)
+    _undo.callback(shell.events.unregister, "pre_execute", follow)
     _undo.callback(attach_panel(session))
     for magics in (AgentMagics, SetupMagics, TraceMagics):
         _register(shell, magics(session))

@@ -24,6 +24,7 @@ from rejelly_nb.notebook import kernel
 from rejelly_nb.notebook.compiler.checks import missing_await_hint
 from rejelly_nb.notebook.kernel.cache import CellCache
 from rejelly_nb.notebook.kernel.cell import Cell, creating_cell
+from rejelly_nb.notebook.kernel.conversations import Conversations
 from rejelly_nb.notebook.kernel.settings import Rejelly
 from rejelly_nb.store.ledger import ledger
 
@@ -47,6 +48,7 @@ class NotebookSession:
         earlier = UsageStats.total_of(ledger.totals().values())
         self.account.carry_over(earlier.spent, earlier.unconfirmed)
         self.caching = False
+        self.conversations = Conversations(shell)
         self.recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
         self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # each run's cell source
         self.active: dict[str, Cell | None] = {}  # by run id

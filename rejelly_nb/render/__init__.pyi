@@ -1,3 +1,4 @@
 from .images import thumbnail as thumbnail
+from .markdown import markdown_pieces as markdown_pieces
 from .page import bundle as bundle
-from .page import save_run as save_run
+from .page import save as save

@@ -13,8 +13,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from rejelly_nb.core.agents.chat import Chat
+from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.errors import ChatError
 from rejelly_nb.render.budget import BudgetTable
+from rejelly_nb.render.chat import transcript
 from rejelly_nb.render.diff import diff_view
 from rejelly_nb.render.format import cost_text, one_line, printable, tokens_text, usage_notes
 from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Limits, TooLargeError
@@ -30,6 +34,11 @@ FILE_BYTES = 20_000_000
 _TEXT_LEVELS = ((60, 400, 0), (30, 200, 0))
 _BYTES_PER_LINE = 12  # a notebook saves each line as an indented JSON string
 _FILE_LEVELS = ((20_000, 200_000, 960), (8_000, 4_000, 320), *LEVELS)
+# For a transcript, `rows` is how many turns are shown. Their texts are the last thing to be cut.
+_CHAT_LEVELS = (*((turns, 8_000, 320) for turns in (100, 50, 25, 12, 5)), (5, 1_000, 0))
+_CHAT_TEXT_LEVELS = ((100, 2_000, 0), (20, 1_000, 0), (5, 400, 0))
+_CHAT_FILE_LEVELS = ((5_000, 50_000, 480), (2_000, 8_000, 160), *_CHAT_LEVELS)
+_NO_TEXT = "Prompts and replies are left out, as Rejelly.keep_text is off."
 
 
 @cache
@@ -103,7 +112,7 @@ def _saved_size(text: str) -> int:
 def _saved_view(group: RunGroup, limits: Limits) -> View:
     view = group.view(limits, privacy.keep_text)
     if not privacy.keep_text:
-        view.footnote = "Prompts and replies are left out, as Rejelly.keep_text is off."
+        view.footnote = _NO_TEXT
     elif limits.left_out:
         which = f"%trace {view.run_id} --explore" if view.run_id else "%trace RUN_ID --explore"
         ids = "" if view.run_id else "; usage_frame() has the ids"
@@ -142,7 +151,26 @@ def budget_bundle(table: BudgetTable) -> dict[str, str]:
     return {"text/html": budget_html(table), "text/plain": _render("budget.txt", table=table)}
 
 
-def bundle(value: Run | RunDiff) -> dict[str, str]:
+def chat_bundle(chat: Chat[Any]) -> dict[str, str]:
+    def html(limits: Limits) -> str:
+        view = transcript(chat, limits, privacy.keep_text)
+        more = 'Shortened to keep the notebook small. For all of it: chat.save("chat.html")'
+        footnote = (more if limits.left_out else "") if privacy.keep_text else _NO_TEXT
+        return _render("chat.html", view=view, footnote=footnote)
+
+    def text(limits: Limits) -> str:
+        limits.blocks = False
+        return _render("chat.txt", view=transcript(chat, limits, privacy.keep_text))
+
+    return {
+        "text/html": _fitted(html, SAVED_BYTES, _CHAT_LEVELS),
+        "text/plain": _fitted(text, TEXT_BYTES, _CHAT_TEXT_LEVELS),
+    }
+
+
+def bundle(value: Run | RunDiff | Chat[Any]) -> dict[str, str]:
+    if isinstance(value, Chat):
+        return chat_bundle(value)
     if isinstance(value, Run):
         return group_bundle(RunGroup([value]))
 
@@ -155,14 +183,39 @@ def bundle(value: Run | RunDiff) -> dict[str, str]:
     }
 
 
-def save_run(run: Run, path: str | PathLike[str]) -> None:
+def save(value: Run | Chat[Any], path: str | PathLike[str]) -> None:
     suffix = Path(path).suffix.lower()
     if suffix == ".jsonl":
-        write_events(run.events, path)
+        write_events(_events_of(value), path)
     elif suffix in (".html", ".htm"):
-        write_atomically(path, [_page(RunGroup([run])).encode()])
+        page = _chat_page(value) if isinstance(value, Chat) else _page(RunGroup([value]))
+        write_atomically(path, [page.encode()])
     else:
-        raise ValueError(f"A run is saved as .jsonl (its events) or .html (its view), not {path}.")
+        what = "chat" if isinstance(value, Chat) else "run"
+        raise ValueError(
+            f"A {what} is saved as .jsonl (its events) or .html (its view), not {path}."
+        )
+
+
+def _events_of(value: Run | Chat[Any]) -> list[Event]:
+    if isinstance(value, Run):
+        return value.events
+    if not value.turns:
+        raise ChatError("The chat has no turns to save. Send it a message first.")
+    return [event for turn in value.turns for event in turn.run.events]
+
+
+def _chat_page(chat: Chat[Any]) -> str:
+    def draw(limits: Limits) -> str:
+        view = transcript(chat, limits, keep_text=True)
+        footnote = "Shortened. Save the chat as .jsonl for all of it." if limits.left_out else ""
+        return _whole_page("chat.html", view=view, footnote=footnote)
+
+    return _fitted(draw, FILE_BYTES, _CHAT_FILE_LEVELS)
+
+
+def _whole_page(body: str, **values: Any) -> str:
+    return _render("page.html", inline=False, body=body, sheet=Markup(stylesheet()), **values)
 
 
 def _page(group: RunGroup) -> str:
@@ -170,6 +223,6 @@ def _page(group: RunGroup) -> str:
         view = group.view(limits)
         if limits.left_out:
             view.footnote = "Shortened. Save the run as .jsonl for all of it."
-        return _render("page.html", inline=False, view=view, sheet=Markup(stylesheet()))
+        return _whole_page("view.html", view=view)
 
     return _fitted(draw, FILE_BYTES, _FILE_LEVELS)

@@ -50,6 +50,8 @@ def _kept_data(event: Event) -> dict[str, Any]:
     kept = {key: value for key, value in data.items() if key in _KEPT}
     if error := data.get("error"):
         kept["error"] = _types_only(error)
+    if place := data.get("chat"):
+        kept["chat"] = {"turn": place["turn"], "messages": place["messages"]}
     if RESOURCE.start.matches(event):  # here `key` is a name; elsewhere it is a replay key
         kept["key"] = event.data["key"]
     return kept

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +16,8 @@ from pydantic_core import from_json
 from rejelly_nb.core.budget.lengths import WINDOW, ReplyLengths
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.earlier import restore_earlier, to_json
+from rejelly_nb.core.events.types import ChatLink
 from rejelly_nb.core.runtime.replay import Entry, ReplaySource
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import clean_text, dumps
@@ -26,6 +29,7 @@ from rejelly_nb.store.spool import FIELDS, Batch
 FILE_NAME = "store.sqlite"
 MAX_TRACE_BYTES = 512 * 2**20
 
+_LINK_SALT = "chat"  # the turns of conversations are rows of `replies`
 _JSON_FIELDS = ("details", "costs", "attributes")
 _PLAIN_FIELDS = tuple(field for field in FIELDS if field not in _JSON_FIELDS)
 _COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
@@ -100,6 +104,8 @@ class Store:
             run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
         except zlib.error:
             return None
+        links = self.replay_source(_LINK_SALT)
+        restore_earlier(run.events, lambda digest: cast(ChatLink | None, links.get(digest)))
         if run.kind == "job":
             for batch in self.usage_batches(run.id):
                 for values in zip(*batch.values(), strict=True):
@@ -150,7 +156,16 @@ def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
     packed = packer.compress(dumps([event.to_dict() for event in kept])) + packer.flush()
     if len(packed) > MAX_TRACE_BYTES:
         return []
-    return [(_ADD_RUN, (len(packed), events[0].data["run_id"], is_row, packed))]
+    run = _ADD_RUN, (len(packed), events[0].data["run_id"], is_row, packed)
+    return [*_link_statements(kept), run]
+
+
+def _link_statements(events: Sequence[Event]) -> Iterator[Statement]:
+    """Each turn of a conversation is stored once, however many traces refer to it."""
+    for earlier in [event.earlier for event in events if event.earlier]:
+        for link in takewhile(lambda link: not link.is_stored, earlier.links()):
+            link.is_stored = True
+            yield from entry_statements(_LINK_SALT, link.digest, dict(to_json(link)))
 
 
 def pruning_statement() -> Statement:

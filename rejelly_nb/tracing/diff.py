@@ -100,12 +100,13 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
     first, later = turns[0], turns[1:]
     replies = [turn.data.get("message", {}).get("content") for turn in turns]
     added = [message for turn in later for message in turn.data.get("messages", ())]
-    system = [m["content"] for m in first.given_messages if m["role"] == "system"]
-    rest = [m["content"] for m in first.given_messages if m["role"] != "system"]
+    system = [m["content"] for m in first.own_messages if m["role"] == "system"]
+    rest = [m["content"] for m in first.own_messages if m["role"] != "system"]
     calls = generation.own("tool:call")
     return facts | {
         **_setup_of(first),
         "system": _as_text(system),
+        "earlier messages": _as_text([m["content"] for m in first.earlier_messages]),
         "instruction": _as_text(rest),
         "tool calls": [{call.name: call.data.get("arguments")} for call in calls] or None,
         "tool results": _as_text([call.data.get("content", "") for call in calls]),

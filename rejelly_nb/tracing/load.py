@@ -8,7 +8,7 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.runtime.run_with import last_run
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.store.store import open_store, scratch_store
-from rejelly_nb.tracing.trace_file import read_events
+from rejelly_nb.tracing.trace_file import read_runs
 
 _RUN_ID = re.compile(r"[0-9a-f]{0,16}")
 _SHOWN_LENGTH = 8  # views show this many characters of an id
@@ -24,7 +24,7 @@ def load_run(run: str | PathLike[str]) -> Run:
             f"load_run takes a run id or a path, not {run!r:.60}. A row that never ran has no id."
         )
     if not isinstance(run, str) or not _RUN_ID.fullmatch(run.strip()):
-        return Run.from_events(read_events(run))
+        return read_runs(run)[-1]
     run = run.strip()
     with suppress(RunNotFoundError):
         if last_run().id == run:

@@ -16,7 +16,9 @@ from pydantic_core import from_json
 
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event, TraceContext
+from rejelly_nb.core.events.earlier import restore_earlier, with_links
 from rejelly_nb.core.events.types import RUN, USAGE
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.errors import TraceFileError
 
@@ -33,7 +35,7 @@ _NEEDED_DATA = {
 
 def write_events(events: Iterable[Event], path: str | os.PathLike[str]) -> None:
     """Write a trace file. If that fails part-way, a file that was there stays as it was."""
-    events = list(events)
+    events = list(with_links(events))
     header = {"format": FORMAT, "version": VERSION, "events": len(events)}
     lines = chain([header], map(Event.to_dict, events))
     write_atomically(path, (dumps(line) + b"\n" for line in lines))
@@ -79,7 +81,22 @@ def read_events(path: str | os.PathLike[str]) -> list[Event]:
             )
     except ValueError as error:
         raise TraceFileError(f"{os.fspath(path)}, line {number}: {error}") from None
+    restore_earlier(events)
     return events
+
+
+def read_runs(path: str | os.PathLike[str]) -> list[Run]:
+    """The run in a trace file, or that of each turn in the file of a conversation."""
+    runs: list[list[Event]] = []
+    root = None
+    for event in read_events(path):
+        if not runs or (root is None and RUN.start.matches(event)):
+            runs.append([])
+            root = event.trace.span_id
+        runs[-1].append(event)
+        if RUN.end.matches(event) and event.trace.span_id == root:
+            root = None
+    return list(map(Run.from_events, runs))
 
 
 def _read_header(line: bytes) -> int:

@@ -275,6 +275,29 @@ async def saved_view_of_a_loop(n):
     return timed(rj.last_run()._repr_mimebundle_)
 
 
+async def long_chat(n):
+    @rj.create_agent(model=MockModel("It is **lost**.\n\n- Refund it\n- Send it again"))
+    async def support(message):
+        rj.equip_instruction(message)
+        return await rj.prompt_agent()
+
+    chat = support.chat()
+    for number in range(n):
+        await chat(f"Where is A-{number}?")
+    return chat
+
+
+@case(50, "earlier turns")
+async def turn_of_a_chat(n):
+    chat = await long_chat(n)
+    return lambda: chat.fork()("Thanks.")
+
+
+@case(50, "turns")
+async def transcript(n):
+    return timed((await long_chat(n))._repr_mimebundle_)
+
+
 @case(100, "children")
 async def explorer_search(n):
     run = await wide_run(n)

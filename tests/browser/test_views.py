@@ -77,7 +77,7 @@ def lab(folder, browser):
 
 
 def assert_hostile_text_is_text(page, view):
-    expect(view.locator(".rj-answer")).to_have_text(HOSTILE)
+    expect(view.locator(".rj-answer .rj-markdown")).to_have_text(HOSTILE.replace("`", ""))
     expect(view.get_by_text("ValueError: $5 to $9").first).to_be_visible()
     assert view.locator("img, script, mjx-container, .MathJax").count() == 0
     assert page.title() != "owned"
@@ -102,7 +102,7 @@ def test_a_tool_runs_once_it_is_approved(lab):
     view = lab.view(AT["approve"])
     expect(view.get_by_role("alertdialog")).to_contain_text("<script>")
     view.get_by_role("button", name="Approve").click()
-    expect(view.locator(".rj-answer")).to_have_text(HOSTILE)
+    expect(view.locator(".rj-answer .rj-markdown")).to_have_text(HOSTILE.replace("`", ""))
 
 
 def test_a_saved_view_reads_trusted_untrusted_and_as_exported_html(lab, folder, browser):

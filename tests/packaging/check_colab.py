@@ -100,6 +100,14 @@ def test_a_job_runs_under_a_cap(kernel):
     assert kernel.eval("float(cost_summary(out).cost_usd.sum())") == "0.5"
 
 
+def test_a_conversation_goes_on_across_cells(kernel):
+    kernel.run("%%prompt talk(message)\n{{ message }}")
+    for text in "Hello", "**Again**":
+        result = kernel.run(f"%%chat talk\n{text}")
+    assert "turn 2" in result.view["text/html"] and "<strong>Again" in result.view["text/html"]
+    assert "2 turns" in kernel.eval("%chat talk")
+
+
 def test_a_slow_run_shows_a_live_widget_and_an_interrupt_stops_it(kernel, server):
     server.script(Say("word " * 10_000, pace=0.05))
     kernel.start('%%agent\nequip_instruction("Go on")\nawait prompt_agent(str)')

@@ -67,8 +67,12 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(60)
 
-    def start(self, code, attended=True):
-        self._id = self.client.execute(code, allow_stdin=attended, stop_on_error=False)
+    def start(self, code, attended=True, **metadata):
+        """JupyterLab's `metadata` has the `cellId`, and the ids of `deletedCells`."""
+        content = {"code": code, "silent": False, "allow_stdin": attended, "stop_on_error": False}
+        request = self.client.session.msg("execute_request", content, metadata=metadata)
+        self.client.shell_channel.send(request)
+        self._id = request["header"]["msg_id"]
         self.result, self._idle = Result(), False
 
     def wait_for(self, condition, seconds=60):
@@ -93,12 +97,12 @@ class Kernel:
                 self.result.reply = reply["content"]
         return self.result
 
-    def attempt(self, code, attended=True):
-        self.start(code, attended)
+    def attempt(self, code, attended=True, **metadata):
+        self.start(code, attended, **metadata)
         return self.finish()
 
-    def run(self, code, attended=True):
-        result = self.attempt(code, attended)
+    def run(self, code, attended=True, **metadata):
+        result = self.attempt(code, attended, **metadata)
         assert result.ok, result.error
         return result
 

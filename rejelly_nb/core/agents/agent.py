@@ -9,6 +9,7 @@ from types import FrameType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from rejelly_nb.core.agents.call import begin_call
+from rejelly_nb.core.agents.chat import Chat
 from rejelly_nb.core.agents.sync import run_sync
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.middleware import Middleware, checked_middleware
@@ -78,6 +79,14 @@ class Agent(Generic[P, R]):
     def run_sync(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the agent without `await`: in a script, a terminal, a kernel or a sync tool."""
         return run_sync(self(*args, **kwargs))
+
+    def chat(self, /, **arguments: Any) -> Chat[R]:
+        """Start a conversation. The first parameter takes each message, and `arguments` the rest.
+
+        chat = support.chat()
+        await chat("Where is A-17?")
+        """
+        return Chat(self, **arguments)
 
     def fork(self, **overrides: Unpack[AgentOptions]) -> "Agent[P, R]":
         """Return a copy with other options.

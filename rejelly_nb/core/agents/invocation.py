@@ -89,7 +89,11 @@ async def invoke(
     span.agent_id = agent.id
     if parent.cells and parent.cells != for_key:
         span.data["cells"] = mask_hinted(parent.cells)
+    if exchange := invocation.exchange:
+        span.data["chat"] = exchange.place
     with span:
+        if exchange:
+            span.start.earlier = exchange.earlier
         try:
             value = await _generations(agent, base, bound, span)
         finally:
@@ -110,7 +114,15 @@ def _new_invocation(
         )
     account = Account(f"the agent {agent.id}", parent.account)
     return Invocation(
-        agent.config, above, parent.run, account, path, depth, arguments, agent.handler
+        agent.config,
+        above,
+        parent.run,
+        account,
+        path,
+        depth,
+        arguments,
+        agent.handler,
+        parent.exchange,
     )
 
 

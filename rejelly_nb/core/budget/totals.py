@@ -77,6 +77,15 @@ class UsageStats:
             total._add_totals(part)
         return total
 
+    @classmethod
+    def itemised_total_of(cls, parts: Sequence["UsageStats"]) -> "UsageStats":
+        """As `total_of`, but slower, and with `items`."""
+        total, grouped = cls.total_of(parts), dict[Hashable, UsageStats]()
+        for part in parts:
+            _merge(grouped, part._group())
+        total._grouped = grouped
+        return total
+
     def _add_totals(self, part: "UsageStats") -> None:
         for mine, its in (self.tokens, part.tokens), (self.reused_tokens, part.reused_tokens):
             counts = {name: getattr(its, name) for name in TOKEN_FIELDS}
@@ -93,11 +102,10 @@ class UsageStats:
             for record in records:
                 self.add(record)
             return
-        grouped = self._group()
-        for key, item in _by_item(records, {}).items():
+        grouped, new = self._group(), _by_item(records, {})
+        for item in new.values():
             self._add_totals(item)
-            if grouped.setdefault(key, item) is not item:
-                grouped[key]._add_totals(item)
+        _merge(grouped, new)
         self._grouped, self._records, self._length = grouped, [], 0
 
     def add(self, record: UsageRecord) -> None:
@@ -219,6 +227,12 @@ class UsageStats:
             f"UsageStats({name}call_count={self.call_count}, prompt_tokens={self.prompt_tokens}, "
             f"completion_tokens={self.completion_tokens}, cost_usd={self.cost_usd})"
         )
+
+
+def _merge(items: dict[Hashable, UsageStats], more: Mapping[Hashable, UsageStats]) -> None:
+    for key, item in more.items():
+        if items.setdefault(key, item) is not item:
+            items[key]._add_totals(item)
 
 
 def _by_item(

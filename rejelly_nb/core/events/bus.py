@@ -8,6 +8,7 @@ from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
+from rejelly_nb.core.llm.earlier import Earlier
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.errors import NotAFunctionError
 
@@ -30,7 +31,8 @@ class TraceContext:
 class Event(Generic[EventData]):
     """One thing that happened in a run. `data` holds JSON values, and is not to be changed.
 
-    While a model call streams, `live` on its start event is the reply so far.
+    While a model call streams, `live` on its start event is the reply so far. Where `data` has
+    `chat`, `earlier` is the conversation up to there.
     """
 
     type: str
@@ -39,6 +41,7 @@ class Event(Generic[EventData]):
     trace: TraceContext
     data: EventData
     live: Reply | None = field(default=None, repr=False, compare=False)
+    earlier: Earlier | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         trace = self.trace

@@ -1,6 +1,6 @@
 """A trace's requests as digests: enough to tell which part of one changed, without its text."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from rejelly_nb.core.events.tree import Span, SpanTree
 from rejelly_nb.core.values.json import digest, dumps
@@ -19,6 +19,7 @@ class Outline(TypedDict):
     messages: list[str]
     continues: int | None
     answered: bool
+    earlier: NotRequired[str]  # the digest of a conversation's earlier messages
 
 
 def outline_requests(tree: SpanTree) -> dict[str, Outline]:
@@ -37,7 +38,7 @@ def _outline(turn: Span, positions: dict[str, int]) -> Outline:
         **{f"tool {tool['name']}": tool for tool in setup.get("tools", ())},
         **{f"setting {name}": value for name, value in setup.get("settings", {}).items()},
     }
-    return Outline(
+    outline = Outline(
         agent=turn.agent_id,
         arguments=_digest(above["agent"].get("arguments") if "agent" in above else None),
         generation=above["generation"]["generation"] if "generation" in above else 1,
@@ -48,6 +49,9 @@ def _outline(turn: Span, positions: dict[str, int]) -> Outline:
         continues=positions.get(turn.data.get("continues", "")),
         answered="key" in turn.data,
     )
+    if "chat" in turn.data and (earlier := turn.data["chat"].get("digest")):
+        outline["earlier"] = earlier
+    return outline
 
 
 def _digest(value: Any) -> str:

@@ -20,8 +20,11 @@ from rejelly_nb.core.events.types import (
     Status,
     TurnSetup,
 )
+from rejelly_nb.core.llm.earlier import with_earlier
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.reply import Reply
+
+_NOT_KEPT: Message = {"role": "user", "content": "[An earlier message, which was not kept.]"}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -48,7 +51,7 @@ class Span:
     records: list[UsageRecord] = field(default_factory=list)
     size: int = 0
     failures: int = 0
-    first_messages: Sequence[Message] = ()  # for a turn, the first two of `given_messages`
+    first_messages: Sequence[Message] = ()  # for a turn, the first two of `own_messages`
     _sent: list[Message] | None = None
 
     @property
@@ -106,6 +109,19 @@ class Span:
 
     @property
     def given_messages(self) -> list[Message]:
+        """For a turn, the messages that its policy gave, with those of its conversation."""
+        return with_earlier(self.own_messages, self.earlier_messages)
+
+    @property
+    def earlier_messages(self) -> list[Message]:
+        """For a turn in a conversation, the messages from before its agent was called."""
+        turn = self._turn or self
+        if earlier := turn.opening.earlier:
+            return earlier.messages(masked=True)
+        return [_NOT_KEPT] * turn.data["chat"]["messages"] if "chat" in turn.data else []
+
+    @property
+    def own_messages(self) -> list[Message]:
         """For a turn, the messages that its policy gave. `data` has only those new in this turn."""
         pieces, turn = [], self._turn
         while turn:

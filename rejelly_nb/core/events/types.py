@@ -96,11 +96,31 @@ class ValueEnd(SpanEnd, total=False):
     value: Any
 
 
+class ChatLink(TypedDict):
+    """The messages of one turn of a conversation, and the digest of all `before` them."""
+
+    before: str
+    messages: list[Message]
+
+
+class ChatPlace(TypedDict):
+    """Which turn of a conversation this is, and how many `messages` came before it.
+
+    Only a trace file has `links`, by their digests.
+    """
+
+    turn: int
+    messages: int
+    digest: NotRequired[str]
+    links: NotRequired[dict[str, ChatLink]]
+
+
 class AgentStart(TypedDict):
     name: str
     path: str
     arguments: Any
     cells: NotRequired[Any]
+    chat: NotRequired[ChatPlace]
 
 
 class GenerationStart(TypedDict):
@@ -135,6 +155,7 @@ class TurnStart(TypedDict):
     continues: NotRequired[str]
     setup: NotRequired[TurnSetup]
     setup_as: NotRequired[str]
+    chat: NotRequired[ChatPlace]
 
 
 class TurnEnd(SpanEnd, total=False):

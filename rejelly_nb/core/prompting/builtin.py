@@ -12,7 +12,7 @@ from rejelly_nb.errors import ToolLoopExceededError
 
 T = TypeVar("T")
 
-Chat = str | Mapping[str, Any] | Sequence[Mapping[str, Any] | str] | None
+Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any] | str] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ async def _answer(runtime: PromptRuntime, schema: Any) -> Any:
     return (await _tool_loop(runtime, schema)).data
 
 
-async def _chat(runtime: PromptRuntime, schema: Any, chat: Chat) -> ChatResult[Any]:
+async def _chat(runtime: PromptRuntime, schema: Any, chat: Prompt) -> ChatResult[Any]:
     result = await _tool_loop(runtime if chat is None else runtime.extend(chat), schema)
     # The trace holds these messages too, so the caller gets copies.
     return ChatResult(result.data, list(map(to_message, result.delta)))
@@ -69,13 +69,13 @@ def prompt_agent(schema: Any = None) -> Coroutine[Any, Any, Any]:
 
 
 @overload
-async def prompt_chat(message: Chat = None, *, schema: None = None) -> ChatResult[str]: ...
+async def prompt_chat(message: Prompt = None, *, schema: None = None) -> ChatResult[str]: ...
 @overload
-async def prompt_chat(message: Chat = None, *, schema: type[T]) -> ChatResult[T]: ...
+async def prompt_chat(message: Prompt = None, *, schema: type[T]) -> ChatResult[T]: ...
 @overload
-async def prompt_chat(message: Chat = None, *, schema: Any) -> ChatResult[Any]: ...
+async def prompt_chat(message: Prompt = None, *, schema: Any) -> ChatResult[Any]: ...
 def prompt_chat(
-    message: Chat = None, *, schema: Any = None
+    message: Prompt = None, *, schema: Any = None
 ) -> Coroutine[Any, Any, ChatResult[Any]]:
     """Like `prompt_agent`, with a message or a history after the instruction.
 

@@ -11,6 +11,7 @@ from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, PlainModel, as_
 from rejelly_nb.core.llm.content import Content, join_content, to_content
 from rejelly_nb.core.llm.messages import History, Message, Messages, to_message
 from rejelly_nb.core.runtime.context import Context, Draft, current, in_agent
+from rejelly_nb.core.runtime.exchange import Exchange
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.tools.loop_middleware import ToolTurn
 from rejelly_nb.core.values.preview import preview
@@ -33,6 +34,7 @@ class PromptState:
     max_turn_steps: int
     max_retries: int
     traced: dict[str | bytes, Any]  # see `Invocation.traced`
+    exchange: Exchange | None
     used_turn_steps: int = 0
     turns: int = 0  # unlike steps, these count retries
     tool_rounds: int = 0
@@ -186,6 +188,8 @@ def _freeze(policy: str) -> PromptRuntime:
         messages.append({"role": "user", "content": join_content(draft.instructions)})
     # A nested run's trace must be complete by itself, so it can't refer to earlier turns.
     traced = invocation.traced if context.run is invocation.run else {}
-    prompt = PromptState(context, draft, config.max_turn_steps, config.max_retries, traced)
+    prompt = PromptState(
+        context, draft, config.max_turn_steps, config.max_retries, traced, invocation.exchange
+    )
     model = context.run.resolve(context.model)
     return PromptRuntime(prompt, History().extend(messages), draft.tools, model)

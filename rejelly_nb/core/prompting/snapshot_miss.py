@@ -63,6 +63,8 @@ def _digests(outline: Outline | None, outlines: Sequence[Outline]) -> list[str]:
 def _setup_changes(then: Outline, now: Outline) -> Iterator[str]:
     if then["model"] != now["model"]:
         yield f"the model was {then['model']}, and is {now['model']}"
+    if then.get("earlier") != now.get("earlier"):
+        yield "the conversation's earlier messages changed"
     for name in {**then["setup"], **now["setup"]}:
         if name not in then["setup"]:
             yield f"the {name} is new"
@@ -77,6 +79,6 @@ def _message_change(then: Sequence[str], now: Sequence[str], turn: Span) -> Iter
     if index == len(now):
         yield f"it had {len(then)} messages, and has {len(now)}"
     elif index is not None:
-        message = turn.given_messages[index]
+        message = turn.own_messages[index]
         text = text_of(message["content"])
         yield f"message {index + 1} ({message['role']}) changed, and is now {text!r:.300}"

@@ -37,10 +37,13 @@ async def execute_tools(runtime: PromptRuntime, calls: Iterable[ToolCall]) -> li
         else:
             contents = await _run_calls(context, runtime.tools_by_name, calls)
     prompt.tool_rounds += 1
-    return [
+    results: list[Message] = [
         {"role": "tool", "content": _copied(content), "tool_call_id": call.id}
         for call, content in zip(calls, contents, strict=True)
     ]
+    if prompt.exchange:
+        prompt.exchange.note_results(results)
+    return results
 
 
 def _copied(content: Content) -> Content:

@@ -1,7 +1,7 @@
 """One turn: a request, and its reply, which comes from the model or is replayed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from rejelly_nb.core.agents.missing_await import check_messages
@@ -10,6 +10,7 @@ from rejelly_nb.core.events.types import TURN, TurnEnd, TurnStart
 from rejelly_nb.core.llm.adapter import own_limit
 from rejelly_nb.core.llm.answer import AnswerType, answer_type
 from rejelly_nb.core.llm.content import text_of
+from rejelly_nb.core.llm.earlier import with_earlier
 from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.options import StreamOptions, without_limit
 from rejelly_nb.core.prompting.model_call import ModelCall
@@ -100,7 +101,8 @@ async def take_turn(
     context, prompt, model = runtime.context(), runtime.prompt, runtime.adapter
     number = prompt.turns = prompt.turns + 1
     setup, limit = _setup_of(runtime, options, answer, True), own_limit(model, options)
-    history = runtime.history.digests[-1].encode()
+    exchange = prompt.exchange
+    history = ((exchange.earlier.digest if exchange else "") + runtime.history.digests[-1]).encode()
     # A reply is stored under a key without its limit. Older stores have keys with the limit.
     unlimited = _setup_of(runtime, options, answer, False) if limit else setup
     keys = [context.address_of(history + unlimited)]
@@ -112,6 +114,8 @@ async def take_turn(
     span = OpenSpan(TURN, start)
     _describe_request(span, runtime, options, setup)
     with span:
+        if exchange:
+            span.start.earlier = exchange.earlier
         replay, behaviour, found = context.run.replay, behaviour_in(context.run, model), None
         if replay:
             check_tools(context, replay, runtime.tools_by_name.values())
@@ -121,9 +125,8 @@ async def take_turn(
             serve(attempts, model, entry, stream)
             span.result["reused"] = True
         else:
-            call = ModelCall(
-                attempts, model, runtime.history.messages, options, stream, prompt.traced
-            )
+            messages, options = _to_send(runtime, options, setup)
+            call = ModelCall(attempts, model, messages, options, stream, prompt.traced)
             try:
                 reply = await call.send()
             except RealModelForbiddenError as error:
@@ -141,9 +144,23 @@ async def take_turn(
     turn = Turn(
         message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key
     )
+    if exchange:
+        exchange.note_reply(runtime.history.messages, setup, entry["message"], prompt.corrections)
     if stream:
         stream.finish(turn.text, turn.tool_calls, turn.finish_reason)
     return turn
+
+
+def _to_send(
+    runtime: PromptRuntime, options: StreamOptions, setup: bytes
+) -> tuple[Sequence[Message], StreamOptions]:
+    """A policy is written for one message, so a conversation's earlier ones are added only here."""
+    own, exchange = runtime.history.messages, runtime.prompt.exchange
+    if exchange is None:
+        return own, options
+    if not runtime.prompt.corrections and exchange.will_resend(own, setup):
+        options = replace(options, will_resend=True)
+    return tuple(with_earlier(own, exchange.earlier.messages())), options
 
 
 def _setup_of(
@@ -172,6 +189,8 @@ def _describe_request(
     while kept and digests[kept - 1] not in traced:
         kept -= 1
     data["messages"] = list(runtime.history.messages[kept:])
+    if exchange := runtime.prompt.exchange:
+        data["chat"] = exchange.place
     if kept:
         data["continues"] = traced[digests[kept - 1]]
     traced.setdefault(digests[-1], span.trace.span_id)

@@ -47,6 +47,8 @@ async def execute_validation(
         span.emit(REJECTED, rejected)
     else:
         span.emit(ACCEPTED, AcceptedData(turn=prompt.turns))
+        if prompt.exchange:
+            prompt.exchange.note_accepted(text, verdict.data)
     return verdict
 
 

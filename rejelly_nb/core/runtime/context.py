@@ -18,6 +18,7 @@ from rejelly_nb.core.values.json import digest
 from rejelly_nb.errors import AfterPromptAgentError, OutsideAgentError, RunEndedError
 
 if TYPE_CHECKING:  # an agent that uses none of these needn't wait for their import
+    from rejelly_nb.core.runtime.exchange import Exchange
     from rejelly_nb.core.runtime.resources import Resources
     from rejelly_nb.core.runtime.run_with import OpenRun
     from rejelly_nb.core.runtime.streams import Streams
@@ -58,6 +59,7 @@ class Invocation:
     depth: int
     arguments: dict[str, Any]
     handler: Callable[..., Any]
+    exchange: "Exchange | None"  # if the call is a turn of a conversation
     own: Tally = field(default_factory=Tally)
     memory: dict[str, Any] = field(default_factory=dict)
     # The earlier values of the memory keys that this generation changed.
@@ -117,6 +119,8 @@ class Context:
     occurrences: dict[str, int] = field(default_factory=dict)
     # In a job's row, a preview of its cells before they got their types. It addresses the agent.
     cells: Any = None
+    # In the run of a conversation's turn. No context inside inherits it, so sub-agents have none.
+    exchange: "Exchange | None" = None
 
     def inside(self, address: str) -> "Context":
         """A child context with this address, and otherwise the same fields."""

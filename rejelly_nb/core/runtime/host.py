@@ -52,7 +52,7 @@ class Host:
     resolve_model: Callable[[str], ModelAdapter]
     reply_lengths: Callable[[UsageRecord], ReplyLengths]
     show: Callable[[Any], dict[str, str]]
-    save: Callable[["Run", str | PathLike[str]], None]
+    save: Callable[[Any, str | PathLike[str]], None]
 
     def defaults(self) -> RunDefaults:
         return self.session.defaults() if self.session else RunDefaults()

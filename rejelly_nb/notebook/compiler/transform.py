@@ -8,8 +8,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from rejelly_nb.notebook.compiler.flags import UNREADABLE
 
-_HEADER = re.compile(r"\s*%%(agent|prompt)(?:[ \t]+|\s*$)")
-_RUNNING_MAGICS = ("agent", "prompt", "replay")
+_HEADER = re.compile(r"\s*%%(agent|prompt|chat)(?:[ \t]+|\s*$)")
+_RUNNING_MAGICS = ("agent", "prompt", "chat", "replay")
 _AWAITED = "(await get_ipython().magics_manager.registry['AgentMagics'].awaited({}))"
 _OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 

@@ -23,6 +23,7 @@ from rejelly_nb.notebook.compiler.checks import check_line_magic
 from rejelly_nb.notebook.compiler.flags import Flags, dollars, is_expression, split_code
 from rejelly_nb.notebook.compiler.header import AGENT_FLAGS, PROMPT_FLAGS, Header, read_header
 from rejelly_nb.notebook.magics.base import SessionMagics
+from rejelly_nb.notebook.magics.chat import CHAT_FLAGS, TRANSCRIPT_FLAGS, find_chat, read_line, send
 
 CALL_FLAGS = Flags("%agent").add("--budget", type=dollars).switch("--quiet")
 REPLAY_FLAGS = Flags("%replay").add("run", nargs="?").add("--before")
@@ -78,6 +79,23 @@ class AgentMagics(SessionMagics):
         return self._block_on(self._plan("prompt", line, cell))
 
     @no_var_expand
+    @line_cell_magic
+    def chat(self, line: str, cell: str | None = None) -> Any:
+        """Send the cell's text, as typed, to an agent's conversation or to a Chat.
+
+            %%chat support
+            Where is A-17?
+
+        Running the cell again replaces its turn, and drops the later ones. `%chat support` gives
+        the Chat, which shows its transcript.
+          --new             start afresh
+          --budget USD      cap this turn
+          --out VAR         bind the answer
+          --quiet           show no trace
+        """
+        return self._block_on(self._plan("chat", line, cell))
+
+    @no_var_expand
     @line_magic
     def replay(self, line: str) -> Any:
         """Repeat a run on today's code. What is unchanged is served from its record, free.
@@ -118,6 +136,8 @@ class AgentMagics(SessionMagics):
             flags = REPLAY_FLAGS.read(line)
             run = self.find_run("%replay", flags.run)
             return self._shown(magics.replay_run(run, flags.before, self.shell.user_ns))
+        if magic == "chat":
+            return self._chat(line, cell)
         if cell is None:
             return self._plan_call(line, local_ns)
         header = read_header(PROMPT_FLAGS if magic == "prompt" else AGENT_FLAGS, line)
@@ -141,6 +161,15 @@ class AgentMagics(SessionMagics):
             namespace = namespace | local_ns
         return self._shown(_evaluate(code, namespace, flags.budget), flags.quiet)
 
+    async def _chat(self, line: str, cell: str | None) -> Any:
+        parser = TRANSCRIPT_FLAGS if cell is None else CHAT_FLAGS
+        flags = read_line(parser, line)
+        found = self._evaluated(parser.prog, flags.name)
+        chat = find_chat(self.session, parser.prog, flags.name, found)
+        if cell is None:
+            return chat
+        return await self._shown(send(self.session, chat, flags, cell), flags.quiet)
+
     async def _run_cell(self, call: Work, header: Header) -> Any:
         value = await self._shown(call, header.flags.quiet)
         if header.flags.out:
@@ -162,7 +191,9 @@ class AgentMagics(SessionMagics):
 
 def _is_one_magic(source: str) -> bool:
     lines = [line for line in source.splitlines() if line.strip()[:1] not in ("", "#")]
-    return len(lines) == 1 or (bool(lines) and lines[0].startswith(("%%agent", "%%prompt")))
+    return len(lines) == 1 or (
+        bool(lines) and lines[0].startswith(("%%agent", "%%prompt", "%%chat"))
+    )
 
 
 async def _evaluate(code: str, namespace: dict[str, Any], budget: float | None) -> Any:

@@ -10,12 +10,15 @@ import rejelly_nb
 from rejelly_nb.models.presets import PRESETS
 from rejelly_nb.notebook.compiler.header import AGENT_FLAGS, PROMPT_FLAGS
 from rejelly_nb.notebook.magics.agents import CALL_FLAGS, EXPORT_FLAGS, REPLAY_FLAGS
+from rejelly_nb.notebook.magics.chat import CHAT_FLAGS, TRANSCRIPT_FLAGS
 from rejelly_nb.notebook.magics.setup import BUDGET_FLAGS, CACHE_WORDS
 from rejelly_nb.notebook.magics.traces import TRACE_FLAGS
 from rejelly_nb.notebook.session import NotebookSession
 
 _ALL_FLAGS = AGENT_FLAGS, PROMPT_FLAGS, CALL_FLAGS, EXPORT_FLAGS, REPLAY_FLAGS, BUDGET_FLAGS
-_FLAGS = {flags.prog: flags.names for flags in (*_ALL_FLAGS, TRACE_FLAGS)} | {
+_FLAGS = {
+    flags.prog: flags.names for flags in (*_ALL_FLAGS, TRACE_FLAGS, CHAT_FLAGS, TRANSCRIPT_FLAGS)
+} | {
     "%equip_scope": ["--clear"],
     "%equip_resource": ["--clear"],
     "%model": [],
@@ -78,6 +81,8 @@ def _on_magic_line(
         return ["local", *(f"{name}:" for name in PRESETS), *holding("calculate_cost")], True
     if previous in ("%agent", "%agent_export"):
         return holding("run_sync"), previous == "%agent_export"
+    if previous in ("%%chat", "%chat"):
+        return holding("run_sync"), True
     if previous in ("%trace", "%replay", "--diff"):
         return [*holding("from_events"), *(run.id[:8] for run in reversed(session.recent))], True
     return {"%cache": CACHE_WORDS, "%budget": ["off"]}.get(previous, ()), True

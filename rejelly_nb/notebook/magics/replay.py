@@ -1,12 +1,9 @@
 """`%replay`: a run's call again, on today's code, with its recorded replies."""
 
-import inspect
-import re
 from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
-from pydantic import TypeAdapter
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.runtime.replay import SnapshotSource
@@ -14,20 +11,24 @@ from rejelly_nb.core.runtime.run import AgentCall, Run, RunOptions
 from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
-from rejelly_nb.core.values.secrets import MASK, scrub
+from rejelly_nb.core.values.secrets import scrub
+from rejelly_nb.errors import SnapshotError
+from rejelly_nb.tracing.calls import abridged, exchange_of, typed_call
 from rejelly_nb.tracing.snapshot import restore_snapshot
-
-# How a trace marks a value that it did not record whole.
-_ABRIDGED = re.compile(rf'{MASK}|"…|… [\d,]+ more|"<[^"<>]+>"')
 
 
 async def replay_run(run: Run, before: str | None, namespace: dict[str, Any]) -> Any:
-    agent, args, kwargs = _current_call(run, namespace)
+    try:
+        agent, args, kwargs = _current_call(run, namespace)
+        exchange = next(map(exchange_of, run.trace.own("agent")), None)
+    except SnapshotError as error:
+        raise UsageError(f"%replay: {error}") from None
     snapshot = restore_snapshot(run, before and _span_id(run, before), "before")
     options = run.options or RunOptions(trace={"name": run.name})
     options = replace(options, source=SnapshotSource(snapshot), snapshot=snapshot)
     async with (opened := OpenRun(options)):
         opened.context.cells = next((s.data.get("cells") for s in run.trace.own("agent")), None)
+        opened.context.exchange = exchange
         return await agent(*args, **kwargs)
 
 
@@ -47,7 +48,7 @@ def _span_id(run: Run, wanted: str) -> str:
 def _current_call(run: Run, namespace: dict[str, Any]) -> AgentCall:
     if run.call and isinstance(run.call.agent, Agent):
         _check_unchanged(run, run.call.agent, run.call)
-        return run.call.copied()._replace(agent=_current_version(run.call.agent, namespace))
+        return run.call.copied()._replace(agent=current_version(run.call.agent, namespace))
     calls = run.trace.own("agent")
     if len(calls) != 1:
         raise UsageError(
@@ -57,13 +58,12 @@ def _current_call(run: Run, namespace: dict[str, Any]) -> AgentCall:
     name, arguments = calls[0].name, calls[0].data.get("arguments")
     if not isinstance(agent := namespace.get(name), Agent):
         raise UsageError(f"%replay: there is no agent {name}. Run the cell that defines it first.")
-    if arguments is None or _ABRIDGED.search(dumps(arguments).decode()):
+    if arguments is None or abridged(arguments):
         raise UsageError(
             f"%replay: the stored trace does not hold the whole arguments of {name}. Call it under "
             "`async with run_with(snapshot=restore_snapshot(run)):` yourself."
         )
-    bound = inspect.BoundArguments(agent.signature, _typed(agent.signature, arguments))
-    return AgentCall(agent, bound.args, bound.kwargs)
+    return typed_call(agent, arguments, {})
 
 
 def _check_unchanged(run: Run, agent: Agent[..., Any], call: AgentCall) -> None:
@@ -80,23 +80,9 @@ def _check_unchanged(run: Run, agent: Agent[..., Any], call: AgentCall) -> None:
             )
 
 
-def _current_version(then: Agent[..., Any], namespace: dict[str, Any]) -> Agent[..., Any]:
+def current_version(then: Agent[..., Any], namespace: dict[str, Any]) -> Agent[..., Any]:
     """The notebook's current agent of that name. A fork keeps its options but gets the new code."""
     now = namespace.get(then.id)
     if not isinstance(now, Agent):
         return then
     return Agent(now.handler, then.config) if then.is_copy else now
-
-
-def _typed(signature: inspect.Signature, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Make recorded JSON the annotated type again, such as a pydantic model or a date."""
-    typed = {}
-    for name, value in arguments.items():
-        if (parameter := signature.parameters.get(name)) is None:
-            raise UsageError(f"%replay: the agent no longer has the parameter `{name}`.")
-        plain = parameter.annotation is parameter.empty or value is None
-        many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        typed[name] = (
-            value if plain or many else TypeAdapter(parameter.annotation).validate_python(value)
-        )
-    return typed

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rejelly_nb import render
 from rejelly_nb.core.events.sent import split_added
@@ -19,6 +19,9 @@ from rejelly_nb.render.format import duration, keywords, pretty
 from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.trace.memory import memory_change
 
+if TYPE_CHECKING:
+    from rejelly_nb.render.markdown import Piece
+
 _MAX_IMAGES = 12
 _CHARS_PER_BLOCK = 50  # a view with less room for text has less room for blocks, too
 
@@ -29,6 +32,17 @@ class Block:
     text: str = ""
     tone: str = ""  # "error", "warning", "quiet" or "added"
     images: tuple[str, ...] = ()
+    is_markdown: bool = False
+
+    @property
+    def pieces(self) -> "tuple[Piece, ...]":
+        return render.markdown_pieces(self.text) if self.is_markdown else ()
+
+
+def answer_block(label: str, value: Any, limits: Limits, chars: int | None = None) -> Block:
+    """Text is Markdown, unless it is shortened, which could cut a list or a code block in two."""
+    text = limits.clip(pretty(value), chars)
+    return Block(label, text, is_markdown=text is value)
 
 
 def blocks_of(span: Span, limits: Limits) -> list[Block]:
@@ -75,7 +89,9 @@ def _thumbnail(url: str, limits: Limits) -> str | None:
 def _message(label: str, message: Mapping[str, Any], limits: Limits) -> Iterator[Block]:
     if reasoning := message.get("reasoning"):
         yield _value("reasoning", reasoning, limits, "quiet")
-    if message.get("content"):
+    if label == "reply" and (text := message.get("content")) and isinstance(text, str):
+        yield answer_block(label, text.strip("\n"), limits)
+    elif message.get("content"):
         yield _content(label, message["content"], limits)
     if calls := message.get("tool_calls"):
         lines = (f"{call['name']}({call.get('arguments', '')})" for call in calls)
@@ -105,7 +121,7 @@ def _generation(span: Span, limits: Limits) -> Iterator[Block]:
     if data.get("outcome") == "reborn":
         yield _value("ended", f"reborn({keywords(data.get('changes'))})", limits)
     elif agent and data.get("outcome") == "return" and "value" in agent.data:
-        yield _value("returned", agent.data["value"], limits)
+        yield answer_block("returned", agent.data["value"], limits)
 
 
 def _tool_line(spec: Mapping[str, Any]) -> str:
@@ -130,6 +146,8 @@ def _turn(span: Span, limits: Limits) -> Iterator[Block]:
 
 def _sent(turn: Span, limits: Limits) -> Iterator[Block]:
     earlier = turn.tree.spans.get(turn.data.get("continues", ""))
+    if not earlier and "chat" in turn.data and (count := turn.data["chat"]["messages"]):
+        yield Block("sent", f"The conversation's {counted(count, 'earlier message')}.", "quiet")
     if "messages" in turn.changes or (earlier and "messages" in earlier.changes):
         yield from _changed_messages(turn, earlier, limits)
     else:
@@ -148,11 +166,13 @@ def _turn_name(earlier: Span, turn: Span) -> str:
 
 def _changed_messages(turn: Span, earlier: Span | None, limits: Limits) -> Iterator[Block]:
     """The messages as middleware and the adapter left them, with what they wrote set apart."""
-    given, before = turn.given_messages, set(map(id, earlier.messages if earlier else ()))
+    given = turn.given_messages
+    before = set(map(id, earlier.messages if earlier else turn.earlier_messages))
     for is_old, messages in groupby(turn.messages, lambda message: id(message) in before):
-        if is_old and earlier:
-            count = counted(len(list(messages)), "message")
-            yield Block("sent", f"{count} that {_turn_name(earlier, turn)} sent.", "quiet")
+        if is_old:
+            if earlier:
+                count = counted(len(list(messages)), "message")
+                yield Block("sent", f"{count} that {_turn_name(earlier, turn)} sent.", "quiet")
             continue
         for message in messages:
             own, added = split_added(message, given)

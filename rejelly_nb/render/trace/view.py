@@ -15,10 +15,10 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
 from rejelly_nb.render.embeds import embedding_gauge
-from rejelly_nb.render.format import duration, one_line, pretty
+from rejelly_nb.render.format import duration, one_line
 from rejelly_nb.render.jobs import progress_of
 from rejelly_nb.render.limits import Limits
-from rejelly_nb.render.trace.details import Block, streamed
+from rejelly_nb.render.trace.details import Block, answer_block, streamed
 from rejelly_nb.render.trace.outline import outline
 from rejelly_nb.render.trace.rows import Clock, Row, rows_of
 from rejelly_nb.store.ledger import ledger
@@ -27,6 +27,7 @@ from rejelly_nb.store.redact import without_text
 _KEPT_OF_EACH_STATUS = 10
 _SHOWN_RUNNING = 10
 _ANSWER_CHARS = 4_000
+_LONGER_TEXT = 6  # a text answer is what people read, so it gets this many times the usual room
 _STREAM_CHARS = 1_200
 _MAX_FIELDS = 20
 _WORST_FIRST = ("running", "cancelled", "over_budget", "error", "ok")
@@ -54,6 +55,7 @@ class View:
     progress: Gauge | None = None
     footnote: str = ""
     run_id: str = ""
+    folded: bool = False  # for a turn of a conversation, whose answer matters more than its trace
 
 
 class RunGroup:
@@ -133,6 +135,8 @@ class RunGroup:
         view.progress = progress_of(reports) or embedding_gauge(roots)
         view.answer = _answer(roots[0], runs[0].progress, limits) if count == 1 else _streams(roots)
         view.run_id = runs[0].id if count == 1 else ""
+        if count == 1 and (turn := _chat_turn(roots[0])):
+            view.title, view.folded = f"{view.title} · turn {turn}", status == "ok"
         return view
 
     def _gauges(self, runs: list[Run], roots: list[Span]) -> list[Gauge]:
@@ -145,6 +149,11 @@ class RunGroup:
             capped = [span for span in latest if span.data.get("cap")]
             own += _span_gauges(capped[-1], agent.name, agent) if capped else []
         return own + gauges
+
+
+def _chat_turn(root: Span) -> int | None:
+    calls = root.children
+    return calls[0].data["chat"]["turn"] if len(calls) == 1 and "chat" in calls[0].data else None
 
 
 def _end_of(run: Run) -> float:
@@ -190,8 +199,10 @@ def _answer(root: Span, job: JobProgress | None, limits: Limits) -> list[Block]:
         return []
     if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:
         room = max(chars // len(value), 200)
-        return [Block(one_line(k, 40), limits.clip(pretty(v), room)) for k, v in value.items()]
-    return [Block("", limits.clip(pretty(value), chars))]
+        return [answer_block(one_line(k, 40), v, limits, room) for k, v in value.items()]
+    if isinstance(value, str) and (limits.blocks or _chat_turn(root)):
+        chars = max(chars, limits.chars * _LONGER_TEXT)
+    return [answer_block("", value, limits, chars)]
 
 
 def _streams(roots: list[Span]) -> list[Block]:
@@ -203,6 +214,14 @@ def _streams(roots: list[Span]) -> list[Block]:
         asked = (f"{made['name']}({made['arguments']})" for made in message.get("tool_calls", ()))
         said = message["content"] or "\n".join(asked)
         text = said or message.get("reasoning", "")
-        tail = text if len(text) <= _STREAM_CHARS else "…" + text[-_STREAM_CHARS:]
-        blocks.append(Block(one_line(call.agent_id or "", 40), tail, "" if said else "quiet"))
+        label, tone = one_line(call.agent_id or "", 40), "" if said else "quiet"
+        blocks.append(Block(label, _tail(text), tone, is_markdown=bool(message["content"])))
     return blocks
+
+
+def _tail(text: str) -> str:
+    """The end of a text. If that begins inside a block of code, the block is opened again."""
+    if len(text) <= _STREAM_CHARS:
+        return text
+    fence = "```\n" if text.count("```", 0, -_STREAM_CHARS) % 2 else ""
+    return f"{fence}…{text[-_STREAM_CHARS:]}"

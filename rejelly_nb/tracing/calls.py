@@ -1,0 +1,55 @@
+"""A recorded call of an agent, to be made again."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.runtime.exchange import Exchange
+from rejelly_nb.core.runtime.run import AgentCall
+from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.secrets import MASK
+from rejelly_nb.errors import SnapshotError
+
+# How a trace marks a value that it did not record whole.
+_ABRIDGED = re.compile(rf'{MASK}|"…|… [\d,]+ more|"<[^"<>]+>"')
+
+
+def abridged(arguments: Mapping[str, Any]) -> list[str]:
+    """The names of the arguments that the trace does not hold whole."""
+    return [name for name, value in arguments.items() if _ABRIDGED.search(dumps(value).decode())]
+
+
+def typed_call(
+    agent: Agent[..., Any], recorded: Mapping[str, Any], given: Mapping[str, Any]
+) -> AgentCall:
+    """The call, with recorded JSON made the annotated type again, such as a model or a date."""
+    arguments = dict(given)
+    for name in recorded.keys() - given.keys():
+        if (parameter := agent.signature.parameters.get(name)) is None:
+            raise SnapshotError(f"The agent {agent.id} no longer has the parameter `{name}`.")
+        arguments[name] = _typed(parameter, recorded[name])
+    bound = inspect.BoundArguments(agent.signature, arguments)
+    return AgentCall(agent, bound.args, bound.kwargs)
+
+
+def _typed(parameter: inspect.Parameter, value: Any) -> Any:
+    plain = parameter.annotation is parameter.empty or value is None
+    many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return value if plain or many else TypeAdapter(parameter.annotation).validate_python(value)
+
+
+def exchange_of(call: Span) -> Exchange | None:
+    """For an agent's call that was a turn of a conversation, the place that it had there."""
+    if (place := call.data.get("chat")) is None:
+        return None
+    if call.opening.earlier is None:
+        raise SnapshotError(
+            f"This run is turn {place['turn']} of a conversation whose earlier messages are no "
+            "longer in the store. Have the conversation again."
+        )
+    return Exchange(call.opening.earlier, place["turn"])
