@@ -214,6 +214,9 @@ class CachePlan:
 
     def _resumes(self) -> bool:
         """Whether this looks like a conversation that began elsewhere, and not one of a batch."""
+        context = current.get()
+        if context and context.invocation and context.invocation.exchange:
+            return False  # a Chat knows, and says so with `will_resend`
         is_alone = self._job is None and self._cache.open_plans == 1
         return is_alone and any(each["role"] == "assistant" for each in self._request.messages)
 
