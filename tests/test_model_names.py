@@ -5,7 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+from anthropic.resources.messages.messages import DEPRECATED_MODELS
+from genai_prices import data_snapshot
 from openai.types.shared import chat_model
+
+from rejelly_nb.models.presets import PRESETS
+from rejelly_nb.models.suggestions import CURRENT_MODELS
 
 ROOT = Path(__file__).parent.parent
 ANY_NAME = re.compile(r"\b((?:gpt-|chatgpt-|codex-|o\d\b)[\w.-]*)(?<!\.)")
@@ -37,3 +42,12 @@ def test_no_retired_model_is_named(place, retired):
     }
     assert named
     assert not {(name, file) for name, file in named if name in retired}
+
+
+@pytest.mark.parametrize("provider", CURRENT_MODELS)
+def test_the_models_that_tab_offers_are_priced_and_not_retired(provider, retired):
+    prices = data_snapshot.get_snapshot()
+    for name in CURRENT_MODELS[provider]:
+        _, listed = prices.find_provider_model(name, None, PRESETS[provider].catalog, None)
+        assert not listed.deprecated, name
+        assert name.rpartition("/")[2] not in {*retired, *DEPRECATED_MODELS}

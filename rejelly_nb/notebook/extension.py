@@ -14,6 +14,7 @@ from rejelly_nb.notebook.kernel.tracebacks import shorten_tracebacks
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
 from rejelly_nb.notebook.magics.completion import make_matcher
+from rejelly_nb.notebook.magics.hook_help import with_hooks
 from rejelly_nb.notebook.magics.setup import SetupMagics
 from rejelly_nb.notebook.magics.traces import TraceMagics
 from rejelly_nb.notebook.panel.feed import attach as attach_panel
@@ -46,6 +47,7 @@ def load(shell: InteractiveShell) -> None:
     _insert(shell.input_transformers_cleanup, keep_body_as_typed)
     _insert(shell.input_transformers_post, AwaitMagics(shell, session.is_between_cells))
     _insert(shell.Completer.custom_matchers, make_matcher(session))
+    _set(shell, "_object_find", with_hooks(shell._object_find))
     _undo.callback(shorten_tracebacks(shell))
     _allow_widgets_in_colab()
 

@@ -221,6 +221,32 @@ def test_a_prompt_is_prose_with_tags_and_turns_back_into_python(lab):
     expect(coloured).to_have_text(["import"])
 
 
+def test_the_editor_explains_hooks_and_completes_our_names(lab):
+    setup = f"{SETUP}def find_order(): ...\ndef find_user(): ...\n%equip_scope reviewer='Ada'"
+    open_with_panel(lab, "edit.ipynb", setup, "")
+    lab.run_cell(0)
+    editor, offered = lab.cell(1).locator(".cm-content"), lab.page.locator(".jp-Completer-match")
+
+    def press(key, after):
+        editor.click()
+        editor.fill(after)
+        editor.press(key)
+
+    press("Shift+Tab", after="%%agent f()\nequip_tool(")
+    expect(lab.page.locator(".jp-Tooltip")).to_contain_text("middleware")
+    for typed, words in [
+        ("%%agent f()\nequip_budget(max_", ["max_calls=", "max_tokens=", "max_usd="]),
+        ("%%prompt f(review)\nRead {{ rev", ["review", "reviewer"]),
+        ("%%prompt --tools fin", ["find_order", "find_user"]),
+        ("%model xai:", ["grok-4.6", "grok-4.7"]),
+    ]:
+        lab.page.keyboard.press("Escape")
+        press("Tab", after=typed)
+        expect(offered).to_have_text(words)
+    offered.last.click()
+    expect(editor).to_have_text("%model xai:grok-4.7")
+
+
 def test_the_launcher_card_and_the_palette_make_cells_that_run(lab):
     open_with_panel(lab, "closed.ipynb", "", kernel=False)
     lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")

@@ -15,6 +15,7 @@ STATE = """(lambda s: [
     len(s.input_transformers_cleanup), len(s.input_transformers_post), len(s.configurables),
     len(s.Completer.custom_matchers), sum(map(len, s.events.callbacks.values())),
     "agent" in s.magics_manager.magics["cell"], [n for n in s.user_ns if n[0] != "_"],
+    s._object_find.__name__,
 ])(get_ipython())"""
 
 

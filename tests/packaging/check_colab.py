@@ -128,6 +128,9 @@ def test_flags_and_hooks_are_completed(kernel):
     assert "--model" in kernel.complete("%%agent f() --mo")
     kernel.run("del equip_instruction")
     assert "equip_instruction" in kernel.complete("%%agent f()\nequip_ins")
+    assert "middleware=" in kernel.complete("%%agent f()\nequip_tool(\n    f, midd")
+    assert "review" in kernel.complete("%%prompt f(review)\nRead {{ rev")
+    assert "gpt-6-luna" in kernel.complete("%model openai:gpt-6-l")
 
 
 def test_a_traceback_shows_only_the_users_lines(kernel):

@@ -52,11 +52,11 @@ def define_prompt(shell: InteractiveShell, header: Header, template: str) -> Age
     if not template.strip():
         raise UsageError("%%prompt: the cell has no text. Put the prompt below this line.")
     with _syntax_errors(lines_above=0):
-        body = prompt_body(header, template, _variables(shell))
+        body = prompt_body(header, template, prompt_variables(shell))
         return _define(shell, header, header.name or "prompt", body)
 
 
-def _variables(shell: InteractiveShell) -> list[str]:
+def prompt_variables(shell: InteractiveShell) -> list[str]:
     """The names of the scope, and of the user's own values."""
     own = (
         name

@@ -57,8 +57,7 @@ class Header:
 
 def read_header(flags: Flags, line: str) -> Header:
     above, newline, line = line.rpartition("\n")
-    split = split_code(line, lambda code: _parse(_name_and_signature(code)[1]) is not None)
-    if split is None:
+    if (split := split_code(line, _is_definition)) is None:
         flags.error(f"can't read {line!r}. Write it as: name(text: str) -> Answer --model local")
     name, signature = _name_and_signature(split[0])
     header = Header(name or None, signature, flags.read(split[1]), above + newline)
@@ -73,6 +72,18 @@ def read_header(flags: Flags, line: str) -> Header:
             f"another cell: %agent {name or 'name'}({required[0]}=...)"
         )
     return header
+
+
+def parameters_in(line: str) -> list[str]:
+    """The parameters that a header names, even if its flags are unfinished."""
+    split = split_code(line, _is_definition)
+    definition = _parse(_name_and_signature(split[0])[1]) if split else None
+    nodes = ast.walk(definition.args) if definition else ()
+    return [node.arg for node in nodes if isinstance(node, ast.arg)]
+
+
+def _is_definition(code: str) -> bool:
+    return _parse(_name_and_signature(code)[1]) is not None
 
 
 def _name_and_signature(code: str) -> tuple[str, str]:
