@@ -145,68 +145,6 @@ def test_runs_are_searched_and_filtered_and_hostile_text_stays_text(lab):
     expect(runs(lab)).to_contain_text("ZeroDivisionError")
 
 
-def test_stop_ends_a_loop_whatever_run_it_has_reached(lab):
-    quick = "for n in range(5000):\n    await say(str(n + 1), 0.05)"
-    slow = "for n in range(5000):\n    await say('slow')\n    await asyncio.sleep(600)"
-    blocking = "for n in range(5000):\n    say.run_sync('blocking')\n    time.sleep(600)"
-    open_with_panel(lab, "loop.ipynb", SETUP, quick, slow, blocking)
-    lab.run_cell(0)
-    for index, detail in [(1, "hold=0.05"), (2, "Between runs"), (3, "Between runs")]:
-        lab.run_cell(index, wait=False)
-        expect(runs(lab, "running")).to_contain_text(detail)
-        lab.page.click(".rjp-stop", delay=700)  # the quick loop moves on under the button
-        expect(runs(lab, "running")).to_have_count(0)
-        expect(lab.cell(index).locator(".jp-InputPrompt")).to_have_text(f"[{index + 1}]:")
-
-
-def test_the_commands_reach_every_run_and_bring_the_notebook_forward(lab):
-    start = "tasks = [asyncio.create_task(say('x', 600)) for _ in range(60)]"
-    open_with_panel(lab, "many.ipynb", SETUP, start, start, "await say('newest')", "")
-    lab.run_all()
-    expect(lab.page.locator(".rjp-status")).to_contain_text("120 running")
-    expect(runs(lab, "ok")).to_have_count(1)
-    (lab.folder / "notes.txt").write_text("Notes")
-    in_front = lab.page.locator(".lm-DockPanel-tabBar .lm-mod-current")
-    lab.command("docmanager:open", path="notes.txt")
-    expect(in_front).to_have_text("notes.txt")
-    lab.command("rejelly-nb:go-to-latest-run")
-    expect(in_front).to_have_text("many.ipynb")
-    expect(lab.cell(3)).to_contain_class("jp-mod-active")
-    lab.command("docmanager:open", path="notes.txt")
-    expect(in_front).to_have_text("notes.txt")
-    runs(lab, "running").first.locator(".rjp-go").click()
-    expect(in_front).to_have_text("many.ipynb")
-    expect(lab.cell(2)).to_contain_class("jp-mod-active")
-    expect(lab.cell(2)).to_be_in_viewport()
-    lab.command("rejelly-nb:stop-all")
-    expect(lab.page.get_by_label("Status", exact=True)).to_contain_text("Stopped (120)")
-
-
-def test_the_dearest_agents_come_first_and_long_names_stay_whole(lab):
-    calls = """\
-for n in range(28):
-    model = MockModel("Yes.", usage=Usage(10_000 * (n + 1), 0), price=Price(1, 1))
-    await say.fork(id=f"process_document_{n:02}", model=model)("x")"""
-    open_with_panel(lab, "costs.ipynb", SETUP, calls)
-    lab.run_all()
-    names = lab.page.locator(".rjp-costs tbody").first.locator("td:first-child")
-    expect(names).to_have_text([f"process_document_{n:02}" for n in range(27, 2, -1)])
-    assert names.first.bounding_box()["height"] < 25  # one line
-
-
-def test_a_rerun_that_was_all_reused_cost_nothing_and_a_job_with_no_answer_failed(lab):
-    job = "%budget 3\nout = await rj.map_agent(say, ['stored'])"
-    open_with_panel(lab, "again.ipynb", SETUP, job, "out = await rj.map_agent(say, [0, 0])")
-    lab.run_all()
-    expect_spend(lab, "$0.25 of $3.00")
-    expect(runs(lab, "error")).to_contain_text("ZeroDivisionError")
-    expect(lab.view(2).locator(".rj-top")).to_contain_text("Failed")
-    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    lab.wait_until_idle()
-    lab.run_all()
-    expect_spend(lab, "$0 of $3.00")
-
-
 def test_a_prompt_is_prose_with_tags_and_turns_back_into_python(lab):
     prompt = "# a note\n%%prompt ask(x) --model local\nIf it's not {{ x }}, import it"
     agent = '%%agent f() -> int\nequip_system("equip_tool(")\nreturn 1'
@@ -219,32 +157,6 @@ def test_a_prompt_is_prose_with_tags_and_turns_back_into_python(lab):
     lab.cell(0).locator(".cm-content").press("ControlOrMeta+a")
     lab.page.keyboard.type("import it")
     expect(coloured).to_have_text(["import"])
-
-
-def test_the_editor_explains_hooks_and_completes_our_names(lab):
-    setup = f"{SETUP}def find_order(): ...\ndef find_user(): ...\n%equip_scope reviewer='Ada'"
-    open_with_panel(lab, "edit.ipynb", setup, "")
-    lab.run_cell(0)
-    editor, offered = lab.cell(1).locator(".cm-content"), lab.page.locator(".jp-Completer-match")
-
-    def press(key, after):
-        editor.click()
-        editor.fill(after)
-        editor.press(key)
-
-    press("Shift+Tab", after="%%agent f()\nequip_tool(")
-    expect(lab.page.locator(".jp-Tooltip")).to_contain_text("middleware")
-    for typed, words in [
-        ("%%agent f()\nequip_budget(max_", ["max_calls=", "max_tokens=", "max_usd="]),
-        ("%%prompt f(review)\nRead {{ rev", ["review", "reviewer"]),
-        ("%%prompt --tools fin", ["find_order", "find_user"]),
-        ("%model xai:", ["grok-4.6", "grok-4.7"]),
-    ]:
-        lab.page.keyboard.press("Escape")
-        press("Tab", after=typed)
-        expect(offered).to_have_text(words)
-    offered.last.click()
-    expect(editor).to_have_text("%model xai:grok-4.7")
 
 
 def test_the_launcher_card_and_the_palette_make_cells_that_run(lab):

@@ -30,6 +30,8 @@ QUIET_CHROMIUM = [
 ]
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # By default it gives up after a second, which a kernel's first completion can take.
+    "@jupyterlab/completer-extension/manager": {"providerTimeout": 30_000},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 
