@@ -214,6 +214,18 @@ def _chat_page(chat: Chat[Any]) -> str:
     return _fitted(draw, FILE_BYTES, _CHAT_FILE_LEVELS)
 
 
+def render_view(template: str, view: object) -> str:
+    """A view that is small by itself, as a notebook saves it."""
+    return _render(template, view=view)
+
+
+def save_page(path: str | PathLike[str], template: str, view: object) -> None:
+    """Write a view, which has a `title`, as one page with no script."""
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"This is saved as a page, so the name must end in .html, not {path}.")
+    write_atomically(path, [_whole_page(template, view=view).encode()])
+
+
 def _whole_page(body: str, **values: Any) -> str:
     return _render("page.html", inline=False, body=body, sheet=Markup(stylesheet()), **values)
 
