@@ -138,10 +138,9 @@ class _Feed:
 
 
 def _stop(cells: list[Cell], runs: list[Run]) -> None:
-    """A run that a plain thread started between cells has no cell to stop it."""
     for cell in cells:
         cell.stop()
-    for run in runs:
+    for run in runs:  # one that a thread started between cells has no cell to stop it
         if not run.cancelled:
             run.cancel()
 
