@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rejelly_nb import models, render
 from rejelly_nb.core.events.bus import get_event_bus
-from rejelly_nb.core.events.types import USAGE
+from rejelly_nb.core.events.types import REJECTED, USAGE
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.store.recorder import recorder
 
@@ -17,6 +17,7 @@ host.reply_lengths = recorder.reply_lengths
 host.show = lambda value: render.bundle(value)
 host.save = lambda value, path: render.save(value, path)
 get_event_bus().subscribe(USAGE.name, recorder.note_usage)
+get_event_bus().subscribe(REJECTED.name, recorder.note_rejection)
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

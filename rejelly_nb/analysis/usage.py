@@ -37,8 +37,9 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
     columns = {
         "time": time_column(records["time"]),
         "run_id": text_column(row_ids(records)),
+        **{name: text_column(records[name]) for name in ("notebook", "job")},
         "cell": _ordinals(records["cell"]),
-        **{name: text_column(records[name]) for name in ("agent", "path")},
+        **{name: text_column(records[name]) for name in ("agent", "path", "prompt_version")},
         **{name: _ordinals(records[name]) for name in ("generation", "turn")},
         **{name: text_column(records[name]) for name in ("type", "provider", "model", "tool")},
         "prompt_tokens": prompt,
@@ -57,7 +58,7 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
             [c is not None and PARTLY_PRICED not in c for c in records["costs"]], bool
         ),
         **{name: np.array(records[name], bool) for name in ("estimated", "reused")},
-        "status": text_column(records["status"]),
+        **{name: text_column(records[name]) for name in ("status", "outcome")},
         **{name: np.array(records[name], float) for name in ("duration_s", "ttft_s")},
         **_long_writes(records),
         **_other_units(records["costs"]),

@@ -25,7 +25,7 @@ from rejelly_nb.notebook.compiler.checks import missing_await_hint
 from rejelly_nb.notebook.kernel.cache import CellCache
 from rejelly_nb.notebook.kernel.cell import Cell, creating_cell
 from rejelly_nb.notebook.kernel.conversations import Conversations
-from rejelly_nb.notebook.kernel.settings import Rejelly
+from rejelly_nb.notebook.kernel.settings import Rejelly, notebook_name
 from rejelly_nb.store.ledger import ledger
 
 if TYPE_CHECKING:
@@ -78,7 +78,8 @@ class NotebookSession:
         return cell.root.number if cell else None
 
     def defaults(self) -> RunDefaults:
-        return RunDefaults(self.model, self.scope, self.providers, self.account, self.cell)
+        tags = self.settings.notebook or notebook_name(self.shell), self.settings.attributes
+        return RunDefaults(self.model, self.scope, self.providers, self.account, self.cell, *tags)
 
     def replay_source(self) -> CellCache | None:
         cell = self.owner or next(iter(self.cells), None)

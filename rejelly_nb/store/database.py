@@ -5,22 +5,16 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from importlib.resources import files
 from pathlib import Path
 from threading import RLock
 from typing import Any
 
 from rejelly_nb.core.events.bus import log
+from rejelly_nb.store.formats import FORMAT_VERSION, add_ledger_view, format_of, migrate
 
-FORMAT_VERSION = 1
-APPLICATION_ID = int.from_bytes(b"RjNb")
 BUSY_SECONDS = 30
 
 Statement = tuple[str, Sequence[Any]]
-
-
-class _ForeignFileError(sqlite3.DatabaseError):
-    """A valid database that belongs to another program, or to a newer version of this one."""
 
 
 class StoreFile:
@@ -35,6 +29,7 @@ class StoreFile:
         self.fault: str | None = None  # why the file can't be used
         self.deletions = 0  # how often it was deleted while it was open
         self._inode = 0
+        self._not_migrated: sqlite3.Error | None = None  # why the file is still in an old format
         self._warned_of: str | None = None
         self._lock = RLock()
         self._main: sqlite3.Connection | None = None
@@ -125,20 +120,35 @@ class StoreFile:
             return None
         if self._main is None:
             _create(self.path)
-            self._main, self._inode = _open(self.path), _inode_of(self.path)
+            self._open(self.path)
+        if self._not_migrated:
+            raise self._not_migrated
         return self._main
 
     def _readable(self) -> sqlite3.Connection | None:
         if self._main is None and not self.fault and self.path and os.path.exists(self.path):
             try:
-                self._main, self._inode = _open(self.path), _inode_of(self.path)
+                self._open(self.path)
             except (sqlite3.Error, OSError) as error:
                 self._give_up(error)
         return self._main
 
+    def _open(self, path: Path) -> None:
+        with ExitStack() as on_failure:
+            connection = connect_to(path)
+            on_failure.callback(connection.close)
+            self._not_migrated = _bring_up_to_date(connection)
+            add_ledger_view(connection)
+            # With these, a commit survives a killed process but doesn't wait for the disk.
+            connection.executescript(
+                "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000"
+            )
+            on_failure.pop_all()
+        self._main, self._inode = connection, _inode_of(path)
+
     def _give_up(self, error: Exception) -> None:
         if not self.fault:
-            self.fault = _explain(error)
+            self.fault = explain(error)
         if self.fault != self._warned_of:
             self._warned_of = self.fault
             log.warning(
@@ -150,7 +160,7 @@ class StoreFile:
             )
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return f"it is damaged ({error})"
     return getattr(error, "strerror", None) or str(error)
@@ -186,38 +196,30 @@ def _connect(target: str) -> sqlite3.Connection:
 
 def _temporary() -> sqlite3.Connection:
     connection = _connect("")  # SQLite makes a private file, and deletes it at once
-    _make_tables(connection)
+    migrate(connection)
+    add_ledger_view(connection)
     return connection
 
 
-def _open(path: Path) -> sqlite3.Connection:
+def connect_to(path: Path) -> sqlite3.Connection:
     # In a read-only folder SQLite can't create its lock file, so the file is opened as immutable.
     frozen = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-shm")
-    with ExitStack() as on_failure:
-        connection = _connect(f"{path.as_uri()}?immutable=1" if frozen else path.as_uri())
-        on_failure.callback(connection.close)
-        if _is_new(connection):
-            _use_write_ahead_log(connection)
-            _make_tables(connection)
-        # With these settings, a commit survives a killed process but doesn't wait for the disk.
-        connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000")
-        on_failure.pop_all()
-    return connection
+    return _connect(f"{path.as_uri()}?immutable=1" if frozen else path.as_uri())
 
 
-def _is_new(connection: sqlite3.Connection) -> bool:
-    owner, version, tables = connection.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master)"
-        " FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if tables and owner != APPLICATION_ID:
-        raise _ForeignFileError("it is another program's database")
-    if version > FORMAT_VERSION:
-        raise _ForeignFileError(
-            f"a newer rejelly_nb wrote it in format {version}, and this one knows format "
-            f"{FORMAT_VERSION}, so upgrade the package to read it"
-        )
-    return not tables
+def _bring_up_to_date(connection: sqlite3.Connection) -> sqlite3.Error | None:
+    """An older store that can't be written can still be read, so that error is only returned."""
+    if (version := format_of(connection)) == FORMAT_VERSION:
+        return None
+    if not version:
+        _use_write_ahead_log(connection)
+    try:
+        migrate(connection)
+    except sqlite3.OperationalError as error:
+        if not version:
+            raise
+        return error
+    return None
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
@@ -231,11 +233,3 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
-
-
-def _make_tables(connection: sqlite3.Connection) -> None:
-    schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
-    connection.executescript(
-        f"BEGIN IMMEDIATE; {schema} PRAGMA application_id = {APPLICATION_ID};"
-        f" PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
-    )

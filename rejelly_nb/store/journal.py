@@ -25,6 +25,7 @@ from rejelly_nb.store.store import (
     open_store,
     pruning_statement,
     read_entry,
+    rejection_statement,
     run_statements,
     scratch_store,
     usage_statement,
@@ -77,6 +78,9 @@ class Journal:
     def note_usage(self, record: UsageRecord) -> None:
         with self._lock:
             self._next_commit.append(usage_statement(record))
+
+    def note_rejection(self, time: float, request: str) -> None:
+        self.note_statements([rejection_statement(time, request)])
 
     def note_sending(self, record: UsageRecord) -> ProvisionalRow:
         with self._lock:

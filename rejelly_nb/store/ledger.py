@@ -4,10 +4,11 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
+from typing import Any
 
 from rejelly_nb import store
 from rejelly_nb.core.budget.totals import Tally, UsageStats
-from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.budget.usage import ADDED_IN_FORMAT_2, UsageRecord
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.run import ROW, Run
 from rejelly_nb.store.spool import Batch, Spool, batch_of
@@ -31,6 +32,9 @@ class Ledger:
         self._totals[record["path"]].add(record)
         self.count += 1
 
+    def reject(self, time: float, request: str) -> None:
+        self._spool.reject(time, request)
+
     def totals(self, runs: Iterable[Run] | None = None) -> UsageByPath:
         """The totals of these runs, or of all that this process has used."""
         if runs is None:
@@ -51,7 +55,7 @@ class Ledger:
     def records_of_runs(self, runs: Sequence[Run]) -> Iterator[Batch]:
         # Deduplicate by identity, since an inner run shares its events with the runs around it.
         events = {id(event): event for run in runs if run.kind != "job" for event in run.events}
-        yield batch_of(USAGE.data_in(events.values()))
+        yield batch_of(map(in_format_2, USAGE.data_in(events.values())))
         job_ids = {run.id for run in runs if run.kind == "job"}
         yield from self._search(job_ids, lambda batch: batch["root_id"])
 
@@ -70,6 +74,14 @@ class Ledger:
                     found.update(present)
                     yield {name: list(compress(values, wanted)) for name, values in batch.items()}
             ids = ids - found
+
+
+def in_format_2(record: UsageRecord) -> Mapping[str, Any]:
+    """Of an older record's outcome, only a failure is known."""
+    if "outcome" in record:
+        return record
+    outcome = None if record["status"] == "ok" else "failed"
+    return dict.fromkeys(ADDED_IN_FORMAT_2) | {**record, "outcome": outcome}
 
 
 def row_ids(batch: Batch) -> list[str]:

@@ -9,6 +9,7 @@ from rejelly_nb import store
 from rejelly_nb.core.budget.lengths import ReplyLengths
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.types import RejectedData
 from rejelly_nb.store.ledger import ledger
 
 if TYPE_CHECKING:
@@ -28,6 +29,14 @@ class Recorder:
             journal.note_usage(event.data)
         elif self.stores_every_run:
             store.open_store().add_usage(event.data)
+
+    def note_rejection(self, event: Event[RejectedData]) -> None:
+        for time, request in event.data.get("booked", ()):
+            ledger.reject(time, request)
+            if journal := _journal.get():
+                journal.note_rejection(time, request)
+            elif self.stores_every_run:
+                store.open_store().reject(time, request)
 
     def reply_lengths(self, record: UsageRecord) -> ReplyLengths:
         journal = _journal.get()

@@ -37,6 +37,7 @@ class Spool:
         self._recent: list[UsageRecord] = []
         self._file: IO[bytes] | None = None
         self._ends = [0]  # the offset at which each batch in the file ends
+        self._rejected: set[tuple[float, str]] = set()  # after they were written to the file
 
     def add(self, record: UsageRecord) -> None:
         with self._lock:
@@ -44,6 +45,14 @@ class Spool:
             if len(self._recent) % BATCH == 0:
                 with suppress(OSError):  # on a full disk they stay in memory
                     self._spill()
+
+    def reject(self, time: float, request: str) -> None:
+        """A record in memory has been changed in place, but one in the file can't be."""
+        with self._lock:
+            if not any(
+                r["time"] == time and r["request"] == request for r in reversed(self._recent)
+            ):
+                self._rejected.add((time, request))
 
     def _spill(self) -> None:
         data = dumps(batch_of(self._recent))
@@ -62,5 +71,12 @@ class Spool:
             with self._lock:
                 file.seek(start)
                 data = file.read(end - start)
-            yield from_json(data)
+            yield self._corrected(from_json(data))
         yield recent
+
+    def _corrected(self, batch: dict[str, list[Any]]) -> Batch:
+        if self._rejected:
+            for row, booking in enumerate(zip(batch["time"], batch["request"], strict=True)):
+                if booking in self._rejected:
+                    batch["outcome"][row] = "rejected"
+        return batch

@@ -35,14 +35,20 @@ _PLAIN_FIELDS = tuple(field for field in FIELDS if field not in _JSON_FIELDS)
 _COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
 _plain_values = itemgetter(*_PLAIN_FIELDS)
 _ADD_USAGE = f"INSERT INTO usage ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+# The search starts from the newest row, and so is short.
+_REJECT = (
+    "UPDATE usage SET outcome = 'rejected' WHERE rowid = (SELECT rowid FROM usage"
+    " WHERE time = ? AND request = ? ORDER BY rowid DESC LIMIT 1)"
+)
 _READ_USAGE = (
-    f"SELECT {', '.join(_COLUMNS)}, rowid FROM usage"
+    f"SELECT {', '.join(_COLUMNS)}, rowid FROM ledger"
     " WHERE rowid > ? AND (? IS NULL OR root_id = ?) ORDER BY rowid LIMIT 2000"
 )
 # Only recent rows are searched, so that a large ledger doesn't delay a first call.
 _READ_LENGTHS = (
     "SELECT completion_tokens FROM usage"
-    " WHERE rowid > (SELECT max(rowid) FROM usage) - 50000 AND details = ? AND agent IS ?"
+    " WHERE rowid > (SELECT max(rowid) FROM usage) - 50000 AND agent IS ?"
+    " AND instr(details, ?) = 1"
     f" AND status = 'ok' AND NOT estimated ORDER BY rowid DESC LIMIT {WINDOW}"
 )
 _ADD_RUN = "REPLACE INTO runs VALUES ((SELECT coalesce(max(position), 0) FROM runs) + ?, ?, ?, ?)"
@@ -58,14 +64,18 @@ class Store:
 
     def reply_lengths(self, record: UsageRecord) -> ReplyLengths:
         """What is known of the replies to calls like this one. The caller adds to it."""
-        return self._lengths(record["agent"], dumps(record["details"]).decode())
+        return self._lengths(record["agent"], dumps(record["details"]).decode()[:-1])
 
     def _read_lengths(self, agent: str | None, details: str) -> ReplyLengths:
-        newest_first = self.file.read(_READ_LENGTHS, details, agent and clean_text(agent))
+        """`details` is how theirs begin: with the variant."""
+        newest_first = self.file.read(_READ_LENGTHS, agent and clean_text(agent), details)
         return ReplyLengths(length for (length,) in reversed(newest_first))
 
     def add_usage(self, record: UsageRecord) -> None:
         self.file.write(usage_statement(record))
+
+    def reject(self, time: float, request: str) -> None:
+        self.file.write(rejection_statement(time, request))
 
     def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
         """The ledger, oldest first: all of it, or that of one outermost run."""
@@ -142,6 +152,10 @@ def read_entry(text: str) -> Entry | None:
 def usage_statement(record: Mapping[str, Any]) -> Statement:
     plain = from_json(dumps(_plain_values(record)))  # SQLite refuses a lone surrogate
     return _ADD_USAGE, [*plain, *(dumps(record[name]).decode() for name in _JSON_FIELDS)]
+
+
+def rejection_statement(time: float, request: str) -> Statement:
+    return _REJECT, (time, request)
 
 
 def entry_statements(salt: str, key: str, entry: Entry, job: str = "") -> list[Statement]:

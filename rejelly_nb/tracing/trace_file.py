@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.budget.usage import ADDED_IN_FORMAT_2, UsageRecord
 from rejelly_nb.core.events.bus import Event, TraceContext
 from rejelly_nb.core.events.earlier import restore_earlier, with_links
 from rejelly_nb.core.events.types import RUN, USAGE
@@ -29,7 +29,7 @@ _MAX_HEADER_BYTES = 1024
 _NEEDED_DATA = {
     RUN.start.name: frozenset({"run_id", "name"}),
     RUN.end.name: frozenset({"status"}),
-    USAGE.name: UsageRecord.__required_keys__,
+    USAGE.name: UsageRecord.__required_keys__ - set(ADDED_IN_FORMAT_2),
 }
 
 

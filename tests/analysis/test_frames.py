@@ -26,10 +26,12 @@ from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts
 
 COLUMNS = [
-    *("time", "run_id", "cell", "agent", "path", "generation", "turn", "type", "provider"),
+    *("time", "run_id", "notebook", "job", "cell", "agent", "path", "prompt_version"),
+    *("generation", "turn", "type", "provider"),
     *("model", "tool", "prompt_tokens", "completion_tokens", "total_tokens", "cache_read_tokens"),
     *("cache_write_tokens", "reasoning_tokens", "quantity", "unit", "cost_usd", "saved_usd"),
-    *("unconfirmed_usd", "priced", "estimated", "reused", "status", "duration_s", "ttft_s"),
+    *("unconfirmed_usd", "priced", "estimated", "reused", "status", "outcome"),
+    *("duration_s", "ttft_s"),
 ]
 unpriced = echo.fork(id="mystery", model=MockModel("?", id="u", usage=Usage(5, 5), price=None))
 

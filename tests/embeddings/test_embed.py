@@ -182,7 +182,7 @@ async def test_without_reuse_or_without_keep_text_no_vector_is_stored(server, mo
 async def test_the_store_keeps_its_format_and_four_bytes_a_number(model):
     await embed("a private text", model)
     database = sqlite3.connect(os.environ["REJELLY_HOME"] + "/store.sqlite")
-    assert database.execute("PRAGMA user_version").fetchone() == (1,)
+    assert database.execute("PRAGMA user_version").fetchone() == (2,)
     assert database.execute("SELECT length(entry) FROM replies").fetchall() == [(4 + 3 * 4,)]
     assert "private" not in "".join(database.iterdump())
     database.close()

@@ -150,7 +150,7 @@ def cut_short(path):
 
 def newer(path):
     owner = int.from_bytes(b"RjNb")
-    write_database(path, f"PRAGMA application_id={owner}", "PRAGMA user_version=2")
+    write_database(path, f"PRAGMA application_id={owner}", "PRAGMA user_version=3")
 
 
 def foreign(path):

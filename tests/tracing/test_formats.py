@@ -1,8 +1,6 @@
 """What a release stored must open in every later one. Never rewrite the files in `format_1`."""
 
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -22,6 +20,7 @@ from rejelly_nb.middleware import require_approval, retry, timeout
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.testing import MockModel, calls_tool
 from rejelly_nb.tracing import load_run, restore_snapshot
+from tests.support.stores import write_format_1
 
 FILES = Path(__file__).with_name("format_1")
 
@@ -43,9 +42,7 @@ def model(text):
 
 @pytest.fixture
 def old_store(tmp_path):
-    (home := tmp_path / ".rejelly").mkdir()
-    with closing(sqlite3.connect(home / "store.sqlite")) as database:
-        database.executescript((FILES / "store.sql").read_text("utf-8"))
+    write_format_1(tmp_path / ".rejelly")
 
 
 async def test_a_store_still_gives_its_ledger_its_traces_and_its_replies(old_store):

@@ -16,6 +16,10 @@ from rejelly_nb.core.values.wording import NANO_PER_USD
 NANO_PER_UNIT = {"nano_usd": 1, "micro_usd": 1_000}
 PARTLY_PRICED = "partly_priced"  # a unit of `Costs`: the calls whose dollars leave something out
 LONG_WRITES = "long_cache_write_tokens"
+REPEATED, RESENT = "repeated_tokens", "resent_tool_tokens"
+LONG_TOKENS = 1_024  # most providers cache no shorter prompt
+# A record from an older store or trace file lacks these.
+ADDED_IN_FORMAT_2: Final = ("notebook", "job", "prompt_version", "outcome", "request", "rates")
 
 TOKEN_FIELDS: Final = (
     "prompt_tokens",
@@ -31,6 +35,7 @@ lock = RLock()
 hold_across_forks(lock)
 
 Costs = dict[str, int]
+CallOutcome = Literal["accepted", "rejected", "tool_turn", "failed"]
 
 
 @dataclass(slots=True)
@@ -73,7 +78,11 @@ class UsageRecord(TypedDict):
     The `details` of a model call that had a claim give its `variant`, a hash of its agent's code
     and its model's settings. If the call is `estimated` and its reply was bounded, they also
     give the nano-dollars and tokens that it used `at_most`. Any call's may give its
-    `long_cache_write_tokens`.
+    `long_cache_write_tokens` and its `tier`, and a long prompt's its `repeated_tokens` and
+    `resent_tool_tokens`.
+
+    An answer is booked as "accepted", and a `validation:fail` event changes that to "rejected".
+    `request` is the same for identical requests. `rates` are as `rates_of` gives them.
     """
 
     time: float
@@ -104,6 +113,12 @@ class UsageRecord(TypedDict):
     duration_s: float | None
     ttft_s: float | None
     attributes: dict[str, Any]
+    notebook: str | None
+    job: str | None
+    prompt_version: str | None
+    outcome: CallOutcome | None
+    request: str | None
+    rates: str | None
 
 
 def nano_usd(costs: Mapping[str, int]) -> int:

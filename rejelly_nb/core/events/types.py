@@ -276,6 +276,7 @@ class RejectedData(TypedDict):
     turn: int
     failure_type: FailureType
     issues: list[str]
+    booked: NotRequired[list[list[Any]]]  # the `time` and `request` of each of its usage records
 
 
 class LogData(TypedDict):

@@ -46,6 +46,18 @@ def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bo
     return tokens + len(dumps(pieces)) // (1 if worst else _CHARS_PER_TOKEN)
 
 
+def message_size(message: Message) -> int:
+    """A guess at its tokens, to weigh it against other parts of a prompt. It is never 0."""
+    if len(message) == 2 and isinstance(text := message["content"], str):
+        return _MESSAGE_TOKENS[0] + len(text) // _CHARS_PER_TOKEN
+    return prompt_tokens([message], StreamOptions(), worst=False)
+
+
+def setup_size(options: StreamOptions) -> int:
+    """The same for a request's tools and schema."""
+    return prompt_tokens([], options, worst=False)
+
+
 def _most_image_tokens(url: str) -> int:
     from PIL import Image  # noqa: PLC0415 (it is slow to import, and most prompts have no image)
 

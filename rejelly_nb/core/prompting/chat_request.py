@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from time import perf_counter
-from typing import cast
+from typing import Any, cast
 
 from rejelly_nb.core.budget.claim import Claim
-from rejelly_nb.core.budget.usage import nano_usd
+from rejelly_nb.core.budget.usage import LONG_TOKENS, Usage, nano_usd
 from rejelly_nb.core.events.types import ModelCallEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name, own_limit
 from rejelly_nb.core.llm.events import Finish
@@ -16,6 +16,7 @@ from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.llm.tokens import estimate_output, estimate_usage
+from rejelly_nb.core.prompting.repeats import note_prompt
 from rejelly_nb.core.runtime.request import Attempts, Request, Used
 from rejelly_nb.errors import ModelError, OutputTruncatedError, RefusalError, ToolChoiceError
 
@@ -112,7 +113,22 @@ class ChatRequest(Request):
         if (sent_at := reply.sent_at) is not None:
             used.duration_s = perf_counter() - sent_at
             used.ttft_s = reply.first_token_at and reply.first_token_at - sent_at
+        if reply.calls:
+            used.outcome = "tool_turn"
+        if (counts := used.usage) and (counts.tier or counts.prompt_tokens >= LONG_TOKENS):
+            used.details = self._details(counts, error)
         return used
+
+    def _details(self, usage: Usage, error: BaseException | None) -> dict[str, Any]:
+        details: dict[str, Any] = {"tier": usage.tier} if usage.tier else {}
+        invocation, digests = self._attempts.context.invocation, self._attempts.digests
+        # If middleware added or dropped messages, the turn's digests don't describe them.
+        if error or usage.prompt_tokens < LONG_TOKENS or len(digests) != len(self.messages):
+            return details
+        sender = invocation and invocation.config.id, self.model.id
+        return details | note_prompt(
+            sender, self.messages, digests, self.options, usage.prompt_tokens
+        )
 
     def fault_in(self, reply: Reply) -> ModelError | None:
         """The error for a reply that was truncated, refused or ignored `tool_choice`, if any."""

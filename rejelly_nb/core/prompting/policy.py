@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.spans import OpenSpan, warn
 from rejelly_nb.core.events.types import PROMPT, PromptStart
 from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, PlainModel, as_given
@@ -39,6 +40,8 @@ class PromptState:
     turns: int = 0  # unlike steps, these count retries
     tool_rounds: int = 0
     tool_turns: list[ToolTurn] = field(default_factory=list)  # kept only for loop middleware
+    # The text and the usage of each reply that called no tool, and that nothing has rejected.
+    answers: list[tuple[str, list[UsageRecord]]] = field(default_factory=list)
     corrections: frozenset[str] = frozenset()
     validated: bool = False
     ended: bool = False

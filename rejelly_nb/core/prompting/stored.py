@@ -88,7 +88,9 @@ def serve(attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStr
     usage, message = Usage(**entry["usage"], **entry.get("terms", {})), entry["message"]
     record = new_record(attempts.context, model, usage, attempts.turn)
     today = None if entry.get("other_models") else cost_of(model, usage)
-    record["reused"] = True
+    record["reused"], record["request"] = True, attempts.request
+    if "tool_calls" in message:
+        record["outcome"] = "tool_turn"
     record["saved_nano_usd"] = entry["nano_usd"] if today is None else nano_usd(today)
     book(attempts.context, record)
     attempts.records.append(record)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
+from zlib import crc32
 
 from rejelly_nb.core.agents.missing_await import check_messages
 from rejelly_nb.core.events.spans import OpenSpan
@@ -117,6 +118,8 @@ async def take_turn(
         if exchange:
             span.start.earlier = exchange.earlier
         replay, behaviour, found = context.run.replay, behaviour_in(context.run, model), None
+        digests = attempts.digests = runtime.history.digests
+        attempts.request = f"{digests[-1][:12]}{behaviour[:4]}{crc32(setup):x}"
         if replay:
             check_tools(context, replay, runtime.tools_by_name.values())
             found = find_entry(replay, keys, behaviour, limit)
@@ -146,6 +149,8 @@ async def take_turn(
     )
     if exchange:
         exchange.note_reply(runtime.history.messages, setup, entry["message"], prompt.corrections)
+    if not turn.tool_calls:
+        prompt.answers.append((turn.text, attempts.records))
     if stream:
         stream.finish(turn.text, turn.tool_calls, turn.finish_reason)
     return turn

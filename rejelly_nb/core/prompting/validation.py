@@ -9,7 +9,7 @@ from rejelly_nb.core.events.types import ACCEPTED, REJECTED, AcceptedData, Rejec
 from rejelly_nb.core.llm.answer import Validation
 from rejelly_nb.core.llm.messages import Message, ToolCall
 from rejelly_nb.core.middleware import settle
-from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
+from rejelly_nb.core.prompting.policy import PromptRuntime, PromptState, check_runtime
 from rejelly_nb.core.prompting.turn import make_options, take_turn, to_answer_type, use_step
 from rejelly_nb.core.values.json import clean_text, is_numpy_scalar
 from rejelly_nb.errors import AttemptsExhaustedError, HookError
@@ -44,12 +44,25 @@ async def execute_validation(
     span = current_span.get() or context.run.span
     if failure := verdict.failure_type:
         rejected = RejectedData(turn=prompt.turns, failure_type=failure, issues=[*verdict.issues])
+        rejected["booked"] = _reject_usage(prompt, text)
         span.emit(REJECTED, rejected)
     else:
         span.emit(ACCEPTED, AcceptedData(turn=prompt.turns))
         if prompt.exchange:
             prompt.exchange.note_accepted(text, verdict.data)
     return verdict
+
+
+def _reject_usage(prompt: PromptState, text: str) -> list[list[Any]]:
+    """Mark the usage of the reply that had this text, or else of the latest one."""
+    if not (answers := prompt.answers):
+        return []
+    ranks = [(answer == text, text in answer, at) for at, (answer, _) in enumerate(answers)]
+    _, records = answers.pop(max(ranks)[-1])
+    answered = [record for record in records if record["outcome"] == "accepted"]
+    for record in answered:
+        record["outcome"] = "rejected"
+    return [[record["time"], record["request"]] for record in answered]
 
 
 def _issue_of(result: Any) -> str | None:

@@ -12,7 +12,14 @@ from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.effects import note_usage
 
 _NO_TOKENS = Usage()
-_WHAT_WAS_USED = ("type", "provider", "model", "tool", "quantity", "unit", *TOKEN_FIELDS)
+_WHAT_WAS_USED = ("type", "provider", "model", "tool", "quantity", "unit", "outcome", *TOKEN_FIELDS)
+# Copying a dict of this size is several times quicker than building one.
+_BLANK = cast(
+    UsageRecord,
+    dict.fromkeys(UsageRecord.__annotations__)
+    | dict.fromkeys([*TOKEN_FIELDS, "saved_nano_usd"], 0)
+    | {"path": "", "type": "tool", "estimated": False, "reused": False, "status": "ok"},
+)
 
 
 def new_record(
@@ -22,37 +29,26 @@ def new_record(
     turn: int | None = None,
 ) -> UsageRecord:
     """A new record with no cost yet. It is for the model if one is given, and else for a tool."""
-    run, invocation, long_writes = context.run, context.invocation, usage.long_cache_write_tokens
-    return {
-        "time": time(),
-        "run_id": run.run.id,
-        "root_id": run.root.run.id,
-        "cell": run.cell,
-        "agent": invocation.config.id if invocation else None,
-        "path": invocation.path if invocation else "",
-        "generation": context.draft.generation if context.draft else None,
-        "turn": turn,
-        "type": "model" if model else "tool",
-        "provider": model.provider if model else None,
-        "model": model.id if model else None,
-        "tool": None,
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "cache_read_tokens": usage.cache_read_tokens,
-        "cache_write_tokens": usage.cache_write_tokens,
-        "reasoning_tokens": usage.reasoning_tokens,
-        "quantity": None,
-        "unit": None,
-        "details": {LONG_WRITES: long_writes} if long_writes else None,
-        "costs": {},
-        "saved_nano_usd": 0,
-        "estimated": False,
-        "reused": False,
-        "status": "ok",
-        "duration_s": None,
-        "ttft_s": None,
-        "attributes": context.attributes(),
-    }
+    run, invocation, record = context.run, context.invocation, _BLANK.copy()
+    record["time"], record["run_id"], record["root_id"] = time(), run.run.id, run.root.run.id
+    record["notebook"], record["job"], record["cell"] = run.notebook, run.job, run.cell
+    record["costs"], record["attributes"] = {}, context.attributes()
+    if invocation:
+        record["agent"], record["path"] = invocation.config.id, invocation.path
+        record["prompt_version"] = invocation.config.version[:8] or None
+    if context.draft:
+        record["generation"] = context.draft.generation
+    if model:
+        record["type"], record["outcome"], record["turn"] = "model", "accepted", turn
+        record["provider"], record["model"] = model.provider, model.id
+        record["prompt_tokens"] = usage.prompt_tokens
+        record["completion_tokens"] = usage.completion_tokens
+        record["cache_read_tokens"] = usage.cache_read_tokens
+        record["cache_write_tokens"] = usage.cache_write_tokens
+        record["reasoning_tokens"] = usage.reasoning_tokens
+        if usage.long_cache_write_tokens:
+            record["details"] = {LONG_WRITES: usage.long_cache_write_tokens}
+    return record
 
 
 def book(context: Context, record: UsageRecord) -> None:

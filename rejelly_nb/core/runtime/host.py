@@ -26,6 +26,8 @@ class RunDefaults:
     providers: Mapping[str, Any] = field(default_factory=dict)
     account: Account | None = None
     cell: int | None = None
+    notebook: str | None = None
+    attributes: Mapping[str, Any] | None = None
 
 
 class Session(Protocol):

@@ -2,21 +2,22 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rejelly_nb.core.budget.admission import Reservation
 from rejelly_nb.core.budget.claim import Claim
-from rejelly_nb.core.budget.usage import Usage, UsageRecord
+from rejelly_nb.core.budget.usage import CallOutcome, Usage, UsageRecord
 from rejelly_nb.core.events.spans import OpenSpan, current_span, status_of
 from rejelly_nb.core.events.types import MODEL_CALL, ModelCallStart
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.host import host
+from rejelly_nb.core.runtime.rates import rates_of
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.errors import ModelError, RateLimitError, RealModelForbiddenError
 
@@ -31,6 +32,10 @@ _enclosing: ContextVar["Attempts | None"] = ContextVar("rejelly_attempts", defau
 
 class Attempts:
     """The requests that it takes to get one result. `records` are those of the latest attempt."""
+
+    # A turn sets these: what tells its request from others, and the digests of its history.
+    request: str | None = None
+    digests: Sequence[str] = ()
 
     def __init__(self, context: Context, turn: int | None = None) -> None:
         self.context, self.turn = context, turn
@@ -109,6 +114,8 @@ class Used:
     estimated: bool = False
     duration_s: float | None = None
     ttft_s: float | None = None
+    outcome: CallOutcome = "accepted"  # unless the request failed
+    details: dict[str, Any] | None = None
 
 
 class Request:
@@ -139,7 +146,7 @@ class Request:
         context, model = self._attempts.context, self.model
         record = new_record(context, model, usage, self._attempts.turn)
         record["costs"], record["status"] = cost_of(model, usage), "cancelled"
-        record["unit"] = self.unit
+        record["unit"], record["outcome"] = self.unit, "failed"
         version = context.invocation.config.version if context.invocation else ""
         record["details"] = {"variant": digest(dumps([version, model.fingerprint()]))[:12]}
         return record
@@ -182,13 +189,17 @@ class Request:
         record = new_record(context, self.model, used.usage or Usage(), self._attempts.turn)
         record["status"], record["estimated"] = status_of(error), used.estimated
         record["duration_s"], record["ttft_s"] = used.duration_s, used.ttft_s
-        record["unit"] = self.unit
+        record["unit"], record["request"] = self.unit, self._attempts.request
+        record["outcome"] = "failed" if error else used.outcome
+        if used.details:
+            record["details"] = (record["details"] or {}) | used.details
         if isinstance(error, ModelError) and error.status:
             self.span.result["http_status"] = error.status
         current_span.set(self.span)
         try:
             if used.usage:
                 record["costs"] = cost_of(self.model, used.usage)
+                record["rates"] = rates_of(self.model) if record["costs"] else None
         # A user's `calculate_cost` failed, but the tokens were used and must be booked.
         except BaseException as failure:
             record["costs"], error = None, failure

@@ -54,8 +54,11 @@ class OpenRun:
     providers: Mapping[str, Any]
     registry: Mapping[str, ModelLike]
     cell: int | None
+    notebook: str | None
+    job: str | None = None  # the name of the outermost job around it, and the start of its id
     interactive: bool  # whether it runs in a notebook or a shell
     in_row: bool  # whether it is a job's row, or inside one
+    _tags: Mapping[str, Any] | None = None  # the session's attributes, if this run is outermost
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
@@ -162,6 +165,7 @@ class OpenRun:
         source = session.replay_source() if session else None
         self.depth, self.registry, self.in_row = 0, {}, False
         self.providers, self.cell = defaults.providers, defaults.cell
+        self.notebook, self._tags = defaults.notebook, defaults.attributes
         self.interactive = session is not None
         self.replay = Replay(source, 0) if source else None
         account, children = self.run.account, Children()
@@ -173,7 +177,7 @@ class OpenRun:
         above = self.outer = outer.run
         self._root, self.registry, self.providers = above.root, above.registry, above.providers
         self.cell, self.replay, self.depth = above.cell, above.replay, above.depth + 1
-        self.interactive = above.interactive
+        self.interactive, self.notebook, self.job = above.interactive, above.notebook, above.job
         self.in_row = above.in_row or self.run.kind == "row"
         context = outer.inside("")
         context.run, context.account = self, self.run.account
@@ -204,9 +208,13 @@ class OpenRun:
         }
         if self.options.snapshot and self.options.snapshot["entries"]:
             data["snapshot"] = True
+        if self.run.kind == "job":
+            self.job = self.job or f"{data['name']} {self.run.id[:8]}"
         span = OpenSpan(RUN, data)
         span.trace.trace_id = trace.get("trace_id", span.trace.trace_id)
         span.trace.parent_span_id = trace.get("parent_span_id", span.trace.parent_span_id)
+        if self._tags:
+            span.set_attributes(self._tags)
         if "attributes" in trace:
             span.set_attributes(trace["attributes"])
         sinks: list[Subscriber] = [self.run.events.append, *span.sinks]

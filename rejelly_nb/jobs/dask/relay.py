@@ -10,7 +10,7 @@ from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import describe_error, status_of
-from rejelly_nb.core.events.types import USAGE
+from rejelly_nb.core.events.types import REJECTED, USAGE
 from rejelly_nb.core.runtime.booking import book, new_record, notify
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.request import reserve
@@ -33,6 +33,7 @@ class Relay:
         self._asking: dict[int, asyncio.Task[None]] = {}  # this and `_in_flight` are by request id
         self._in_flight: dict[int, tuple[Claim, Reservation]] = {}
         self._open_spans: dict[str, Event] = {}
+        self._booked: dict[tuple[float, str | None], UsageRecord] = {}
         self._over = False
 
     async def run(self, arguments: Arguments) -> Any:
@@ -106,6 +107,10 @@ class Relay:
         if record:
             self._place_in_job(record)
             self._context.account.book(record)
+            self._booked[record["time"], record["request"]] = record
+        elif REJECTED.matches(event):
+            for booked_at, request in event.data["booked"]:
+                self._booked[booked_at, request]["outcome"] = "rejected"
         for sink in self._context.run.span.sinks:
             sink(event)
         if record:
@@ -116,6 +121,7 @@ class Relay:
         if record["run_id"] == record["root_id"]:
             record["run_id"] = here["run_id"]
         record["root_id"], record["cell"] = here["root_id"], here["cell"]
+        record["notebook"], record["job"] = here["notebook"], here["job"]
         record["attributes"] = here["attributes"] | record["attributes"]
 
     def _close_abandoned(self, error: BaseException) -> None:

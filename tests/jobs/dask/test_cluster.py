@@ -15,6 +15,7 @@ from rejelly_nb import (
     cancel_run,
     create_agent,
     embed,
+    equip_instruction,
     equip_memory,
     estimate,
     expect_resource,
@@ -22,6 +23,7 @@ from rejelly_nb import (
     is_cancelled,
     last_run,
     map_agent,
+    prompt_agent,
     run_with,
     usage_frame,
 )
@@ -355,3 +357,15 @@ async def test_a_workers_embeddings_are_capped_and_booked_here(client):
     answered = (out.run_status == "ok").sum()
     assert 0 < answered <= 15
     assert usage_frame(history=True).cost_usd.sum() == pytest.approx(answered * 0.001)
+
+
+async def test_a_rejection_on_a_worker_reaches_the_ledger(client):
+    @create_agent(model=MockModel(lambda call: "1" if len(call.messages) > 1 else "one"))
+    async def count(text: str) -> int:
+        equip_instruction(text)
+        return await prompt_agent(int)
+
+    out = await map_agent(count, ["a"], client=client)
+    for usage in usage_frame(out), usage_frame(history=True):
+        assert list(usage.outcome) == ["rejected", "accepted"]
+        assert usage.job.str.startswith("map_agent(count)").all()
