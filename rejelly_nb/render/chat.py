@@ -35,10 +35,10 @@ class Transcript:
 
 
 def transcript(chat: Chat[Any], limits: Limits, keep_text: bool) -> Transcript:
-    """The latest `limits.rows` turns, of which the latest unfold to their trace."""
+    """The latest `limits.rows` turns, with the latest traces in any room that is left."""
     turns, total = chat.turns, chat.usage
     first = max(len(turns) - limits.rows, 0)
-    traces = max(limits.rows // _TURNS_PER_TRACE, 1)
+    traces = max((limits.rows - len(turns)) // _TURNS_PER_TRACE, 1)
     entries = [
         _entry(turn, number, limits, keep_text, traced=len(turns) - number < traces)
         for number, turn in enumerate(turns[first:], first + 1)

@@ -72,7 +72,7 @@ _parser = _Parser()
 @lru_cache(maxsize=256)  # a live view draws the same replies many times
 def markdown_pieces(text: str) -> tuple[Piece, ...]:
     """Nothing for a text that reads better as it is: one with no markup or too much, or JSON."""
-    if _is_json(text):
+    if _is_json(text) or _most_cells(text) > _MAX_PIECES:
         return ()
     tokens = [each for token in _parser.parse(text) for each in (token, *(token.children or ()))]
     too_much = len(tokens) > _MAX_PIECES or any(t.level >= _MAX_NESTING - 1 for t in tokens)
@@ -80,6 +80,12 @@ def markdown_pieces(text: str) -> tuple[Piece, ...]:
         return ()
     pieces = tuple(_pieces(tokens))
     return pieces if any(piece.text for piece in pieces) else ()  # "42." is no empty list
+
+
+def _most_cells(text: str) -> int:
+    """Short rows are filled out, so a small text can stand for a table that takes long to parse."""
+    lines = text.splitlines()
+    return len(lines) * max((line.count("|") for line in lines), default=0)
 
 
 def _is_json(text: str) -> bool:

@@ -35,7 +35,7 @@ _TEXT_LEVELS = ((60, 400, 0), (30, 200, 0))
 _BYTES_PER_LINE = 12  # a notebook saves each line as an indented JSON string
 _FILE_LEVELS = ((20_000, 200_000, 960), (8_000, 4_000, 320), *LEVELS)
 # For a transcript, `rows` is how many turns are shown. Their texts are the last thing to be cut.
-_CHAT_LEVELS = (*((turns, 8_000, 320) for turns in (100, 50, 25, 12, 5)), (5, 1_000, 0))
+_CHAT_LEVELS = (*((turns, 8_000, 320) for turns in (100, 75, 55, 40, 25, 12, 5)), (5, 1_000, 0))
 _CHAT_TEXT_LEVELS = ((100, 2_000, 0), (20, 1_000, 0), (5, 400, 0))
 _CHAT_FILE_LEVELS = ((5_000, 50_000, 480), (2_000, 8_000, 160), *_CHAT_LEVELS)
 _NO_TEXT = "Prompts and replies are left out, as Rejelly.keep_text is off."

@@ -10,6 +10,7 @@ from rejelly_nb import create_agent, last_run
 TAGS = re.compile(
     "p|strong|em|s|a|br|hr|ul|ol|li|h[1-6]|pre|code|blockquote|t(able|head|body|r|h|d)"
 )
+SPARSE_TABLE = "|a" * 250 + "\n" + "|-" * 250 + "\nx" * 250
 ATTRIBUTES = {"class", "style", "href", "title", "target", "rel", "start"}
 
 
@@ -60,7 +61,16 @@ def test_an_image_is_a_link_that_loads_nothing():
 
 
 @pytest.mark.parametrize(
-    "text", ["Plain.\n  Indented.", "42.", '{"a": "__b__"}', ">" * 30 + " deep", "*a* " * 9_000]
+    "text",
+    [
+        "Plain.\n  Indented.",
+        "42.",
+        '{"a": "__b__"}',
+        ">" * 30 + " deep",
+        "*a* " * 9_000,
+        SPARSE_TABLE,
+    ],
+    ids=lambda text: text[:8],
 )
 def test_text_that_markdown_would_not_help_is_shown_as_it_is(text):
     answer = shown(text)

@@ -121,7 +121,7 @@ def _generation(span: Span, limits: Limits) -> Iterator[Block]:
     if data.get("outcome") == "reborn":
         yield _value("ended", f"reborn({keywords(data.get('changes'))})", limits)
     elif agent and data.get("outcome") == "return" and "value" in agent.data:
-        yield answer_block("returned", agent.data["value"], limits)
+        yield _value("returned", agent.data["value"], limits)
 
 
 def _tool_line(spec: Mapping[str, Any]) -> str:
