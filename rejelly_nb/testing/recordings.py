@@ -19,7 +19,7 @@ from rejelly_nb.core.values.wording import qualified_name
 from rejelly_nb.errors import SnapshotError
 from rejelly_nb.render.format import pretty
 from rejelly_nb.testing.mock_model import MockModel, forbid_real_models
-from rejelly_nb.tracing.calls import abridged, exchange_of, typed_call
+from rejelly_nb.tracing.calls import abridged, repeat, typed_call
 from rejelly_nb.tracing.snapshot import restore_snapshot
 from rejelly_nb.tracing.trace_file import read_runs
 
@@ -46,7 +46,10 @@ async def assert_replays(
         call = _call(recorded, agent, arguments, where)
         opened = run_with(_model_of(recorded, agent), snapshot=restore_snapshot(run))
         try:
-            answers.append(await _repeat(opened, recorded, call))
+            with forbid_real_models():
+                answers.append(await repeat(call, recorded, opened))
+        except SnapshotError:
+            raise
         except Exception:
             if not _changed_request(opened):
                 raise
@@ -80,14 +83,6 @@ def _call(
             f"assert_replays(path, {agent.id}, {missing[0]}=…)."
         )
     return typed_call(agent, arguments, given)
-
-
-async def _repeat(opened: OpenRun, recorded: Span, call: AgentCall) -> Any:
-    with forbid_real_models():
-        async with opened:
-            opened.context.exchange = exchange_of(recorded)
-            opened.context.cells = recorded.data.get("cells")
-            return await call.agent(*call.args, **call.kwargs)
 
 
 def _model_of(recorded: Span, agent: Agent[..., Any]) -> ModelLike | None:

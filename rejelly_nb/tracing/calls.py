@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -11,6 +12,7 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.runtime.exchange import Exchange
 from rejelly_nb.core.runtime.run import AgentCall
+from rejelly_nb.core.runtime.run_with import OpenRun, run_with
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.errors import SnapshotError
@@ -43,7 +45,20 @@ def _typed(parameter: inspect.Parameter, value: Any) -> Any:
     return value if plain or many else TypeAdapter(parameter.annotation).validate_python(value)
 
 
-def exchange_of(call: Span) -> Exchange | None:
+async def repeat(call: AgentCall, recorded: Span | None, opened: OpenRun) -> Any:
+    """Make the call in the run, at the place that it had, so that its recorded replies fit."""
+    exchange = _exchange_of(recorded) if recorded else None
+    async with AsyncExitStack() as runs:
+        await runs.enter_async_context(opened)
+        if exchange and recorded and recorded.parent is not recorded.tree.roots[0]:
+            opened = run_with(trace={"name": recorded.name})  # a chat's turn has a run of its own
+            await runs.enter_async_context(opened)
+        opened.context.exchange = exchange
+        opened.context.cells = recorded.data.get("cells") if recorded else None
+        return await call.agent(*call.args, **call.kwargs)
+
+
+def _exchange_of(call: Span) -> Exchange | None:
     """For an agent's call that was a turn of a conversation, the place that it had there."""
     if (place := call.data.get("chat")) is None:
         return None

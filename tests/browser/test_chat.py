@@ -37,7 +37,7 @@ def reply(call):
         return calls_tool("find_order", order_id="A-17")
     return "I have heard " + ", ".join(m["content"] for m in call.messages if m["role"] == "user")
 m = MockModel(reply, price=Price(1, 10))
-slow = MockModel({ANSWER!r} + "\\nword" * 5_000, chunk_delay=0.05)
+slow = MockModel({ANSWER!r} + "\\nword" * 5_000, chunk_delay=0.02)
 %model m
 def find_order(order_id: str):
     return "lost"
@@ -129,6 +129,8 @@ def test_a_reply_streams_as_markdown_and_stop_leaves_the_conversation(lab):
     execute(lab, "%model slow")
     lab.run_cell(3, wait=False)
     expect(lab.view(3).locator(".rj-markdown strong").first).to_have_text("lost")
+    newest = lab.view(3).locator(".rj-answer .rj-markdown p", has_text="wordword").last
+    expect(newest).to_be_in_viewport()
     lab.view(3).get_by_role("button", name="Stop").click()
     expect(lab.view(3).locator(".rj-top")).to_contain_text("Stopped")
     execute(lab, "%model m")

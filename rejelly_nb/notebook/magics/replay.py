@@ -13,23 +13,16 @@ from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import SnapshotError
-from rejelly_nb.tracing.calls import abridged, exchange_of, typed_call
+from rejelly_nb.tracing.calls import abridged, repeat, typed_call
 from rejelly_nb.tracing.snapshot import restore_snapshot
 
 
 async def replay_run(run: Run, before: str | None, namespace: dict[str, Any]) -> Any:
-    try:
-        agent, args, kwargs = _current_call(run, namespace)
-        exchange = next(map(exchange_of, run.trace.own("agent")), None)
-    except SnapshotError as error:
-        raise UsageError(f"%replay: {error}") from None
+    call = _current_call(run, namespace)
     snapshot = restore_snapshot(run, before and _span_id(run, before), "before")
     options = run.options or RunOptions(trace={"name": run.name})
     options = replace(options, source=SnapshotSource(snapshot), snapshot=snapshot)
-    async with (opened := OpenRun(options)):
-        opened.context.cells = next((s.data.get("cells") for s in run.trace.own("agent")), None)
-        opened.context.exchange = exchange
-        return await agent(*args, **kwargs)
+    return await repeat(call, next(iter(run.trace.own("agent")), None), OpenRun(options))
 
 
 def _span_id(run: Run, wanted: str) -> str:
@@ -63,7 +56,10 @@ def _current_call(run: Run, namespace: dict[str, Any]) -> AgentCall:
             f"%replay: the stored trace does not hold the whole arguments of {name}. Call it under "
             "`async with run_with(snapshot=restore_snapshot(run)):` yourself."
         )
-    return typed_call(agent, arguments, {})
+    try:
+        return typed_call(agent, arguments, {})
+    except SnapshotError as error:
+        raise UsageError(f"%replay: {error}") from None
 
 
 def _check_unchanged(run: Run, agent: Agent[..., Any], call: AgentCall) -> None:

@@ -139,6 +139,13 @@ def test_replay_repeats_a_turn_after_its_history_and_leaves_the_chat(kernel):
     assert said(kernel) == "a b"
 
 
+def test_replay_serves_a_turn_that_was_taken_inside_another_run(kernel):
+    kernel.run("chat = support.chat()\nawait chat('a')")
+    kernel.run("%agent chat('b') --budget 1")
+    assert kernel.run("%replay").value == "'b'"
+    assert kernel.eval("len(echo.calls)") == "2"
+
+
 def test_without_keep_text_no_message_is_stored_or_shown_in_a_view(kernel):
     kernel.run("%config Rejelly.keep_text = False")
     for cell in "ab":
