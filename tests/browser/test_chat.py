@@ -42,6 +42,8 @@ slow = MockModel({ANSWER!r} + "\\nword" * 5_000, chunk_delay=0.02)
 def find_order(order_id: str):
     return "lost"
 """
+SHOWS_ITS_END = """box =>
+    box.firstChild.getBoundingClientRect().bottom <= box.getBoundingClientRect().bottom"""
 CELLS = [
     SETUP,
     "%%prompt support(message) --tools find_order\n{{ message }}",
@@ -91,6 +93,11 @@ def assert_is_the_transcript(view):
     expect(view.locator("summary", has_text="→ lost").first).to_be_visible()
 
 
+def test_a_message_is_not_coloured_as_python(lab):
+    expect(lab.cell(2).locator(".rjp-token-name")).to_have_text("support")
+    expect(lab.cell(2).locator(".cm-line").last.locator("span")).to_have_count(0)
+
+
 def test_an_answer_is_markdown_and_its_trace_is_a_click_away(lab):
     assert_reads_as_markdown(view := lab.view(2))
     expect(view.locator(".rj-markdown").first).to_be_hidden()
@@ -129,8 +136,9 @@ def test_a_reply_streams_as_markdown_and_stop_leaves_the_conversation(lab):
     execute(lab, "%model slow")
     lab.run_cell(3, wait=False)
     expect(lab.view(3).locator(".rj-markdown strong").first).to_have_text("lost")
-    newest = lab.view(3).locator(".rj-answer .rj-markdown p", has_text="wordword").last
-    expect(newest).to_be_in_viewport()
+    box = lab.view(3).locator(".rj-answer")
+    expect(box).to_contain_text("word" * 30)
+    assert box.evaluate(SHOWS_ITS_END)
     lab.view(3).get_by_role("button", name="Stop").click()
     expect(lab.view(3).locator(".rj-top")).to_contain_text("Stopped")
     execute(lab, "%model m")
