@@ -209,7 +209,11 @@ class CachePlan:
         last = request.messages[-1]["content"]
         is_correction = isinstance(last, str) and last in options.corrections
         may_call = bool(request.tools) and request.tool_choice != "none"
-        is_likely = (may_call or self._continues or self._resumes()) and not is_correction
+        is_likely = (may_call or self._continues) and not is_correction
+        if not (is_likely or is_correction) and self._resumes():
+            # One miss is enough, as a system prompt that keeps changing misses on every turn.
+            odds = self._cache.odds[self._agent, "resumed"]
+            return self._guess(-1, "resumed", is_likely=odds.won >= odds.made)
         return self._guess(-1, len(request.messages), is_likely)
 
     def _resumes(self) -> bool:

@@ -4,7 +4,14 @@ from itertools import count
 
 import pytest
 
-from rejelly_nb import create_agent, equip_instruction, equip_system, equip_tool, prompt_agent
+from rejelly_nb import (
+    create_agent,
+    equip_instruction,
+    equip_system,
+    equip_tool,
+    prompt_agent,
+    prompt_chat,
+)
 from tests.support.anthropic_server import check_body
 from tests.support.caching import APIS, CachingProvider, caching_model, long_text
 from tests.support.openai_server import Say
@@ -65,3 +72,16 @@ async def test_a_system_prompt_that_keeps_changing_pays_for_few_writes(server, a
 
 async def test_a_sliding_window_pays_no_more_than_without_a_cache(server, api):
     assert await share_of_the_full_price(server, api, CachingProvider(), window=3) < 1
+
+
+async def test_a_history_kept_by_hand_under_a_changing_prompt_pays_for_one_write(server, api):
+    @create_agent(model=caching_model(server, api))
+    async def talk(history):
+        equip_system(f"It is {next(clock)}. {RULES}")
+        return (await prompt_chat(history)).delta
+
+    server.default, history = (provider := CachingProvider()), []
+    for number in range(TURNS):
+        history.append(long_text(200, f"ask {number}"))
+        history += await talk(history)
+    assert provider.usd / (sum(sum(counts) + 25 for counts in provider.calls) / 1e6) < 1.02
