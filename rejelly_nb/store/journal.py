@@ -276,6 +276,7 @@ class RowReplies:
             self._journal.commit()
 
     def discard(self, keys: Iterable[str]) -> None:
+        self._journal.commit()  # or else a reply that is waiting would be stored afterwards
         StoredReplies(self._journal.store.file, self._salt, True).discard(keys)
 
 

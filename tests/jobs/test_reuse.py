@@ -181,3 +181,15 @@ def test_a_job_killed_at_a_random_point_resumes_under_its_cap(server, tmp_path, 
     assert len(server.requests) <= 2 * ROWS + CONCURRENCY
     runs = Counter(log.read_text().splitlines())
     assert {runs[text] for text in tools_finished} == {1}
+
+async def test_a_rejected_reply_is_forgotten_even_if_it_was_not_yet_stored():
+    model = cent_model(lambda call: "no")
+
+    @create_agent(model=model, max_retries=0)
+    async def count(text: str) -> int:
+        equip_instruction(text)
+        return await prompt_agent(int)
+
+    for _ in range(2):
+        await map_agent(count, texts(5))
+    assert len(model.calls) == 10
