@@ -1,39 +1,27 @@
 """Several agents or models on the same rows: which is good enough, and at what cost."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.analysis.rows import events_of_comparison
 from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.evaluation.arms import Agents, Models, arms_of
+from rejelly_nb.evaluation.caveats import caveats
 from rejelly_nb.evaluation.comparison import Comparison
-from rejelly_nb.evaluation.scoring import Score, measure_arm, score_failures, score_rows
-from rejelly_nb.jobs.inputs import Columns, Rows
-from rejelly_nb.jobs.job import Job
-from rejelly_nb.jobs.options import (
-    DEFAULT_CONCURRENCY,
-    JobOptions,
-    job_key,
-    model_label,
-    with_model,
-)
+from rejelly_nb.evaluation.labels import Labels
+from rejelly_nb.evaluation.measures import summary_table
+from rejelly_nb.evaluation.scored_rows import scored_rows
+from rejelly_nb.evaluation.scoring import Score, score_failures, scorers_of
+from rejelly_nb.evaluation.trial import run_trial
+from rejelly_nb.jobs.inputs import Columns
+from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key
 from rejelly_nb.jobs.tables import as_pandas
 from rejelly_nb.store.journal import open_journal
 
 if TYPE_CHECKING:
     from distributed import Client
-
-Agents = Agent[..., Any] | Iterable[Agent[..., Any]] | Mapping[str, Agent[..., Any]]
-Models = ModelLike | Iterable[ModelLike] | Mapping[str, ModelLike]
-
-
-class _Arm(NamedTuple):
-    name: str
-    model: str
-    agent: Agent[..., Any]
-    rows: Rows
 
 
 async def compare(
@@ -50,62 +38,50 @@ async def compare(
     resume: bool | None = None,
     client: "Client | None" = None,
 ) -> Comparison:
-    """Run each agent with each model on the same rows, and compare score, cost and latency.
+    """Run each agent with each model on the same rows, and compare each with the first.
 
-    `score(row, answer)` gives a bool or a number; higher is better. A dict of agents or of models
-    names them. The other options are those of `map_agent`, and `budget` caps all the runs together.
+    `score` names the column of right answers, or is a function of `(row, answer)` that gives a bool
+    or a number, where higher is better. A dict of scores, agents or models names them. The other
+    options are those of `map_agent`, and `budget` caps all the runs and their scoring together.
 
-        await compare(triage, tickets.head(50), models=["openai:gpt-6-luna", "ollama:qwen3"],
-                      score=lambda row, answer: answer.team == row.label)
+        await compare({"old": triage, "new": triage_2}, tickets.sample(200), score="team")
     """
     if models is not None and model is not None:
         raise TypeError("Give compare either models= or model=, not both.")
-    if score is not None and not callable(score):
-        raise TypeError(f"score must be a function of (row, answer), not {score!r:.60}.")
     options, table = JobOptions.of(concurrency, budget, client, resume), as_pandas(data)
-    arms = _arms(agents, model if models is None else models, table, columns)
-    jobs, frames, scores = [], [], []
+    inputs = _as_frame(table)
+    scorers = scorers_of(score, inputs)
+    arms = arms_of(agents, model if models is None else models, table, columns)
+    for labels in (scorer for scorer in scorers.values() if isinstance(scorer, Labels)):
+        for arm in arms:
+            labels.field_in(arm.agent)  # a wrong name is found before anything is spent
     key = "compare" + job_key((arm.agent, arm.rows) for arm in arms)
     async with open_journal(key, reuse) as journal:
         journal.resume(options.resume)
-        for number, (name, label, agent, rows) in enumerate(arms):
-            jobs.append(job := Job(agent, rows, range(len(rows)), journal, options, f"/{number}"))
-            frames.append(await job.run(f"compare({name}, {label})"))
-            scores.append(await score_rows(job, table, score))
-        if all(job.finished for job in jobs):
+        trials = [
+            await run_trial(number, arm, scorers, table, journal, options)
+            for number, arm in enumerate(arms)
+        ]
+        for name in scorers:
+            score_failures([each.job for each in trials], [each.scores[name] for each in trials])
+        rows = scored_rows(trials)
+        journal.note_run(events := events_of_comparison(rows), is_row=False)
+        journal.flush()
+        if all(job.finished for each in trials for job in (each.job, *each.judgings)):
             journal.finish()
-    if score:
-        score_failures(jobs, scores)
-    labels = [(arm.name, arm.model) for arm in arms]
-    index = pd.MultiIndex.from_tuples(labels, names=["agent", "model"])
-    scored = [frame.assign(run_score=each) for frame, each in zip(frames, scores, strict=True)]
+    used = {column for arm in arms for column in arm.rows.columns}
+    unused = [name for name in inputs if name not in used] if used & {*inputs} else []
     return Comparison(
-        pd.DataFrame(list(map(measure_arm, jobs, scored)), index=index),
-        pd.concat(scored, keys=labels, names=["run_agent", "run_model"]),
+        summary_table(trials), rows, caveats(trials), events[0].data["run_id"], inputs, unused
     )
 
 
-def _arms(
-    agents: Agents, models: Models | None, table: Iterable[Any], columns: Columns | None
-) -> list[_Arm]:
-    arms: list[_Arm] = []
-    seen: Counter[tuple[str, str]] = Counter()
-    for agent_name, agent in _named(agents):
-        rows = Rows(agent, table, columns)
-        for model_name, model in _named(models):
-            forked = with_model(agent, model)
-            resolved = model_label(forked)
-            name, label = agent_name or agent.id, model_name or resolved
-            seen[name, label] += 1
-            repeat = f" ({seen[name, label]})" if seen[name, label] > 1 else ""
-            arms.append(_Arm(name, label + repeat, forked, rows))
-    if not arms:
-        raise ValueError("There is nothing to compare: give at least one agent and one model.")
-    return arms
-
-
-def _named(given: Any) -> list[tuple[str, Any]]:
-    if isinstance(given, Mapping):
-        return [(str(name), each) for name, each in given.items()]
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    return [("", each) for each in (given if several else [given])]
+def _as_frame(table: "pd.DataFrame | pd.Series[Any]") -> pd.DataFrame:
+    """A copy of the data. A list of dicts has their keys as its columns."""
+    if isinstance(table, pd.DataFrame):
+        return table.copy()
+    items = table.tolist()
+    if items and all(isinstance(item, dict) or hasattr(item, "_fields") for item in items):
+        records = [item if isinstance(item, dict) else item._asdict() for item in items]
+        return pd.DataFrame(records, table.index, dtype=object)
+    return table.to_frame("input" if table.name is None else table.name).copy()

@@ -1,67 +1,88 @@
-"""Scoring the rows of one arm of a comparison, and summing them up."""
+"""The scores of a comparison, each a function or a column, and giving them to an arm's rows."""
 
-from collections.abc import Callable, Sequence
-from numbers import Real
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from rejelly_nb.analysis.columns import in_nano_usd
-from rejelly_nb.core.middleware import settle
-from rejelly_nb.core.values.wording import NANO_PER_USD
-from rejelly_nb.evaluation.intervals import Floats, Range, score_range
+from rejelly_nb.evaluation.intervals import Floats
+from rejelly_nb.evaluation.judging import Judge, score_plainly
+from rejelly_nb.evaluation.labels import Labelled, Labels
 from rejelly_nb.jobs.job import Job
+from rejelly_nb.store.journal import Journal
 
-Score = Callable[[Any, Any], Any]
+ScoreFunction = Callable[[Any, Any], Any]
+Score = ScoreFunction | str | Mapping[str, ScoreFunction | str]
+Scorer = ScoreFunction | Labels
 
 
-async def score_rows(
-    job: Job, table: "pd.DataFrame | pd.Series[Any]", score: Score | None
-) -> Floats:
-    """A score for each row that was answered, and NaN for the others."""
-    scores = np.full(len(table), np.nan)
+@dataclass(slots=True)
+class Scored:
+    """One score of each of an arm's rows, or NaN. `judging` is the job that its agents ran in."""
+
+    values: Floats
+    labelled: Labelled | None = None
+    judging: Job | None = None
+
+
+def scorers_of(score: Score | None, data: pd.DataFrame) -> dict[str, Scorer]:
+    """Each score by its name. One that is given alone has the name ""."""
+    named = {} if score is None else score if isinstance(score, Mapping) else {"": score}
+    for name, each in named.items():
+        if not isinstance(name, str) or not (callable(each) or isinstance(each, str)):
+            raise TypeError(
+                "score must be the name of a column, a function of (row, answer), or a dict that "
+                f"gives names to several of those, not {score!r:.60}."
+            )
+    return {
+        n: Labels(n, each, data) if isinstance(each, str) else each for n, each in named.items()
+    }
+
+
+def score_by_labels(job: Job, labels: Labels) -> Scored:
+    outcomes = [job.outcomes[position] for position in job.positions]
+    labelled = labels.beside(job.agent, [outcome.value for outcome in outcomes])
+    rows = zip(outcomes, labelled.labels, labelled.answers, strict=True)
+    values = [
+        answer == label if outcome.status == "ok" and label is not None else np.nan
+        for outcome, label, answer in rows
+    ]
+    return Scored(np.array(values, float), labelled)
+
+
+async def score_by_function(
+    job: Job,
+    function: ScoreFunction,
+    table: "pd.DataFrame | pd.Series[Any]",
+    journal: Journal,
+    arm: str,
+    title: str,
+) -> Scored:
     # Otherwise `iloc` would turn the ints of a numeric row into floats.
     cells = table.astype(object)
-    for position in job.positions:
-        if score and (outcome := job.outcomes[position]).status == "ok":
-            given = await settle(score(cells.iloc[position], outcome.value))
-            if pd.isna(given) is True:
-                continue
-            if not isinstance(given, Real | np.bool_) or np.isinf(float(given)):
-                raise TypeError(
-                    f"score must give a bool, a finite number or None, not {given!r:.60}. Mend it "
-                    "and compare again: stored replies are not paid for twice."
-                )
-            scores[position] = given
-    return scores
+
+    def score(position: int) -> Any:
+        return function(cells.iloc[position], job.outcomes[position].value)
+
+    answered = [position for position in job.positions if job.outcomes[position].status == "ok"]
+    scores, judging = score_plainly(score, answered), None
+    if left := answered[len(scores) :]:
+        judge, here = Judge(score, job.rows, left), replace(job.options, client=None)
+        judging = Job(judge.agent, judge.rows, range(len(left)), journal, here, arm)
+        await judging.run(title)
+        scores |= judge.scores(judging)
+    values = np.full(len(table), np.nan)
+    values[list(scores)] = list(scores.values())
+    return Scored(values, judging=judging)
 
 
-def score_failures(jobs: Sequence[Job], scores: Sequence[Floats]) -> None:
+def score_failures(jobs: Sequence[Job], scores: Sequence[Scored]) -> None:
     """Give failed rows the worst score. Leaving them out would flatter an arm that fails often."""
-    worst = np.nanmin(np.concatenate([[0], *scores]))
+    worst = np.nanmin(np.concatenate([[0], *(each.values for each in scores)]))
     for job, each in zip(jobs, scores, strict=True):
         failed = [p for p, outcome in job.outcomes.items() if outcome.status == "error"]
-        each[[position for position in failed if position not in job.rows.faults]] = worst
-
-
-def measure_arm(job: Job, frame: pd.DataFrame) -> dict[str, Any]:
-    """Summarise one arm. Cost and latency ignore reuse, so that a rerun gives the same figures."""
-    ran = [o for o in job.outcomes.values() if o.run_id and o.status in ("ok", "error")]
-    costs = pd.Series([o.full_usd for o in ran if not o.turned_away], dtype=float)
-    seconds = pd.Series([o.full_seconds for o in ran if o.status == "ok"], dtype=float)
-    scores = frame["run_score"].dropna().to_numpy()
-    score = score_range(scores) if len(scores) else Range(np.nan, np.nan, np.nan)
-    return {
-        "rows": len(ran),
-        "failed": sum(outcome.status == "error" for outcome in ran),
-        "not_run": len(frame) - len(ran),
-        "score": score.value,
-        "score_low": score.low,
-        "score_high": score.high,
-        "cost_per_1k_usd": in_nano_usd(costs).mean(skipna=False) * 1000 / NANO_PER_USD,
-        "latency_p50_s": seconds.quantile(0.5),
-        "latency_p95_s": seconds.quantile(0.95),
-        "spent_usd": in_nano_usd(frame["run_cost_usd"]).sum(skipna=False) / NANO_PER_USD,
-        "models": ", ".join(frame.attrs["models"]),
-    }
+        if each.labelled:
+            failed = [p for p in failed if each.labelled.labels[p] is not None]
+        each.values[[position for position in failed if position not in job.rows.faults]] = worst

@@ -38,9 +38,11 @@ class Rows:
             )
         data = as_pandas(data)
         self.index = data.index
+        matched = _match(agent, data, columns or {})
+        self.columns = [column.name for column in matched.values()]
         self._cells = {
             name: (column.array.copy(), Reader(agent, name, column.name))
-            for name, column in _match(agent, data, columns or {}).items()
+            for name, column in matched.items()
         }
         self._converters = {n: r.declared for n, (_, r) in self._cells.items() if r.converts}
         self.salts: dict[int, str] = {}
@@ -107,7 +109,7 @@ def _match(
         )
     if isinstance(data, pd.Series):
         data, columns = _as_table(agent.id, data, parameters, columns)
-    found = {name: _find(data, columns.get(name, name)) for name in parameters}
+    found = {name: find_column(data, columns.get(name, name)) for name in parameters}
     matched = {name: column for name, column in found.items() if column is not None}
     wanted = [*required, *columns] or ([] if matched else list(parameters)[:1])
     if (lacking := next((name for name in wanted if name not in matched), None)) is None:
@@ -137,13 +139,13 @@ def _as_table(
     if (table := spread(agent_id, items, parameters, first)) is not None:
         # A dict that doesn't name the one parameter is its value, if the parameter can take one.
         is_row = columns or len(required) > 1 or takes_one_value(parameters[first].annotation)
-        if is_row or _find(table, first) is not None:
+        if is_row or find_column(table, first) is not None:
             return table, columns
     label = items.name if isinstance(items.name, str) else "item"
     return items.to_frame(label), {first: label}
 
 
-def _find(frame: pd.DataFrame, wanted: Hashable) -> "pd.Series[Any] | None":
+def find_column(frame: pd.DataFrame, wanted: Hashable) -> "pd.Series[Any] | None":
     """The column or index level of this name. Failing that, case and punctuation are ignored."""
     labels = [*frame.columns, *frame.index.names]
     # A set compares hashes first, whereas `==` with a label of pd.NA is neither true nor false.

@@ -1,7 +1,7 @@
 """A job: one outer run, with an inner run for each row."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -39,6 +39,7 @@ class Job:
     """Runs the rows at these positions, once. `outcomes` then has each of them.
 
     `complete` says that every row ran to an end, and `finished` that none is left to try again.
+    `on_row` gets each row's position and run as it ends, since the job keeps no row's events.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class Job:
         journal: Journal,
         options: JobOptions,
         arm: str = "",
+        on_row: Callable[[int, Run], None] | None = None,
     ) -> None:
         self.agent, self.rows, self.positions, self.options = agent, rows, positions, options
         self.outcomes: dict[int, Outcome] = {}
         self.complete = self.finished = False
         self._question: ResumeError | None = None
-        self._journal, self._arm = journal, arm
+        self._journal, self._arm, self._on_row = journal, arm, on_row
         self._counts = RowCounts(len(positions))
         # Rows with tool results go first, as they show whether the tools have changed. Of those,
         # the finished ones lead, since they show it without spending.
@@ -161,6 +163,8 @@ class Job:
             self._journal.note_run(run.events, is_row=True)
         if not isinstance(cause, ResumeError):
             self._end_row(run, replies)
+            if self._on_row:
+                self._on_row(position, run)
 
     def _end_row(self, run: Run, replies: RowReplies) -> None:
         if run.status == "ok" and replies.would_repeat and self._journal.reuse:

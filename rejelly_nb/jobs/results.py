@@ -38,25 +38,28 @@ def result_frame(
         "run_seconds": np.array([outcome.seconds for outcome in outcomes], float),
         "run_id": text_column([outcome.run_id for outcome in outcomes]),
     }
-    values = [_unwrapped(outcome.value) for outcome in outcomes]
-    answers = _columns("", values, typed_signature(agent).return_annotation, 0)
+    answers = answer_columns(agent, [outcome.value for outcome in outcomes])
     taken = {*about, *index.names}  # Parquet has one namespace for columns and index levels
     named = {f"answer.{name}" if name in taken else name: c for name, c in answers.items()}
     return pd.DataFrame(named | about).set_axis(index)
+
+
+def answer_columns(agent: Agent[..., Any], values: Sequence[Any]) -> dict[str, Any]:
+    return _columns("", list(map(unwrapped, values)), typed_signature(agent).return_annotation, 0)
 
 
 def _columns(path: str, values: list[Any], annotation: Any, depth: int) -> dict[str, Any]:
     """One column for the values or, if they are records, the columns of each of their fields."""
     given = [value for value in values if value is not None]
     kind = next((option for option in options_of(annotation) if option is not NoneType), None)
-    declared = _declared_fields(type(given[0]) if given else kind)
-    if depth < _MAX_DEPTH and all(_is_record(value, depth) for value in given):
-        records = [{} if value is None else _fields(value) for value in values]
+    declared = declared_fields(type(given[0]) if given else kind)
+    if depth < _MAX_DEPTH and all(is_record(value, depth) for value in given):
+        records = [{} if value is None else fields_of(value) for value in values]
         names = dict.fromkeys([*declared, *(name for record in records for name in record)])
         if 0 < len(names) <= MAX_FIELDS:
             columns: dict[str, Any] = {}
             for name in names:
-                inner = [_unwrapped(record.get(name)) for record in records]
+                inner = [unwrapped(record.get(name)) for record in records]
                 label = f"{path}.{name}" if path else name
                 columns |= _columns(label, inner, declared.get(name), depth + 1)
             return columns
@@ -107,23 +110,23 @@ def _are_flat_lists(values: list[Any]) -> bool:
 
 def _is_data(value: Any) -> bool:
     """Whether the value can become text or JSON without loss. An image, for one, can't."""
-    return library_of(value) in _DATA_LIBRARIES or _is_record(value, 0)
+    return library_of(value) in _DATA_LIBRARIES or is_record(value, 0)
 
 
-def _is_record(value: Any, depth: int) -> bool:
+def is_record(value: Any, depth: int) -> bool:
     if isinstance(value, Mapping):  # inside an answer, a dict's keys are data rather than fields
         return depth == 0 and all(isinstance(key, str) for key in value)
     return isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
 
 
-def _fields(record: Any) -> Mapping[str, Any]:
+def fields_of(record: Any) -> Mapping[str, Any]:
     if isinstance(record, Mapping):
         return record
     extra = getattr(record, "model_extra", None) or {}
-    return {name: getattr(record, name, None) for name in _declared_fields(type(record))} | extra
+    return {name: getattr(record, name, None) for name in declared_fields(type(record))} | extra
 
 
-def _declared_fields(kind: Any) -> dict[str, Any]:
+def declared_fields(kind: Any) -> dict[str, Any]:
     if not isinstance(kind, type) or issubclass(kind, RootModel):
         return {}
     if issubclass(kind, BaseModel):
@@ -134,11 +137,11 @@ def _declared_fields(kind: Any) -> dict[str, Any]:
     return dict(kind.__annotations__) if hasattr(kind, "__required_keys__") else {}  # a TypedDict
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     if isinstance(value, Enum):
         return _shown(value)
     if isinstance(value, RootModel):
-        return _unwrapped(value.root)
+        return unwrapped(value.root)
     if isinstance(value, pd.Timestamp):
         return value.to_pydatetime(warn=False)
     if value is pd.NA or value is pd.NaT:

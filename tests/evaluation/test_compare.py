@@ -1,7 +1,9 @@
+from uuid import uuid4
+
 import pandas as pd
 import pytest
 
-from rejelly_nb import compare
+from rejelly_nb import compare, create_agent, equip_instruction, prompt_agent
 from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.testing import MockModel
@@ -78,3 +80,47 @@ async def test_it_shows_a_table_and_a_plot_in_which_names_stay_text():
     assert "<td>unknown</td>" in page
     assert "data:image/png;base64," in page
     assert "unpriced" in result.plot().get_supxlabel()
+
+
+def prompted(template):
+    @create_agent
+    async def ask(text: str) -> str:
+        equip_instruction(template.format(text))
+        return await prompt_agent()
+
+    return ask
+
+
+async def test_two_agents_of_one_name_are_told_apart():
+    result = await compare([prompted("{}"), prompted("{}?")], ["a"], model=cent_model())
+    assert list(result.table.index) == [("ask", "mock"), ("ask (2)", "mock")]
+    assert result.caveats == []
+
+
+async def test_arms_that_send_the_same_requests_are_pointed_out_whatever_their_replies():
+    model = cent_model(lambda call: uuid4().hex)
+    result = await compare([echo, prompted("{}?"), prompted("{}")], texts(3), model=model)
+    assert len(model.calls) == 9
+    assert [said[:46] for said in result.caveats] == [
+        "ask (2) sent the same requests as echo, so thi"
+    ]
+
+
+@pytest.mark.parametrize("costs", [(0.019, 0.486), (0, 0.002, 70), (1.1, 1.9)])
+async def test_the_ticks_of_the_plot_span_its_points_and_a_log_scale_is_named(costs):
+    models = {str(c): MockModel("x", usage=Usage(1000, 0), price=Price(c, 0)) for c in costs}
+    [axes] = (await compare(echo, ["a"], models=models, score=lambda *_: 1)).plot().axes
+    left, right = axes.get_xlim()
+    ticks = [tick for tick in axes.get_xticks() if left <= tick <= right]
+    assert ticks[0] <= costs[0] < costs[-1] <= ticks[-1]
+    assert ("log scale" in axes.get_xlabel()) == (axes.get_xscale() != "linear")
+
+
+@pytest.mark.parametrize(
+    "name", ["accounts/fireworks/models/llama-v3p1-{}b-instruct", "long-" * 12 + "{}" + "-end" * 12]
+)
+async def test_long_names_still_differ_in_the_plot(name):
+    models = [cent_model(id=name.format(size)) for size in (8, 405)]
+    [legend] = (await compare(echo, ["a"], models=models, score=lambda *_: 1)).plot().legends
+    small, large = (text.get_text() for text in legend.get_texts())
+    assert ("8" in small, "405" in large, len(large) <= 40) == (True, True, True)

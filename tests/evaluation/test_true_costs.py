@@ -2,9 +2,10 @@
 
 import pytest
 
-from rejelly_nb import compare, estimate, map_agent
+from rejelly_nb import compare, create_agent, estimate, map_agent
 from rejelly_nb.models import Price
 from tests.jobs.agents import echo, texts
+from tests.support.caching import CachingProvider, caching_model, long_text
 from tests.support.openai_server import Fail, Say, server  # noqa: F401
 
 
@@ -54,3 +55,25 @@ async def test_an_estimate_foresees_what_a_cap_does(server):  # noqa: F811
     assert capped.concurrency < 40
     assert capped.seconds > 5 * free.seconds
     assert "The cap covers about 250 rows." in repr(capped)
+
+
+@pytest.mark.parametrize("in_a_child", [False, True])
+async def test_an_arm_is_no_cheaper_for_following_one_that_filled_the_cache(server, in_a_child):  # noqa: F811
+    server.default = provider = CachingProvider()
+    models = [caching_model(server, "chat", temperature=each) for each in (0, 1)]
+
+    def arm(model):
+        @create_agent
+        async def parent(text):
+            return await echo.fork(model=model)(text)
+
+        return parent if in_a_child else echo.fork(model=model)
+
+    rows = [long_text(1_500, topic) for topic in "ab"] * 3
+    for _ in "paid", "reused":
+        result = await compare({"cold": arm(models[0]), "warm": arm(models[1])}, rows)
+        assert result.table.cost_per_1k_usd.tolist() == pytest.approx([1.525] * 2, rel=0.001)
+    assert provider.reads
+    assert "Costs are without prompt caching" in repr(result)
+    alone = await compare(arm(models[1]), rows)
+    assert alone.table.cost_per_1k_usd.item() < 1.4

@@ -1,11 +1,24 @@
 """Score against cost."""
 
 import math
+from io import BytesIO
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from rejelly_nb.analysis.plots.canvas import COLORS, dollar_tick, footnote, label, new_figure, tidy
+from rejelly_nb.analysis.plots.canvas import (
+    COLORS,
+    DPI,
+    QUIET,
+    dollar_tick,
+    footnote,
+    label,
+    new_figure,
+    plotting,
+    tidy,
+)
+from rejelly_nb.render.names import fitted_names, short_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -13,48 +26,81 @@ if TYPE_CHECKING:
 
 _MARKERS = "osD^v"
 _RATIO_FOR_LOG_SCALE = 20
+_INCHES_APART = 0.07
+_MOST_TICKS = 7
 
 
 def plot_scores(table: pd.DataFrame) -> "Figure":
-    names = _names(table)
-    known = table[["score", "cost_per_1k_usd"]].notna().all(axis=1).to_numpy()
+    names = pd.Index(fitted_names(short_names(list(table.index))))
+    known = plottable(table)
     if not known.any():
         raise ValueError("There is nothing to plot: it takes a score=, and a model with a price.")
     figure = new_figure(7, 3.4)
     axes = figure.subplots()
-    points = [_point(axes, number, row) for number, row in enumerate(table[known].itertuples())]
-    _cost_scale(axes, table["cost_per_1k_usd"][known])
-    axes.set_xlabel("cost per 1,000 rows", fontsize=9)
+    points = [_point(axes, table[known], number) for number in range(known.sum())]
+    scale = _cost_scale(axes, table["cost_per_1k_usd"][known])
+    axes.set_xlabel(f"cost per 1,000 rows{scale}", fontsize=9)
     tidy(axes, "Score against cost, with 95% intervals", "both")
-    shown = list(map(label, names[known]))
+    shown = [label(name, 60) for name in names[known]]
     figure.legend(points, shown, loc="outside right upper", frameon=False, fontsize=9)
     if not known.all():
         footnote(figure, f"Left out, with no score or no known price: {', '.join(names[~known])}.")
     return figure
 
 
-def _names(table: pd.DataFrame) -> "pd.Index[str]":
-    """Label each point by its agent, its model or both, whichever differ between points."""
-    agents, models = (table.index.get_level_values(level) for level in ("agent", "model"))
-    if agents.nunique() == 1:
-        return models
-    return agents if models.nunique() == 1 else agents + " · " + models
+def plottable(table: pd.DataFrame) -> Any:
+    return table[["score", "cost_per_1k_usd"]].notna().all(axis=1).to_numpy()
 
 
-def _point(axes: "Axes", number: int, row: Any) -> Any:
-    color, marker = COLORS[number % len(COLORS)], _MARKERS[number % len(_MARKERS)]
-    axes.vlines(row.cost_per_1k_usd, row.score_low, row.score_high, color, linewidth=2, alpha=0.45)
-    return axes.plot(row.cost_per_1k_usd, row.score, marker, color=color, markersize=7)[0]
+def scores_png(table: pd.DataFrame) -> bytes:
+    """The plot in grey on no background, so that it suits light and dark pages alike."""
+    figure = plot_scores(table)
+    figure.axes[0].tick_params(labelcolor=QUIET)
+    for text in figure.findobj(plotting("text").Text):
+        text.set(color=QUIET)
+    figure.savefig(buffer := BytesIO(), format="png", dpi=DPI, transparent=True)
+    return buffer.getvalue()
 
 
-def _cost_scale(axes: "Axes", costs: "pd.Series[float]") -> None:
-    """Use a log scale if costs differ widely. It is "symlog", so that a cost of 0 still fits."""
+def _point(axes: "Axes", table: pd.DataFrame, number: int) -> Any:
+    """Arms of much the same cost, as two prompts often are, stand side by side."""
+    row, costs = table.iloc[number], table["cost_per_1k_usd"].to_numpy()
+    cost, alike = costs[number], np.isclose(costs, costs[number], rtol=0.01, atol=0)
+    shift = (alike[:number].sum() - (alike.sum() - 1) / 2) * _INCHES_APART
+    aside = plotting("transforms").offset_copy(axes.transData, axes.figure, shift, units="inches")
+    style: dict[str, Any] = {"color": COLORS[number % len(COLORS)], "transform": aside}
+    axes.update_datalim([(cost, row.score_low), (cost, row.score_high)])
+    axes.plot([cost, cost], [row.score_low, row.score_high], linewidth=2, alpha=0.45, **style)
+    return axes.plot(cost, row.score, _MARKERS[number % len(_MARKERS)], markersize=7, **style)[0]
+
+
+def _cost_scale(axes: "Axes", costs: "pd.Series[float]") -> str:
+    """Set ticks that span the costs, and return what the axis must say about its scale."""
     least, most = costs[costs > 0].min(), costs.max()
-    if most > least * _RATIO_FOR_LOG_SCALE:
-        threshold = 10.0 ** math.floor(math.log10(least))
-        axes.set_xscale("symlog", linthresh=threshold, linscale=0.6)
-        axes.set_xlim(-threshold / 4 if costs.min() == 0 else threshold * 0.8, most * 2)
+    if is_log := most > least * _RATIO_FOR_LOG_SCALE:
+        ticks = _log_ticks(least, most)
+        # "symlog" is linear below its threshold, so that a cost of 0 still fits.
+        axes.set_xscale(
+            "symlog", linthresh=ticks[0] / (1 if costs.min() == 0 else 10), linscale=0.6
+        )
+        axes.set_xlim(-ticks[0] / 4 if costs.min() == 0 else ticks[0] / 1.15, ticks[-1] * 1.15)
+        axes.set_xticks([0, *ticks] if costs.min() == 0 else ticks)
+        axes.minorticks_off()
     else:
-        axes.set_xlim(-0.04 * (most or 1), (most or 1) * 1.12)
-        axes.locator_params("x", nbins=5, steps=[1, 2, 5])
+        ticks = plotting("ticker").MaxNLocator(5, steps=[1, 2, 5]).tick_values(0, most or 1)
+        axes.set_xticks(ticks)
+        axes.set_xlim(-0.04 * ticks[-1], 1.04 * ticks[-1])
     axes.xaxis.set_major_formatter(dollar_tick)
+    return " (log scale)" if is_log else ""
+
+
+def _log_ticks(least: float, most: float) -> list[float]:
+    """Round amounts, from the last that is at most `least` to the first that is at least `most`."""
+    powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
+    for steps in ((1, 2, 5), (1, 3), (1,)):
+        amounts = [step * 10.0**power for power in powers for step in steps]
+        first = max((each for each in amounts if each <= least), default=amounts[0])
+        last = min((each for each in amounts if each >= most), default=amounts[-1])
+        if len(ticks := [each for each in amounts if first <= each <= last]) <= _MOST_TICKS:
+            break
+    return ticks

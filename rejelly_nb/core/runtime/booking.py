@@ -41,6 +41,7 @@ def new_record(
     if model:
         record["type"], record["outcome"], record["turn"] = "model", "accepted", turn
         record["provider"], record["model"] = model.provider, model.id
+        run.root.models[model.provider, model.id] = model
         record["prompt_tokens"] = usage.prompt_tokens
         record["completion_tokens"] = usage.completion_tokens
         record["cache_read_tokens"] = usage.cache_read_tokens

@@ -63,6 +63,8 @@ class OpenRun:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.own = Tally()  # booked under the run itself, outside any agent
+        # For an outermost run, the latest model of each provider and id that was called in it.
+        self.models: dict[tuple[str | None, str | None], ModelAdapter] = {}
         # Its task, if the enclosing context adopted it.
         self.adopted: asyncio.Task[Any] | None = None
         self._calls = 0

@@ -1,0 +1,93 @@
+"""Scoring answers against a column of labels."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.errors import JobInputError
+from rejelly_nb.jobs.arguments import typed_signature
+from rejelly_nb.jobs.declared import Converter, converter_to
+from rejelly_nb.jobs.inputs import find_column
+from rejelly_nb.jobs.results import answer_columns, declared_fields, fields_of, is_record, unwrapped
+
+
+class Labelled(NamedTuple):
+    """For each row, what was wanted and what was given. None is no label, or no answer."""
+
+    labels: list[Any]
+    answers: list[Any]
+
+
+class Labels:
+    """The column that one score compares with. `name` is the score's, and may name a field."""
+
+    def __init__(self, name: str, column: str, data: pd.DataFrame) -> None:
+        self._name, self._column = name, column
+        if (found := find_column(data, column)) is None:
+            raise JobInputError(
+                f"score names the column {column!r}, which the data lacks. "
+                f"It has: {', '.join(map(repr, data.columns)):.400}."
+            )
+        self._labels = [None if label == "" else label for label in map(_tidy, found.tolist())]
+        if self._labels and all(label is None for label in self._labels):
+            raise JobInputError(f"score names the column {column!r}, which has no labels in it.")
+
+    def field_in(self, agent: Agent[..., Any], values: Sequence[Any] = ()) -> str:
+        """The field to compare, or "" for all. With no values, it goes by the return type."""
+        fields = list(answer_columns(agent, values))
+        for name in (self._name, self._column):
+            if name in fields:
+                return name
+        if self._are_records():
+            return ""
+        if len(fields) == 1:
+            return fields[0]
+        raise JobInputError(
+            f"The answer of {agent.id} has no field {self._column!r} to compare with that column. "
+            f"It has: {', '.join(fields):.400}. Name one, as in "
+            f"score={{{fields[0]!r}: {self._column!r}}}."
+        )
+
+    def _are_records(self) -> bool:
+        label = next((label for label in self._labels if label is not None), None)
+        return label.startswith("{") if isinstance(label, str) else is_record(label, 0)
+
+    def beside(self, agent: Agent[..., Any], values: Sequence[Any]) -> Labelled:
+        """The labels are read as the type of the answer, just as a cell is for a parameter."""
+        field, declared = self.field_in(agent, values), typed_signature(agent).return_annotation
+        found = [_field_of(value, declared, field) for value in values]
+        given, kind = next((each for each in found if each[0] is not None), (None, None))
+        convert = converter_to(kind) or converter_to(type(given))
+        labels = _read_all(self._labels, convert) if convert else self._labels
+        return Labelled(labels, [_tidy(answer) for answer, _ in found])
+
+
+def _field_of(value: Any, declared: Any, path: str) -> tuple[Any, Any]:
+    """The value at a path such as `address.city`, and its declared type."""
+    if not path or not is_record(record := unwrapped(value), 0):
+        return value, declared
+    fields = fields_of(record)
+    name, _, rest = (path, "", "") if path in fields else path.partition(".")
+    kinds = declared_fields(type(record)) or declared_fields(declared)
+    return _field_of(fields.get(name), kinds.get(name), rest)
+
+
+def _read_all(labels: list[Any], convert: Converter) -> list[Any]:
+    def read(label: Any) -> Any:
+        with suppress(ValueError):  # it stays as it is, and no answer will match it
+            return _tidy(convert(label))
+        return label
+
+    texts = {label: read(label) for label in {each for each in labels if isinstance(each, str)}}
+    return [texts[label] if isinstance(label, str) else read(label) for label in labels]
+
+
+def _tidy(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray) else unwrapped(value)
+    if isinstance(value, str):
+        return value.strip()
+    return None if isinstance(value, float) and np.isnan(value) else value
