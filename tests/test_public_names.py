@@ -26,7 +26,7 @@ BY_MODULE = {
     "execute_validated_turn parse_reply",
     ".tracing": "Run Span Event EventBus get_event_bus dump_snapshot restore_snapshot diff_runs "
     "load_run",
-    ".widgets": "TraceWidget BudgetWidget",
+    ".widgets": "TraceWidget BudgetWidget RowsWidget",
     ".templates": "render_prompt",
     ".integrations.mcp": "equip_mcp",
     ".integrations.langchain": "from_langchain_tool",

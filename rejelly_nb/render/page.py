@@ -219,6 +219,11 @@ def render_view(template: str, view: object) -> str:
     return _render(template, view=view)
 
 
+def render_live(template: str, view: object, trace: str = "") -> str:
+    """A view for a widget, with the `live_html` of a trace in it."""
+    return _render(template, inline=False, view=view, trace=Markup(trace))
+
+
 def save_page(path: str | PathLike[str], template: str, view: object) -> None:
     """Write a view, which has a `title`, as one page with no script."""
     if Path(path).suffix.lower() not in (".html", ".htm"):

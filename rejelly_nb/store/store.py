@@ -4,6 +4,7 @@ import atexit
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
@@ -100,6 +101,13 @@ class Store:
         if run := self._unpack(*found.values()):
             return run
         raise RunNotFoundError(f"The trace of run {id} in {self.file.path} is damaged.")
+
+    def raw_events(self, ids: Sequence[str]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+        """The events of each of these runs that is here, as JSON. It is quicker than `load_run`."""
+        query = f"SELECT id, events FROM runs WHERE id IN ({', '.join('?' * len(ids))})"
+        for id, packed in self.file.read(query, *ids):
+            with suppress(zlib.error):
+                yield id, from_json(zlib.decompress(packed))
 
     def replay_source(self, salt: str = "", serves_tools: bool = True) -> ReplaySource:
         return StoredReplies(self.file, salt, serves_tools)

@@ -9,12 +9,13 @@ import traitlets
 
 from rejelly_nb.render.page import stylesheet
 
-_STATIC = files(__package__) / "static"
+STATIC = files(__package__) / "static"
+STYLES = stylesheet() + (STATIC / "controls.css").read_text("utf-8")
 
 
 class HtmlWidget(anywidget.AnyWidget):
-    _esm = (_STATIC / "view.js").read_text("utf-8")
-    _css = stylesheet() + (_STATIC / "controls.css").read_text("utf-8")
+    _esm = (STATIC / "view.js").read_text("utf-8")
+    _css = STYLES
 
     html = traitlets.Unicode().tag(sync=True)
 

@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from time import process_time
 
@@ -16,9 +17,11 @@ import PIL.Image
 
 import rejelly_nb as rj
 from rejelly_nb import tracing, widgets
+from rejelly_nb.analysis.row_table import Choice, RowTable
 from rejelly_nb.models import Price
 from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel, calls_tool, streams
+from tests.evaluation.labelling import messages, route, wrong_on
 from tests.support.kernel import start_kernel
 from tests.support.pdfs import save_pdf
 
@@ -302,6 +305,29 @@ async def transcript(n):
 async def explorer_search(n):
     run = await wide_run(n)
     return timed(lambda: widgets.TraceWidget(run, query="Part 7").close())
+
+
+def comparing(n):
+    models = {"old": wrong_on(range(n // 5)), "new": wrong_on(range(n // 10, n // 4))}
+    return partial(rj.compare, route, messages(n), models=models, score="label", reuse=False)
+
+
+@case(100, "rows")
+async def comparison_of_two_arms(n):
+    return comparing(n)
+
+
+@case(100, "rows")
+async def search_of_a_table_of_rows(n):
+    rows = (await comparing(n)()).rows
+
+    def search():
+        table = RowTable(rows)
+        while table.unread:
+            table.read_more()
+        table.select(Choice("message 7", sort="input"))
+
+    return timed(search)
 
 
 @case(100, "generations")

@@ -1,5 +1,8 @@
 """The magic that shows runs."""
 
+from importlib import import_module
+from os import PathLike
+
 from IPython.core.error import UsageError
 from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.display import display
@@ -7,6 +10,7 @@ from IPython.display import display
 from rejelly_nb import tracing, widgets
 from rejelly_nb.core.events.types import AGENT
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.core.values.json import library_of
 from rejelly_nb.notebook.compiler.flags import Flags
 from rejelly_nb.notebook.magics.base import SessionMagics
 
@@ -23,20 +27,38 @@ class TraceMagics(SessionMagics):
 
           %trace
           %trace --diff
+          %trace out --explore
 
         --diff [OTHER]    what changed since OTHER; by default, the same agent's run before
-        --explore         all of it, with search and a failures-only filter
+        --explore         all of it, with search and a failures-only filter; or for the result of
+                          map_agent or compare, a table of its rows
         """
         flags = TRACE_FLAGS.read(line)
         if flags.diff is not None and flags.explore:
             raise UsageError("%trace: choose --diff or --explore.")
+        if flags.explore:
+            self._explore(flags.run)
+            return
         run = self.find_run("%trace", flags.run)
-        if flags.diff is not None:
-            other = self.find_run("%trace", flags.diff) if flags.diff else self._before(run)
-            ordered = sorted([other, run], key=lambda each: each.events[0].timestamp)
-            display(tracing.diff_runs(*ordered))
-        else:
-            display(widgets.TraceWidget(run) if flags.explore and self.session.in_kernel else run)
+        if flags.diff is None:
+            display(run)
+            return
+        other = self.find_run("%trace", flags.diff) if flags.diff else self._before(run)
+        display(tracing.diff_runs(*sorted([other, run], key=lambda r: r.events[0].timestamp)))
+
+    def _explore(self, text: str | None) -> None:
+        value = text and self._evaluated("%trace", text)
+        is_result = library_of(value) != "builtins" and not isinstance(value, Run | PathLike)
+        if is_result and self._show_rows(value, text):
+            return
+        run = self.find_run("%trace", text)
+        if (run.kind == "job" or run.name == "comparison") and self._show_rows(run, text):
+            return
+        display(widgets.TraceWidget(run) if self.session.in_kernel else run)
+
+    def _show_rows(self, value: object, text: str | None) -> bool:
+        rows = import_module("rejelly_nb.notebook.magics.rows")
+        return bool(rows.show_rows(value, text, self.session.in_kernel))
 
     def _before(self, run: Run) -> Run:
         began = run.events[0].timestamp

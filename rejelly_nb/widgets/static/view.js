@@ -46,11 +46,24 @@ function update(node, next) {
     if (value === node.getAttribute(name) || (name === "open" && node.setByHand)) continue;
     if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);
+    if (name === "data-page") node.scrollTop = 0; // another page of rows starts at its top
   }
   morph(node, next);
 }
 
 const propertyOf = (input) => (input.type === "checkbox" ? "checked" : "value");
+
+/** In a table of rows, the arrow keys open the one below or above. */
+function stepThroughRows(event) {
+  const side = { ArrowDown: "nextElementSibling", ArrowUp: "previousElementSibling" }[event.key];
+  if (!side) return;
+  event.preventDefault();
+  event.stopPropagation();
+  const row = event.target[side];
+  if (!row?.matches(".rj-entry")) return;
+  row.focus();
+  row.click();
+}
 
 function render({ model, el }) {
   const draw = () => {
@@ -97,6 +110,7 @@ function render({ model, el }) {
   el.addEventListener("keydown", (event) => {
     const modified = event.shiftKey || event.ctrlKey || event.metaKey || event.altKey;
     if (event.key === "Enter" && !modified) event.stopPropagation();
+    if (!modified && event.target.matches(".rj-entry")) stepThroughRows(event);
   });
 
   return () => {

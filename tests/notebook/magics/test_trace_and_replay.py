@@ -35,6 +35,17 @@ def test_the_explorer_is_a_widget(kernel):
     assert WIDGET in kernel.run("%trace --explore").view
 
 
+def test_a_job_is_explored_as_a_table_by_its_result_or_its_id(any_kernel):
+    any_kernel.run(WRITER.format("Be brief."))
+    any_kernel.run("import polars, rejelly_nb\nout = await rejelly_nb.map_agent(write, ['cats'])")
+    job = any_kernel.eval("rejelly_nb.last_run().id").strip("'")
+    for _ in range(20):  # so that the job is read from the store
+        any_kernel.run("await write('dogs')")
+    any_kernel.run("other = polars.from_pandas(out)")
+    for name in "out", "other", job:
+        assert 'title="cats"' in str(any_kernel.run(f"%trace {name} --explore").messages)
+
+
 def test_replay_runs_todays_code_and_pays_only_for_what_changed(any_kernel):
     any_kernel.run(WRITER.format("Be brief."))
     any_kernel.run(TWO_STEPS.format(""))
