@@ -116,8 +116,8 @@ def _rows_needed(gains: Floats, tail: float, span: float) -> int:
     square = max(float(np.mean(gains**2)), gain * step * (not gains.any()))
     sure, likely = _scipy("stats").norm.isf([tail, 1 - _POWER])
     spreads = sure * math.sqrt(square) + likely * math.sqrt(max(square - gain**2, 0))
-    # The second term is for the tests' caution where few rows differ.
-    rows = max((spreads / gain) ** 2 + step / gain, len(gains) * 1.2)
+    # The tests are cautious where few rows differ, and no fewer than six can ever show a gain.
+    rows = max((spreads / gain) ** 2 + step / gain, -math.log2(tail), len(gains) * 1.2)
     unit = 10 ** max(int(math.log10(rows)) - 1, 0)
     return int(math.ceil(rows / unit) * unit)
 
