@@ -5,7 +5,7 @@ import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { Signal } from "@lumino/signaling";
 import { COMM_ID, type Request, type Run, type State, type Update } from "./protocol";
 
-const GONE: Kernel.Status[] = ["restarting", "autorestarting", "terminating", "dead"];
+export const GONE: Kernel.Status[] = ["restarting", "autorestarting", "terminating", "dead"];
 
 /** What one notebook's kernel last said. `state` is null until it loads rejelly_nb. */
 export class Feed {

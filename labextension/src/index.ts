@@ -10,6 +10,7 @@ import { highlighting } from "./highlight";
 import { jellyfishUrl } from "./icons";
 import { createPanel } from "./panel";
 import { createStatus } from "./status";
+import { viewsPlugin } from "./views";
 
 /** All but the notebooks is optional: Jupyter Notebook has no launcher and no status bar. */
 const panelPlugin: JupyterFrontEndPlugin<void> = {
@@ -67,4 +68,4 @@ const highlightPlugin: JupyterFrontEndPlugin<void> = {
   },
 };
 
-export default [panelPlugin, highlightPlugin];
+export default [panelPlugin, viewsPlugin, highlightPlugin];

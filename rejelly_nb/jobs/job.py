@@ -12,7 +12,14 @@ import pandas as pd
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.events.bus import EventBus
-from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, MODEL_CALL, USAGE, JobProgress
+from rejelly_nb.core.events.types import (
+    JOB_PROGRESS,
+    JOB_ROWS,
+    MODEL_CALL,
+    USAGE,
+    WAIT,
+    JobProgress,
+)
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.run import ROW, Run, RunOptions, TraceOptions
 from rejelly_nb.core.runtime.run_with import OpenRun, enclosing_model
@@ -31,6 +38,7 @@ from rejelly_nb.jobs.scheduler import Scheduler, run_pool
 from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.store.journal import Journal, RowReplies
 from rejelly_nb.store.recorder import recorder
+from rejelly_nb.store.redact import privacy
 
 _TICK_SECONDS = 0.25
 
@@ -76,6 +84,7 @@ class Job:
         bus = EventBus()
         bus.subscribe(USAGE.name, self.budget.note_usage)
         bus.subscribe(MODEL_CALL.end.name, self._throttle.call_ended)
+        bus.subscribe(WAIT.name, self._counts.note_wait)
         options = RunOptions(
             event_bus=bus, trace={"name": name}, account=self.budget.account, kind="job"
         )
@@ -140,7 +149,7 @@ class Job:
         salt, kept = self.rows.salts[position], None
         account = Account("this run", self.budget.account)
         replies = RowReplies(self._journal, salt, self._arm, account)
-        trace = TraceOptions(name=f"row {position}")
+        trace = TraceOptions(name=self._title(position))
         opened = OpenRun(RunOptions(trace=trace, source=replies, account=account, kind="row"))
         try:
             with suppress(Exception, SystemExit):  # the row's run has the error
@@ -166,6 +175,13 @@ class Job:
             if self._on_row:
                 self._on_row(position, run)
 
+    def _title(self, position: int) -> str:
+        """A run's name is stored even without text, and an index label is the user's data."""
+        if not privacy.keep_text:
+            return f"row at position {position}"
+        label = self.rows.index[position]
+        return "row " + ", ".join(map(str, label if isinstance(label, tuple) else [label]))
+
     def _end_row(self, run: Run, replies: RowReplies) -> None:
         if run.status == "ok" and replies.would_repeat and self._journal.reuse:
             self._answers.keep(replies, run)
@@ -182,7 +198,7 @@ class Job:
             self._report()
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _report(self, summary: str | None = None) -> None:
+    def _report(self, summary: str | None = None, notes: str = "") -> None:
         budget, counts = self.budget, self._counts
         self._journal.flush()
         progress = JobProgress(
@@ -200,7 +216,9 @@ class Job:
             concurrency=int(min(self.options.concurrency, self._throttle.limit)),
         )
         if summary:
-            progress["summary"] = summary
+            progress.update({"summary": summary, "outcomes": counts.outcomes(), "notes": notes})
+        elif wait := counts.wait():
+            progress["wait"] = wait
         self._opened.span.emit(JOB_PROGRESS, progress)
         if self._bar:
             self._bar.show(progress)
@@ -217,11 +235,11 @@ class Job:
         )
         if cause := budget.refusal or self._scheduler.stopped_by or self._why_all_failed():
             self._opened.span.fail(cause)
-        outline = self._counts.describe(usage)
-        summary = " ".join([outline, *budget.remarks(), *self._why_unfinished()])
+        notes = [*self._counts.remarks(usage), *budget.remarks(), *self._why_unfinished()]
+        summary = " ".join([self._counts.describe_outcomes(), *notes])
         outcomes = [self.outcomes[position] for position in self.positions]
         self._opened.span.send(JOB_ROWS, as_columns(self.positions, outcomes))
-        self._report(summary)
+        self._report(summary, " ".join(notes))
         frame = result_frame(self.agent, outcomes, self.rows.index_of(self.positions))
         frame.attrs = {"summary": summary, "models": models_of(usage)}
         return frame

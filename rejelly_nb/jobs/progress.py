@@ -2,12 +2,13 @@
 
 import sys
 from collections import Counter
-from time import monotonic
+from time import monotonic, time
 
 from tqdm import tqdm
 
 from rejelly_nb.core.budget.totals import UsageStats
-from rejelly_nb.core.events.types import JobProgress
+from rejelly_nb.core.events.bus import Event
+from rejelly_nb.core.events.types import JobOutcome, JobProgress, Status, WaitData
 from rejelly_nb.core.values.wording import counted, format_usd, qualified_name
 from rejelly_nb.jobs.row import Outcome
 from rejelly_nb.render.format import (
@@ -19,6 +20,11 @@ from rejelly_nb.render.format import (
 )
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+_WORDS: dict[Status, str] = {
+    "error": "failed",
+    "over_budget": "over budget",
+    "cancelled": "not run",
+}
 
 
 class RowCounts:
@@ -28,6 +34,7 @@ class RowCounts:
         self.reused = self.tool_errors = self._reused_tools = self.paid = 0
         self._error_types: Counter[str] = Counter()
         self._began = monotonic()
+        self._wait = 0.0, ""  # when the longest wait ends, and what it is for
 
     def add(self, outcome: Outcome) -> None:
         self.statuses[outcome.status] += 1
@@ -43,14 +50,37 @@ class RowCounts:
         left = self.total - self.statuses.total()
         return left * (monotonic() - self._began) / self.paid if self.paid and left else None
 
-    def describe(self, usage: UsageStats) -> str:
+    def note_wait(self, event: Event[WaitData]) -> None:
+        ends = event.timestamp + event.data["seconds"]
+        self._wait = max(self._wait, (ends, event.data["reason"]))
+
+    def wait(self) -> WaitData | None:
+        """What is left of the longest wait of any row."""
+        ends, reason = self._wait
+        return WaitData(seconds=left, reason=reason) if (left := ends - time()) > 0 else None
+
+    def outcomes(self) -> list[JobOutcome]:
+        """How many rows ended in each way, with each kind of error apart."""
         statuses = self.statuses
-        words = {"error": "failed", "over_budget": "over budget", "cancelled": "not run"}
+        outcomes = [JobOutcome(name="Answered", status="ok", rows=statuses["ok"])]
+        for kind, rows in self._error_types.most_common():
+            outcomes.append(JobOutcome(name=f"Failed with {kind}", status="error", rows=rows))
+        for status, word in _WORDS.items():
+            if status != "error" and (rows := statuses[status]):
+                outcomes.append(JobOutcome(name=word.capitalize(), status=status, rows=rows))
+        return outcomes
+
+    def describe_outcomes(self) -> str:
+        statuses = self.statuses
         rows = [f"{statuses['ok']:,} of {counted(self.total, 'row')} answered"]
-        rows += [f"{statuses[key]:,} {word}" for key, word in words.items() if statuses[key]]
-        sentences = [", ".join(rows)]
-        if causes := [name for name, _ in self._error_types.most_common(3)]:
-            sentences.append(f"Rows failed with {', '.join(causes)}: see run_error")
+        rows += [f"{statuses[key]:,} {word}" for key, word in _WORDS.items() if statuses[key]]
+        text = ", ".join(rows) + "."
+        if kinds := [kind for kind, _ in self._error_types.most_common()]:
+            text += f" Rows failed with {', '.join(kinds)}: see run_error."
+        return text
+
+    def remarks(self, usage: UsageStats) -> list[str]:
+        sentences = []
         if self.tool_errors:
             failed = counted(self.tool_errors, "tool call")
             sentences.append(f"{failed} failed: see run_tool_errors")
@@ -63,7 +93,7 @@ class RowCounts:
         kinds = ((replies, "model call"), (self._reused_tools, "tool result"))
         if reused := " and ".join(counted(count, noun) for count, noun in kinds if count):
             sentences.append(f"Reused {reused}{saving_text(usage)}")
-        return ". ".join(sentences) + "."
+        return [f"{sentence}." for sentence in sentences]
 
 
 def models_of(usage: UsageStats) -> list[str]:

@@ -10,6 +10,7 @@ from rejelly_nb.core.events.bus import get_event_bus
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.notebook.compiler.transform import AwaitMagics, keep_body_as_typed
+from rejelly_nb.notebook.kernel.outputs import follow_outputs
 from rejelly_nb.notebook.kernel.tracebacks import shorten_tracebacks
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
@@ -37,6 +38,7 @@ def load(shell: InteractiveShell) -> None:
     session.settings.observe(_follow_keep_text, "keep_text")
     _undo.callback(session.settings.unobserve, _follow_keep_text, "keep_text")
     _undo.callback(get_event_bus().subscribe(USAGE.name, session.note_usage))
+    _undo.callback(follow_outputs(shell))
     _undo.callback(session.follow_cells())
     shell.events.register("pre_execute", follow := session.conversations.follow_deletions)
     _undo.callback(shell.events.unregister, "pre_execute", follow)
@@ -48,7 +50,7 @@ def load(shell: InteractiveShell) -> None:
     _insert(shell.input_transformers_post, AwaitMagics(shell, session.is_between_cells))
     _insert(shell.Completer.custom_matchers, make_matcher(session))
     _set(shell, "_object_find", with_hooks(shell._object_find))
-    _undo.callback(shorten_tracebacks(shell))
+    _undo.callback(shorten_tracebacks(shell, session.was_stopped))
     _allow_widgets_in_colab()
 
 

@@ -125,6 +125,9 @@ class NotebookSession:
             return False
         return await kernel.ask_at_keyboard(name, arguments, self.in_kernel)
 
+    def was_stopped(self) -> bool:
+        return self.current is not None and self.current.stopped
+
     def is_between_cells(self) -> bool:
         """Whether the next cell is a kernel's own, and not one that `%run` or `%%time` starts."""
         return self.in_kernel and not self.depth and not self.cells
@@ -162,7 +165,7 @@ class NotebookSession:
         # IPython reports the end of an empty cell, but not its start.
         if self.cells and (result is None or result.info is self.cells[-1].info):
             try:
-                self.cells[-1].close()
+                self.cells[-1].close(result.error_in_exec if result else None)
             finally:
                 self.cells.pop()
                 self._owners = self.going

@@ -71,6 +71,10 @@ class BudgetTable:
     left_out: int
 
     @property
+    def usages(self) -> list[UsageStats | None]:
+        return [usage for line in self.agents + self.sources for usage in (line.own, line.total)]
+
+    @property
     def nested(self) -> bool:
         return any(line.depth for line in self.agents)
 

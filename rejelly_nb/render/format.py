@@ -1,6 +1,7 @@
 """Numbers and values as people read them."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -47,6 +48,12 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+
+
+def waiting_text(seconds: float, reason: str) -> str:
+    """What follows "waiting". Whole seconds are enough, and change less often."""
+    whole = math.ceil(seconds)
+    return f"{f'{whole} s' if whole < 60 else duration(whole)} for {one_line(reason)}"
 
 
 def tokens_text(usage: UsageStats) -> str:

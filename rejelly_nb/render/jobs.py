@@ -1,27 +1,97 @@
-"""The progress of jobs, in words."""
+"""The progress and the outcomes of jobs, in words."""
 
-from rejelly_nb.core.events.types import JobProgress
+from dataclasses import dataclass, field
+
+from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.events.types import JOB_PROGRESS, JobProgress
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import Gauge
-from rejelly_nb.render.format import duration
+from rejelly_nb.render.format import duration, one_line, waiting_text
+from rejelly_nb.render.limits import Limits
 
 HELD_BACK = "the cap has room for few calls at once: raise it to go faster"
+_SUMMARY_CHARS = 4_000
+_MOST_JOBS = 20
+
+Report = tuple[Span, JobProgress]
+"""A job's span, and its latest progress."""
 
 
-def progress_of(reports: list[JobProgress]) -> Gauge | None:
-    """One gauge for all the jobs of a view, as `compare` runs several."""
-    if not reports:
-        return None
-    done = sum(report["done"] for report in reports)
-    total = sum(report["total"] for report in reports)
-    facts = [f"{done:,} of {counted(total, 'row')}"]
-    if failed := sum(report["failed"] for report in reports):
-        facts.append(f"{failed:,} failed")
-    if reused := sum(report["reused"] for report in reports):
-        facts.append(f"{reused:,} reused")
-    if "summary" not in (latest := reports[-1]):
-        if latest["seconds_left"]:
-            facts.append(f"about {duration(latest['seconds_left'])} left")
-        if latest["held_back"]:
-            facts.append(HELD_BACK)
-    return Gauge.of("Rows", done, total, " · ".join(facts))
+@dataclass(frozen=True, slots=True)
+class OutcomeLine:
+    name: str
+    tone: str
+    rows: str
+    share: str
+
+
+@dataclass(slots=True)
+class JobView:
+    """`summary` is for plain text. A page shows the same as `outcomes` and `notes`."""
+
+    gauge: Gauge
+    summary: str = ""
+    outcomes: list[OutcomeLine] = field(default_factory=list)
+    notes: str = ""
+
+
+def reports_in(roots: list[Span]) -> list[Report]:
+    """The jobs that are these runs, or are directly in them, as in a `run_with` block."""
+    runs = (span for root in roots for span in (root, *root.children) if span.kind == "runWith")
+    return [(span, report) for span in runs if (report := _latest_report(span))]
+
+
+def _latest_report(span: Span) -> JobProgress | None:
+    return next((each.data for each in reversed(span.events) if JOB_PROGRESS.matches(each)), None)
+
+
+def job_views(reports: list[Report], limits: Limits) -> list[JobView]:
+    limits.left_out |= len(reports) > _MOST_JOBS
+    return [
+        _job_view("Rows" if len(reports) == 1 else one_line(span.name, 60), report, limits)
+        for span, report in reports[-_MOST_JOBS:]
+    ]
+
+
+def _job_view(label: str, report: JobProgress, limits: Limits) -> JobView:
+    facts = _counts(report) + ([] if "summary" in report or limits.frozen else _prospects(report))
+    gauge = Gauge.of(label, report["done"], report["total"], " · ".join(facts))
+    summary = limits.clip(report.get("summary", ""), _SUMMARY_CHARS)
+    if "notes" not in report:  # it is still running, or an earlier version stored it
+        return JobView(gauge, summary, notes=summary)
+    notes = limits.clip(report["notes"], _SUMMARY_CHARS)
+    return JobView(gauge, summary, _outcomes(report, limits), notes)
+
+
+def _counts(report: JobProgress) -> list[str]:
+    others = {"failed": report["failed"], "reused": report["reused"]}
+    done = f"{report['done']:,} of {counted(report['total'], 'row')}"
+    return [done, *(f"{count:,} {word}" for word, count in others.items() if count)]
+
+
+def _prospects(report: JobProgress) -> list[str]:
+    facts = []
+    if report["seconds_left"]:
+        facts.append(f"about {duration(report['seconds_left'])} left")
+    if report["held_back"]:
+        facts.append(HELD_BACK)
+    if wait := report.get("wait"):
+        facts.append(f"a call is waiting {waiting_text(wait['seconds'], wait['reason'])}")
+    return facts
+
+
+def _outcomes(report: JobProgress, limits: Limits) -> list[OutcomeLine]:
+    """Nothing if every row was answered, since the gauge says so."""
+    outcomes = report.get("outcomes", [])
+    if all(outcome["status"] == "ok" for outcome in outcomes):
+        return []
+    limits.left_out |= len(outcomes) > limits.rows
+    return [
+        OutcomeLine(
+            one_line(outcome["name"], 80),
+            outcome["status"],
+            f"{outcome['rows']:,}",
+            f"{outcome['rows'] / report['total']:.1%}",
+        )
+        for outcome in outcomes[: limits.rows]
+    ]

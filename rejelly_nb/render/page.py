@@ -19,9 +19,10 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.errors import ChatError
 from rejelly_nb.render.budget import BudgetTable
 from rejelly_nb.render.chat import transcript
+from rejelly_nb.render.columns import Columns
 from rejelly_nb.render.diff import diff_view
 from rejelly_nb.render.format import cost_text, one_line, printable, tokens_text, usage_notes
-from rejelly_nb.render.limits import LAST_RESORT, LEVELS, Limits, TooLargeError
+from rejelly_nb.render.limits import LAST_RESORT, LEVELS, WHOLE_TEXTS, Limits, TooLargeError
 from rejelly_nb.render.trace.view import RunGroup, View
 from rejelly_nb.store.redact import privacy
 from rejelly_nb.tracing.diff import RunDiff
@@ -31,8 +32,11 @@ SAVED_BYTES = 175_000
 TEXT_BYTES = 25_000
 LIVE_BYTES = 60_000
 FILE_BYTES = 20_000_000
+LAST_STATE = "This view is no longer live. It shows the last state that reached the notebook."
 _TEXT_LEVELS = ((60, 400, 0), (30, 200, 0))
 _BYTES_PER_LINE = 12  # a notebook saves each line as an indented JSON string
+_SAVED_LEVELS = (*WHOLE_TEXTS, *LEVELS)
+_LIVE_LEVELS = LEVELS[2:]
 _FILE_LEVELS = ((20_000, 200_000, 960), (8_000, 4_000, 320), *LEVELS)
 # For a transcript, `rows` is how many turns are shown. Their texts are the last thing to be cut.
 _CHAT_LEVELS = (*((turns, 8_000, 320) for turns in (100, 75, 55, 40, 25, 12, 5)), (5, 1_000, 0))
@@ -84,6 +88,7 @@ def _environment(inline: bool) -> jinja2.Environment:
     }
     environment.globals |= {
         "look": lambda names, extra="": _attributes(names, inline, extra),
+        "Columns": Columns,
         "saved": inline,
         "css": Markup(_css("polish.css")),
     }
@@ -98,9 +103,13 @@ def _render(template: str, inline: bool = True, **values: Any) -> str:
 def _fitted(
     draw: Callable[[Limits], str], limit: int, levels: Iterable[tuple[int, int, int]] = LEVELS
 ) -> str:
+    tried = None
     for level in levels:
+        limits = Limits(*level, room=limit)
+        if tried and tried.rows == limits.rows and tried.longest <= limits.chars:
+            continue  # it would shorten nothing more
         with suppress(TooLargeError):
-            if _saved_size(text := draw(Limits(*level, room=limit))) <= limit:
+            if _saved_size(text := draw(tried := limits)) <= limit:
                 return text
     return draw(Limits(*LAST_RESORT))
 
@@ -120,10 +129,43 @@ def _saved_view(group: RunGroup, limits: Limits) -> View:
     return view
 
 
-def group_bundle(group: RunGroup) -> dict[str, str]:
+def group_bundle(group: RunGroup, footnote: str = "") -> dict[str, str]:
     """What a notebook saves: script-free HTML, and plain text that is stable across reruns."""
-    html = _fitted(lambda d: _render("view.html", view=_saved_view(group, d)), SAVED_BYTES)
-    return {"text/html": html, "text/plain": group_text(group)}
+
+    def draw(limits: Limits) -> str:
+        view = _saved_view(group, limits)
+        view.footnote = footnote or view.footnote
+        return _render("view.html", view=view)
+
+    return {"text/html": _fitted(draw, SAVED_BYTES, _SAVED_LEVELS), "text/plain": group_text(group)}
+
+
+def last_state(group: RunGroup, ended: bool = True) -> dict[str, str]:
+    """What stands in for a live view where there is no kernel. It is small, as it is sent often."""
+
+    def view(limits: Limits) -> View:
+        limits.frozen = ended
+        view = _saved_view(group, limits)
+        if ended and view.status == "running":
+            view.status, view.word, view.footnote = "cancelled", "Ended", LAST_STATE
+        return view
+
+    def draw_text(limits: Limits) -> str:
+        limits.blocks = False
+        return _render("view.txt", view=view(limits))
+
+    html = _fitted(lambda limits: _render("view.html", view=view(limits)), LIVE_BYTES, _LIVE_LEVELS)
+    return {"text/html": html, "text/plain": _fitted(draw_text, TEXT_BYTES, _TEXT_LEVELS)}
+
+
+def explorer_still(group: RunGroup) -> dict[str, str]:
+    """What stands in for the explorer where there is no kernel."""
+    [run] = group.runs
+    if run.status == "running":
+        return last_state(group)
+    return group_bundle(
+        group, f"The explorer has ended. To search this run: %trace {run.id} --explore"
+    )
 
 
 def group_text(group: RunGroup) -> str:
@@ -140,15 +182,16 @@ def live_html(group: RunGroup, limits: Limits | None = None, **controls: Any) ->
     def draw(limits: Limits) -> str:
         return _render("view.html", inline=False, view=group.view(limits), **controls)
 
-    return draw(limits) if limits else _fitted(draw, LIVE_BYTES, LEVELS[2:])
+    return draw(limits) if limits else _fitted(draw, LIVE_BYTES, _LIVE_LEVELS)
 
 
-def budget_html(table: BudgetTable, inline: bool = True) -> str:
-    return _render("budget.html", inline, table=table)
+def budget_html(table: BudgetTable, inline: bool = True, ended: bool = False) -> str:
+    return _render("budget.html", inline, table=table, footnote=LAST_STATE if ended else "")
 
 
-def budget_bundle(table: BudgetTable) -> dict[str, str]:
-    return {"text/html": budget_html(table), "text/plain": _render("budget.txt", table=table)}
+def budget_bundle(table: BudgetTable, ended: bool = False) -> dict[str, str]:
+    html = budget_html(table, ended=ended)
+    return {"text/html": html, "text/plain": _render("budget.txt", table=table)}
 
 
 def chat_bundle(chat: Chat[Any]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from rejelly_nb.core.events.types import (
     JOB_ROWS,
     RESOURCE,
     USAGE,
+    WAIT,
     ErrorData,
 )
 
@@ -23,7 +24,9 @@ _KEPT = frozenset(
         *("texts", "dimensions"),
     }
 )
-_KEPT_WHOLE = frozenset({USAGE.name, EMBED_PROGRESS.name, JOB_PROGRESS.name, JOB_ROWS.name})
+_KEPT_WHOLE = frozenset(
+    {USAGE.name, WAIT.name, EMBED_PROGRESS.name, JOB_PROGRESS.name, JOB_ROWS.name}
+)
 
 
 class Privacy:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from importlib.resources import files
+from time import monotonic
 from typing import Any
 
 import anywidget
 import traitlets
 
 from rejelly_nb.render.page import stylesheet
+from rejelly_nb.widgets import keeper
 
 STATIC = files(__package__) / "static"
 STYLES = stylesheet() + (STATIC / "controls.css").read_text("utf-8")
+
+Output = tuple[dict[str, Any], dict[str, Any]]
 
 
 class HtmlWidget(anywidget.AnyWidget):
@@ -20,6 +24,7 @@ class HtmlWidget(anywidget.AnyWidget):
     html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, on_action: Callable[[dict[str, Any]], None] | None = None, **kwargs: Any):
+        self._displayed, self._kept_at = False, 0.0
         kwargs.setdefault("layout", {"width": "100%"})
         super().__init__(**kwargs)
         if on_action:
@@ -30,7 +35,31 @@ class HtmlWidget(anywidget.AnyWidget):
         changed, self.html = html != self.html, html
         return len(html) if changed else 0
 
+    def still(self) -> dict[str, str]:
+        """HTML and text that stand in for the widget where it can't be shown."""
+        return {"text/plain": ""}
+
+    def _keep(self, hurry: bool = True) -> None:
+        """Tell the page the latest `still`. With no hurry, it may be left for a later call."""
+        is_due = hurry or monotonic() - self._kept_at > keeper.SECONDS_BETWEEN_STILLS
+        if self._displayed and is_due:
+            self._kept_at = monotonic()
+            keeper.keep_live(self.model_id, self.model_id, self.still())
+
+    def output(self, view_id: str, still: dict[str, str]) -> Output:
+        """The data and metadata that display it. An untrusted notebook shows `still`."""
+        data, metadata = super()._repr_mimebundle_() or ({}, {})
+        return data | still, metadata | keeper.label(view_id)
+
+    def _repr_mimebundle_(self, **_: Any) -> Output:
+        self._displayed, still = True, self.still()
+        keeper.keep_live(self.model_id, self.model_id, still)
+        return self.output(self.model_id, still)
+
     def close(self) -> None:
+        if self._displayed and self.comm:
+            self._displayed = False
+            keeper.forget(self.model_id)
         if layout := self._trait_values.get("layout"):  # the layout is a separate widget to close
             layout.close()
         super().close()

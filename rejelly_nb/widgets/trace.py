@@ -7,7 +7,7 @@ import traitlets
 
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.limits import Limits
-from rejelly_nb.render.page import live_html
+from rejelly_nb.render.page import explorer_still, live_html
 from rejelly_nb.render.trace.search import matching
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.widgets.base import HtmlWidget
@@ -43,8 +43,17 @@ class TraceWidget(HtmlWidget):
         self._stop_following()
         self._group = RunGroup([self.run] if self.run else [])
         self._rows, self._opened = _FIRST_ROWS, frozenset()
-        if self._draw() is not None:
-            self._ticker = Ticker(self._draw)
+        if self._tick() is not None:
+            self._ticker = Ticker(self._tick)
+
+    def _tick(self) -> int | None:
+        sent = self._draw()
+        self._keep(hurry=sent is None)
+        return sent
+
+    def still(self) -> dict[str, str]:
+        with self._lock:
+            return explorer_still(self._group) if self._group.runs else super().still()
 
     @traitlets.observe("query", "failures_only")
     def _filter(self, _change: object) -> None:

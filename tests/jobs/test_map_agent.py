@@ -239,6 +239,11 @@ async def test_progress_is_reported_as_events_and_on_stderr(progress, capsys, mo
         "summary": "2 of 3 rows answered, 1 failed. Rows failed with JobInputError: see run_error. "
         "Spent $0.01 on mock. "
         "Reused 1 model call, saving $0.01.",
+        "outcomes": [
+            {"name": "Answered", "status": "ok", "rows": 2},
+            {"name": "Failed with JobInputError", "status": "error", "rows": 1},
+        ],
+        "notes": "Spent $0.01 on mock. Reused 1 model call, saving $0.01.",
     }
     shown = capsys.readouterr().err
     assert "3/3" in shown

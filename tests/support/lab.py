@@ -107,6 +107,12 @@ class Lab:
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         self.open_another(path, kernel)
 
+    def reload(self):
+        """As the user does, and leaving what is not saved."""
+        self.page.reload()
+        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.path")
+        self.page.evaluate("jupyterapp.restored")
+
     def open_another(self, path, kernel=True):
         preference = {"shouldStart": kernel, "canStart": kernel}
         self.page.evaluate(

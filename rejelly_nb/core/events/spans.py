@@ -13,6 +13,7 @@ from rejelly_nb.core.events.bus import Event, Subscriber, TraceContext, get_even
 from rejelly_nb.core.events.types import (
     CUSTOM,
     LOG,
+    WAIT,
     CustomStart,
     Data,
     End,
@@ -22,6 +23,7 @@ from rejelly_nb.core.events.types import (
     SpanType,
     Start,
     Status,
+    WaitData,
 )
 from rejelly_nb.core.forks import after_fork
 from rejelly_nb.core.values.json import clean_text, copy_json
@@ -192,6 +194,12 @@ def warn(message: str) -> None:
     log.warning("%s", message)
     if span := current_span.get():
         span.emit(LOG, LogData(level="warning", message=message))
+
+
+def note_wait(seconds: float, reason: str) -> None:
+    """Put in the trace that a request is about to wait, and what for."""
+    if seconds > 0 and (span := current_span.get()):
+        span.send(WAIT, WaitData(seconds=seconds, reason=reason))
 
 
 def custom_span(name: str, attributes: Mapping[str, Any] | None = None) -> AnySpan:

@@ -13,12 +13,14 @@ from rejelly_nb.core.events.types import (
     REBORN,
     REJECTED,
     USAGE,
+    WAIT,
     Kind,
     RejectedData,
     SentData,
     SpanData,
     Status,
     TurnSetup,
+    WaitData,
 )
 from rejelly_nb.core.llm.earlier import with_earlier
 from rejelly_nb.core.llm.messages import Message
@@ -223,6 +225,7 @@ class SpanTree:
         self.roots: list[Span] = []
         self.failed_tools: list[Span] = []
         self.streaming: dict[str, Span] = {}
+        self.waits: dict[str, Event[WaitData]] = {}  # the latest of each open span
         self.embeds: list[Span] = []
         self.fed = 0
         for event in events:
@@ -243,6 +246,7 @@ class SpanTree:
         span.end, span.attributes = event.timestamp, event.trace.attributes
         span.data = span.data | event.data
         self.streaming.pop(span.id, None)
+        self.waits.pop(span.id, None)
         if span.failed:
             for above in span.lineage():
                 above.failures += 1
@@ -259,6 +263,8 @@ class SpanTree:
             ended.data = ended.data | {"changes": event.data.get("changes", {})}
         elif REJECTED.matches(event):
             self._reject(span, event.data)
+        elif WAIT.matches(event):
+            self.waits[span.id] = event
 
     def _reject(self, span: Span, verdict: RejectedData) -> None:
         for turn in reversed(span.children):

@@ -284,8 +284,19 @@ class LogData(TypedDict):
     message: str
 
 
+class WaitData(TypedDict):
+    seconds: float
+    reason: str  # it follows "waiting for"
+
+
+class JobOutcome(TypedDict):
+    name: str
+    status: Status
+    rows: int
+
+
 class JobProgress(TypedDict):
-    """Only the last report of a job has a `summary`."""
+    """Only the last report of a job has a `summary`, which says its `outcomes` and its `notes`."""
 
     total: int
     done: int
@@ -299,7 +310,10 @@ class JobProgress(TypedDict):
     saved_nano_usd: int
     cap_nano_usd: int | None
     concurrency: int
+    wait: NotRequired[WaitData]
     summary: NotRequired[str]
+    outcomes: NotRequired[list[JobOutcome]]
+    notes: NotRequired[str]
 
 
 class JobRows(TypedDict):
@@ -331,6 +345,7 @@ REJECTED = EventType("validation:fail", RejectedData)
 USAGE = EventType("budget:update", UsageRecord)
 LOG = EventType("sys:log", LogData)
 EMBED_PROGRESS = EventType("embed:progress", EmbedProgress)
+WAIT = EventType("model:wait", WaitData)
 JOB_PROGRESS = EventType("job:progress", JobProgress)
 JOB_ROWS = EventType("job:rows", JobRows)
 

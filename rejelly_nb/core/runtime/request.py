@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rejelly_nb.core.budget.admission import Reservation
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import CallOutcome, Usage, UsageRecord
-from rejelly_nb.core.events.spans import OpenSpan, current_span, status_of
+from rejelly_nb.core.events.spans import OpenSpan, current_span, note_wait, status_of
 from rejelly_nb.core.events.types import MODEL_CALL, ModelCallStart
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name
 from rejelly_nb.core.runtime.booking import book, new_record, notify
@@ -66,6 +66,7 @@ class Attempts:
                 retries = retries or _Retries()
                 if not isinstance(error, ModelError) or (wait := retries.wait_after(error)) is None:
                     raise
+                note_wait(wait, f"another attempt, after {type(error).__name__}")
             except BaseException:
                 with suppress(Exception):  # a listener's error must not replace a cancellation
                     self.notify()

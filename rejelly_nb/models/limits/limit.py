@@ -11,6 +11,7 @@ from time import time
 from limits import RateLimitItem, RateLimitItemPerSecond
 
 from rejelly_nb.core.budget.usage import Usage
+from rejelly_nb.core.events.spans import note_wait
 from rejelly_nb.core.llm.adapter import model_name, own_limit
 from rejelly_nb.core.llm.events import ModelEvent
 from rejelly_nb.core.llm.tokens import prompt_tokens
@@ -108,6 +109,7 @@ class _Limiter:
             tokens = self._expect(ctx)
             while full := await self._counters.run(self._take_rates, tokens):
                 self._raise_unless_waiting(full[0])
+                note_wait(full[1], f"the limit of {full[0]}")
                 await asyncio.sleep(min(full[1], LEASE_SECONDS / 3))
                 await self._take_slot(holder)
             return tokens

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 from contextvars import ContextVar
+from time import time
 from typing import Any, cast
 
 from IPython.core import async_helpers
@@ -14,6 +15,7 @@ from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook import kernel
 from rejelly_nb.notebook.kernel.interrupts import Interrupts, running_task
+from rejelly_nb.notebook.kernel.outputs import OutputArea
 from rejelly_nb.notebook.kernel.settings import Rejelly
 
 _CLICKS_ARRIVE_FROM = (7, 4)  # the first ipykernel that delivers a click while a cell awaits
@@ -49,6 +51,7 @@ class Cell:
         self._in_kernel = hasattr(shell, "kernel")
         self.id: str | None = info.cell_id
         self.number: int = shell.displayhook.prompt_count
+        self.began, self.outputs = time(), OutputArea.of(shell)
         self.view: kernel.CellView | None = None
         self.quiet = False
         self.requests: Counter[str] = Counter()
@@ -132,7 +135,7 @@ class Cell:
     def _forget(self, task: "asyncio.Task[Any]") -> None:
         self._workers.remove(task)
         if not self.going:
-            self.finish_view()
+            self.finish_view(asyncio.CancelledError() if task.cancelled() else None)
 
     def end(self, run: Run) -> None:
         with self._lock:
@@ -143,15 +146,15 @@ class Cell:
             if not self.going:
                 self.finish_view()
 
-    def finish_view(self) -> None:
+    def finish_view(self, error: BaseException | None = None) -> None:
         """Make the view static, unless it is still following work in the background."""
         with self.interrupts.held(), self._lock:
             busy = self.runs or any(not task.done() for task in list(self._workers))
             if self.view and not (busy and self.view.live):
-                view, self.view = self.view, None
-                view.finish()
+                view, self.view = self.view, self.view if self.view.live else None
+                view.finish(error)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
         try:
             if self.stopped and self.runs and (loop := self.idle_loop()):
                 # A terminal's loop stops between cells, so run it until the runs have ended.
@@ -159,7 +162,7 @@ class Cell:
         finally:
             self.closed = True
             _creator.set(self.outer)
-            self.finish_view()
+            self.finish_view(error)
             if self.stopped and self._in_kernel and not self.outer:
                 self.interrupts.ignore_further()
             self.interrupts.release()

@@ -20,7 +20,9 @@ _MAX_RELATED = 5
 _STOPPED = "Stopped. The trace and what was spent are in last_run()."
 
 
-def shorten_tracebacks(shell: InteractiveShell) -> Callable[[], None]:
+def shorten_tracebacks(
+    shell: InteractiveShell, was_stopped: Callable[[], bool]
+) -> Callable[[], None]:
     """Shorten tracebacks that pass through this package. Returns a function that undoes this.
 
     `_render_traceback_` alone won't do: IPython skips it for exception groups, and a notebook
@@ -30,7 +32,10 @@ def shorten_tracebacks(shell: InteractiveShell) -> Callable[[], None]:
 
     def show(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = exc_tuple[1] if exc_tuple else sys.exception() or getattr(sys, "last_value", None)
-        if error is None or isinstance(error, UsageError | SyntaxError) or not _is_ours(error):
+        if error is None or isinstance(error, UsageError | SyntaxError):
+            return usual(exc_tuple, *args, **kwargs)
+        # Stop may find the cell between two runs, where no frame is ours.
+        if not (_is_ours(error) or (isinstance(error, asyncio.CancelledError) and was_stopped())):
             return usual(exc_tuple, *args, **kwargs)
         shown, lines = _sanitized(error), scrub(_render(shell, error))
         for each in (shown, error):  # IPython draws the error again, slowly, for its history

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import sys
 from collections.abc import Coroutine
 from contextlib import nullcontext
 from typing import Any
@@ -186,7 +187,7 @@ class AgentMagics(SessionMagics):
         finally:
             cell.quiet = False
             if _is_one_magic(cell.info.raw_cell or ""):  # so the view precedes the result
-                cell.finish_view()
+                cell.finish_view(sys.exception())
 
 
 def _is_one_magic(source: str) -> bool:

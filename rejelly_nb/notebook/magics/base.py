@@ -12,6 +12,12 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.notebook.compiler.flags import is_expression
 from rejelly_nb.notebook.session import NotebookSession
+from rejelly_nb.render.format import printable
+
+_NEVER_RAN = {
+    "over_budget": "The job reached its cap first. Raise the cap, and run the job again.",
+    "cancelled": "The job was stopped first. Run it again.",
+}
 
 
 class SessionMagics(Magics):
@@ -36,6 +42,9 @@ class SessionMagics(Magics):
         found = self._evaluated(magic, text)
         if isinstance(found, Run):
             return found
+        if "run_id" in text and _is_missing(found):
+            why = self._why_it_never_ran(magic, text)
+            raise UsageError(f"{magic}: that row never ran, so it has no trace. {why}")
         if found is not text and (matching := [run for run in recent if run.value is found]):
             return self._run_that_set(magic, text, matching)
         if isinstance(found, str | PathLike) and found:
@@ -56,6 +65,17 @@ class SessionMagics(Magics):
         except Exception as error:
             raise UsageError(f"{magic}: in {text}, {type(error).__name__}: {error}") from None
 
+    def _why_it_never_ran(self, magic: str, text: str) -> str:
+        """Read the row's other columns with the expression that was to give its `run_id`."""
+        with suppress(UsageError):
+            status, error = (
+                self._evaluated(magic, text.replace("run_id", column))
+                for column in ("run_status", "run_error")
+            )
+            if isinstance(status, str):
+                return _NEVER_RAN.get(status) or printable(f"Its values were refused. {error}")
+        return "Its run_status and run_error say why."
+
     def _run_that_set(self, magic: str, name: str, runs: list[Run]) -> Run:
         """Of several runs that returned the variable's value, pick the one whose cell set it."""
         variable = re.escape(name)
@@ -68,3 +88,8 @@ class SessionMagics(Magics):
             ids = ", ".join(run.id[:8] for run in runs[-5:])
             raise UsageError(f"{magic}: several runs gave the value of {name}. Choose one: {ids}.")
         return runs[0]
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether it is None, NaN or `pd.NA`, without importing pandas."""
+    return value is None or isinstance(value, float) or type(value).__name__ == "NAType"

@@ -39,6 +39,7 @@ from rejelly_nb.render.format import (
     usage_notes,
 )
 from rejelly_nb.store.ledger import ledger
+from rejelly_nb.widgets import keeper
 from rejelly_nb.widgets.ticker import Ticker
 
 COMM_ID = "rejelly_nb.panel.2"  # the number changes when the messages do
@@ -111,6 +112,7 @@ class _Feed:
                 _stop(self.session.going, self.runs.running)
             case {"action": "refresh"}:
                 self._texts = TextSender()
+                keeper.repeat()
         self._attended = True
         self._wake()
 

@@ -138,7 +138,11 @@ def _turn(span: Span, limits: Limits) -> Iterator[Block]:
     last = calls[-1] if calls else None
     live = last.live if last else None
     reply = span.data.get("message") or (last and last.data.get("partial"))
-    yield from _message("reply", reply or (streamed(live) if live else {}), limits)
+    if reply:
+        yield from _message("reply", reply, limits)
+    elif live:
+        for block in _message("reply", streamed(live), limits):
+            yield replace(block, tone=f"streaming {block.tone}")
     if issues := span.data.get("issues"):
         yield _value("rejected", "\n".join(issues), limits, "warning")
     yield _value("model", _call_facts(span, last), limits, "quiet")

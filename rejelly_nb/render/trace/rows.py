@@ -1,5 +1,6 @@
 """The rows of a trace, worded and measured for a template."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rejelly_nb.core.budget.totals import UsageStats
@@ -40,6 +41,11 @@ class Row:
     folds: bool = False
     open: bool = False
 
+    def walk(self) -> Iterator["Row"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
     @property
     def indent(self) -> int:
         return min(self.depth, _MAX_INDENT)
@@ -66,7 +72,15 @@ def _row(node: Node, clock: Clock, limits: Limits, depth: int) -> Row:
     if (span := node.span) is None:
         return Row("", "gap", f"{node.skipped:,} more", depth)
     kind = _KINDS.get(span.kind, "tool" if span.kind == "tool:call" else "span")
-    row = Row(span.id, kind, one_line(span.name, 60), depth, _hint(span), span.status, _flags(span))
+    row = Row(
+        span.id,
+        kind,
+        one_line(span.name, 60),
+        depth,
+        _hint(span, limits),
+        span.status,
+        _flags(span),
+    )
     row.bar, row.time = clock.bar(span), duration((span.end or clock.end) - span.start)
     row.usage = span.usage
     row.children = rows_of(node.children, clock, limits, depth + 1)
@@ -76,12 +90,12 @@ def _row(node: Node, clock: Clock, limits: Limits, depth: int) -> Row:
     return row
 
 
-def _hint(span: Span) -> str:
+def _hint(span: Span, limits: Limits) -> str:
     """One line that says how it went, so that most rows need no unfolding."""
     data = span.data
     if span.status == "cancelled":
         return "stopped"
-    if span.error and not _inherits_error(span):
+    if span.error and span.error not in limits.told and not _inherits_error(span):
         return one_line(span.error, 200)
     match span.kind:
         case "agent" | "tool:call" if "arguments" in data:

@@ -10,13 +10,14 @@ from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.totals import Tally
 from rejelly_nb.core.budget.usage import UsageRecord
 from rejelly_nb.core.events.tree import Span, SpanTree
-from rejelly_nb.core.events.types import JobProgress
+from rejelly_nb.core.events.types import Status
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import BudgetTable, Gauge, account_gauges, budget_table, cap_gauges
+from rejelly_nb.render.columns import Columns
 from rejelly_nb.render.embeds import embedding_gauge
-from rejelly_nb.render.format import duration, one_line
-from rejelly_nb.render.jobs import progress_of
+from rejelly_nb.render.format import duration, one_line, waiting_text
+from rejelly_nb.render.jobs import JobView, Report, job_views, reports_in
 from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.trace.details import Block, answer_block, streamed
 from rejelly_nb.render.trace.outline import outline
@@ -26,7 +27,7 @@ from rejelly_nb.store.redact import without_text
 
 _KEPT_OF_EACH_STATUS = 10
 _SHOWN_RUNNING = 10
-_ANSWER_CHARS = 4_000
+_SHOWN_STREAMS = 3
 _LONGER_TEXT = 6  # a text answer is what people read, so it gets this many times the usual room
 _STREAM_CHARS = 1_200
 _MAX_FIELDS = 20
@@ -52,20 +53,33 @@ class View:
     rows: list[Row]
     alerts: list[str] = field(default_factory=list)
     answer: list[Block] = field(default_factory=list)
+    jobs: list[JobView] = field(default_factory=list)
     progress: Gauge | None = None
     footnote: str = ""
     run_id: str = ""
     folded: bool = False  # for a turn of a conversation, whose answer matters more than its trace
 
+    @property
+    def columns(self) -> Columns:
+        """The trace and the budget table share them, so that they line up."""
+        of_rows = [row.usage for top in self.rows for row in top.walk()]
+        return Columns(of_rows + self.budget.usages)
+
 
 class RunGroup:
-    """Keeps the runs that are going on and a few that ended; the totals cover them all."""
+    """Keeps the runs that are going on and a few that ended; the totals cover them all.
+
+    `status` is that of the cell that owns them, which may go on or be stopped between two runs.
+    `raised` is the error that the cell's traceback shows.
+    """
 
     def __init__(self, runs: Iterable[Run] = (), kernel: Account | None = None) -> None:
         self.kernel = kernel
+        self.status: Status = "ok"
+        self.raised: str | None = None
         self._usage: defaultdict[str, Tally] = defaultdict(Tally)
         self._runs: dict[str, Run] = {}
-        self._trees: dict[tuple[str, bool], SpanTree] = {}
+        self._trees: dict[bool, dict[str, SpanTree]] = {True: {}, False: {}}  # with text, or not
         self._dropped: Counter[str] = Counter()
         self._ended: dict[str, list[Run]] = {}
         self._thumbnails: dict[tuple[str, int], str | None] = {}
@@ -101,13 +115,13 @@ class RunGroup:
         """The root spans of the runs that are shown, brought up to date."""
         waiting = {run.id for run in [r for r in runs if r.status == "running"][_SHOWN_RUNNING:]}
         shown = [run for run in runs if run.id not in waiting]
-        keys = [(run.id, text) for run in shown]
-        self._trees = {key: self._trees.get(key) or SpanTree() for key in keys}
-        for run, tree in zip(shown, self._trees.values(), strict=True):
+        known = self._trees[text]
+        trees = self._trees[text] = {run.id: known.get(run.id) or SpanTree() for run in shown}
+        for run, tree in zip(shown, trees.values(), strict=True):
             new = run.events[tree.fed :]
             for event in new if text else without_text(new):
                 tree.feed(event)
-        return [tree.roots[0] for tree in self._trees.values()]
+        return [tree.roots[0] for tree in trees.values()]
 
     def view(self, limits: Limits, text: bool = True) -> View:
         with self._lock:
@@ -116,14 +130,15 @@ class RunGroup:
             usage = {path: tally.read() for path, tally in self._usage.items()}
         roots, count = self.roots(runs, text), statuses.total()
         limits.one_run, limits.thumbnails = count == 1, self._thumbnails
-        status = next(status for status in _WORST_FIRST if statuses[status])
-        clock = Clock(roots[0].start, max(map(_end_of, runs)))
-        shown = {run.events[0].trace.span_id: run for run in runs}
-        reports = [report for root in roots if (report := shown[root.id].progress)]
+        limits.told = frozenset(filter(None, [self.raised, roots[0].error if count == 1 else None]))
+        status = next(each for each in _WORST_FIRST if statuses[each] or each == self.status)
+        end = time() if self.status == "running" else max(map(_end_of, runs))
+        clock, reports = Clock(roots[0].start, end), reports_in(roots)
+        noun = "job" if count == len(runs) and all(run.kind == "job" for run in runs) else "run"
         view = View(
             status,
             _WORDS[status],
-            one_line(roots[0].name, 60) if count == 1 else counted(count, "run"),
+            one_line(roots[0].name, 60) if count == 1 else counted(count, noun),
             duration(clock.end - clock.start),
             budget_table(usage or ledger.totals(runs), self._gauges(runs, roots)),
             rows_of(outline([root for root in roots if root.children], limits), clock, limits),
@@ -132,8 +147,11 @@ class RunGroup:
         if count > len(roots):
             view.rows.insert(0, Row("", "gap", counted(count - len(roots), "other run"), 0))
             limits.left_out = True
-        view.progress = progress_of(reports) or embedding_gauge(roots)
-        view.answer = _answer(roots[0], runs[0].progress, limits) if count == 1 else _streams(roots)
+        view.jobs, view.progress = job_views(reports, limits), embedding_gauge(roots)
+        if count == 1 and roots[0].end is not None:
+            view.answer = _answer(roots[0], runs[0].kind == "job", self.raised, limits)
+        else:
+            view.answer = ([] if limits.frozen else _waits(roots)) + _streams(roots)
         view.run_id = runs[0].id if count == 1 else ""
         if count == 1 and (turn := _chat_turn(roots[0])):
             view.title, view.folded = f"{view.title} · turn {turn}", status == "ok"
@@ -164,12 +182,12 @@ def _span_gauges(holder: Span, label: str, spender: Span) -> list[Gauge]:
     return cap_gauges(label, holder.data.get("cap") or {}, spender.usage)
 
 
-def _alerts(roots: list[Span], reports: list[JobProgress], statuses: Counter[str]) -> list[str]:
+def _alerts(roots: list[Span], reports: list[Report], statuses: Counter[str]) -> list[str]:
     alerts = []
     if statuses.total() > 1:
         troubled = ("error", "over_budget", "cancelled")
         alerts += [f"{statuses[s]:,} {_WORDS[s].lower()}" for s in troubled if statuses[s]]
-    in_rows = sum(report["failed_tools"] for report in reports)
+    in_rows = sum(report["failed_tools"] for span, report in reports if not span.parent)
     if failed := in_rows + sum(len(root.tree.failed_tools) for root in roots):
         alerts.append(f"{counted(failed, 'tool call')} failed")
     if any(map(_missed_its_snapshot, roots)):
@@ -184,18 +202,13 @@ def _missed_its_snapshot(root: Span) -> bool:
     return bool(answered) and not any(record["reused"] for record in answered)
 
 
-def _answer(root: Span, job: JobProgress | None, limits: Limits) -> list[Block]:
-    chars = min(_ANSWER_CHARS, max(limits.chars, 400))
-    if root.end is None:
-        return _streams([root])
-    error = [Block("", limits.clip(root.error or "", chars), "error")] if root.failed else []
-    if job:
-        summary = Block("", limits.clip(job.get("summary", ""), _ANSWER_CHARS))
-        # A summary names the cap that stopped the job, so that error isn't shown again.
-        return [summary] if root.status == "over_budget" else [summary, *error]
-    if error:
-        return error
-    if (value := root.data.get("value")) is None:
+def _answer(root: Span, is_job: bool, raised: str | None, limits: Limits) -> list[Block]:
+    chars = max(limits.chars, 400)
+    if root.failed:
+        # A job's summary names the cap that stopped it, so that error isn't shown again either.
+        is_told = root.error == raised or (is_job and root.status == "over_budget")
+        return [] if is_told else [Block("", limits.clip(root.error or "", chars), "error")]
+    if is_job or (value := root.data.get("value")) is None:
         return []
     if isinstance(value, dict) and 0 < len(value) <= _MAX_FIELDS:
         room = max(chars // len(value), 200)
@@ -205,16 +218,27 @@ def _answer(root: Span, job: JobProgress | None, limits: Limits) -> list[Block]:
     return [answer_block("", value, limits, chars)]
 
 
+def _waits(roots: list[Span]) -> list[Block]:
+    """What requests are waiting for, and how much longer."""
+    now, blocks = time(), []
+    for event in (event for root in roots for event in root.tree.waits.values()):
+        if (left := event.timestamp + event.data["seconds"] - now) > 0:
+            text = f"Waiting {waiting_text(left, event.data['reason'])}"
+            blocks.append(Block(one_line(event.agent_id or "", 40), text, "warning"))
+    return blocks[:_SHOWN_STREAMS]
+
+
 def _streams(roots: list[Span]) -> list[Block]:
     """The end of each reply that is arriving now."""
     calls = [call for root in roots for call in root.tree.streaming.values()]
+    begun = [(call, live) for call in calls if (live := call.live) and live.chars]
     blocks = []
-    for call, reply in [(call, live) for call in calls if (live := call.live) and live.chars][:3]:
+    for call, reply in begun[:_SHOWN_STREAMS]:
         message = streamed(reply)
         asked = (f"{made['name']}({made['arguments']})" for made in message.get("tool_calls", ()))
         said = message["content"] or "\n".join(asked)
         text = said or message.get("reasoning", "")
-        label, tone = one_line(call.agent_id or "", 40), "" if said else "quiet"
+        label, tone = one_line(call.agent_id or "", 40), "streaming" if said else "streaming quiet"
         blocks.append(Block(label, _tail(text), tone, is_markdown=bool(message["content"])))
     return blocks
 

@@ -65,10 +65,32 @@ function stepThroughRows(event) {
   row.click();
 }
 
+const STEADY_MS = 600;
+
+/**
+ * Disable the buttons of each question that has just come or moved, and call `redraw` when it is
+ * steady. Otherwise a click that was meant for one call could approve another.
+ */
+function holdMovedQuestions(content, arrivals, redraw) {
+  let place = "";
+  for (const question of content.querySelectorAll(".rj-question")) {
+    place += question.dataset.key;
+    if (!arrivals.has(place)) {
+      arrivals.set(place, "new");
+      setTimeout((key) => arrivals.set(key, "steady") && redraw(), STEADY_MS, place);
+    }
+    for (const button of question.querySelectorAll("button")) {
+      button.disabled = arrivals.get(place) === "new";
+    }
+  }
+}
+
 function render({ model, el }) {
+  const arrivals = new Map();
   const draw = () => {
     const template = document.createElement("template");
     template.innerHTML = model.get("html");
+    holdMovedQuestions(template.content, arrivals, draw);
     morph(el, template.content);
   };
   // The explorer's inputs stand for the traits of the same names.
@@ -84,10 +106,11 @@ function render({ model, el }) {
   draw();
   showFilters();
 
-  el.addEventListener("click", ({ target }) => {
+  el.addEventListener("click", ({ target, detail }) => {
     const button = target.closest("button[data-action]");
     const fold = target.closest("summary")?.parentElement;
     if (button) {
+      if (detail > 1 && button.closest(".rj-question")) return; // the end of a double click
       model.send({ action: button.dataset.action, id: button.dataset.id });
     } else if (fold) {
       fold.setByHand = true;

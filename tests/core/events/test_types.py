@@ -16,6 +16,7 @@ from rejelly_nb import (
     run_with,
 )
 from rejelly_nb.core.events import types
+from rejelly_nb.errors import RateLimitError
 from rejelly_nb.testing import MockModel, calls_tool
 
 SPANS = [each for each in vars(types).values() if isinstance(each, types.SpanType)]
@@ -41,7 +42,8 @@ async def everything(text, again=True):
 
 
 async def test_every_event_has_the_keys_that_its_type_declares():
-    model = MockModel(1).sequence(calls_tool("look_up"), "not a number")
+    busy = RateLimitError("Slow down.", retries=1, retry_after=0.001)
+    model = MockModel(1).sequence(busy, calls_tool("look_up"), "not a number")
     async with run_with(model=model, scope={"user": 7}, budget=1) as run:
         await map_agent(everything, ["a"])
         await embed("a", model)

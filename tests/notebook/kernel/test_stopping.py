@@ -219,7 +219,7 @@ def test_interrupts_while_a_run_is_stored_and_drawn_lose_neither(kernel, call):
     )
     result = kernel.attempt(call)
     kernel.run("for each in patches: each.stop()")
-    assert result.view["text/plain"].startswith("Done: ask")
+    assert re.match(r"(Done|Stopped): ask .*\npaid for", result.view["text/plain"])
     assert kernel.eval("open_store().load_run(rj.last_run().id).value") == "'paid for'"
 
 
