@@ -192,11 +192,20 @@ def test_a_task_belongs_to_the_cell_that_created_it_and_outlives_a_later_stop(an
         "async def later():\n    await go.wait()\n    go.clear()\n    return await patient()\n"
         "task = asyncio.create_task(later())"
     )
+    inputs = (m for m in created.messages if m["msg_type"] == "execute_input")
+    request = next(inputs)["parent_header"]["msg_id"]
     any_kernel.start("go.set()\nawait asyncio.sleep(0.01)\nawait parent()")
     any_kernel.wait_for(lambda result: result.stdout.count("streaming") >= 2)
     any_kernel.interrupt()
     assert not any_kernel.finish(10).ok
-    assert any_kernel.eval("go.set()\nawait task") == "'late'"
+    result = any_kernel.run("go.set()\nawait task")
+    assert result.value == "'late'"
+    [final] = [
+        m
+        for m in result.messages
+        if "Done: patient" in str(m["content"].get("data", {}).get("text/plain"))
+    ]
+    assert final["parent_header"]["msg_id"] == request
     cell = any_kernel.eval("get_ipython().meta.rejelly.recent[0].cell")
     assert cell == str(created.reply["execution_count"])
 
