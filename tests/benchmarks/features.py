@@ -19,6 +19,8 @@ import rejelly_nb as rj
 from rejelly_nb import tracing, widgets
 from rejelly_nb.analysis.row_table import Choice, RowTable
 from rejelly_nb.models import Price
+from rejelly_nb.render.page import last_state
+from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel, calls_tool, streams
 from tests.evaluation.labelling import messages, route, wrong_on
@@ -270,6 +272,12 @@ async def diff(n):
 @case(100, "children")
 async def saved_view(n):
     return timed((await wide_run(n))._repr_mimebundle_)
+
+
+@case(100, "children")
+async def last_state_of_a_view(n):
+    group = RunGroup([await wide_run(n)])
+    return timed(lambda: last_state(group))
 
 
 @case(100, "generations")

@@ -182,6 +182,7 @@ def test_a_job_killed_at_a_random_point_resumes_under_its_cap(server, tmp_path, 
     runs = Counter(log.read_text().splitlines())
     assert {runs[text] for text in tools_finished} == {1}
 
+
 async def test_a_rejected_reply_is_forgotten_even_if_it_was_not_yet_stored():
     model = cent_model(lambda call: "no")
 

@@ -2,8 +2,16 @@ import asyncio
 
 import pandas as pd
 
-from rejelly_nb import create_agent, equip_instruction, last_run, map_agent, prompt_agent, run_with
-from rejelly_nb.models import augment_model, with_limit
+from rejelly_nb import (
+    augment_model,
+    create_agent,
+    equip_instruction,
+    last_run,
+    map_agent,
+    prompt_agent,
+    run_with,
+)
+from rejelly_nb.models import with_limit
 from rejelly_nb.store.redact import privacy
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
