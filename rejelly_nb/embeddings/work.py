@@ -18,8 +18,10 @@ from rejelly_nb.embeddings.batches import Batches, is_refusal_of_input, may_pass
 from rejelly_nb.embeddings.model import Embedder
 from rejelly_nb.embeddings.request import EmbeddingRequest, Vectors
 from rejelly_nb.embeddings.texts import Texts
+from rejelly_nb.embeddings.under_way import UnderWay
 from rejelly_nb.errors import ModelError
 from rejelly_nb.store.journal import Journal
+from rejelly_nb.store.redact import privacy
 from rejelly_nb.store.vectors import MOST_KEYS, StoredVectors
 
 # A stored entry is numbers of this type: the text's share of the tokens, and then its vector.
@@ -42,38 +44,55 @@ class Work:
         self._stored = journal and StoredVectors(journal.store.file, embedder.digest())
         self.vectors: Vectors = np.empty((len(texts.all), 0), np.float32)
         self._done = self.reused = 0
+        self._reused_tokens = 0.0
 
     async def run(self) -> None:
+        if self._stored:
+            await self._reuse_or_ask(self._stored)
+        else:
+            await self._ask(self._texts.firsts)
+        for position, first in self._texts.repeats.items():
+            self.vectors[position] = self.vectors[first]
+
+    async def _reuse_or_ask(self, stored: StoredVectors) -> None:
+        """The rows of a job often embed one corpus, so wait for what another call is storing."""
+        missing, under_way = self._texts.firsts, UnderWay(stored.place)
+        while True:
+            missing = await self._reuse(stored, missing)
+            wanted = {self._texts.all[position] for position in missing}
+            if not (privacy.keep_text and await under_way.wait_for_any(wanted)):
+                break
+        if self.reused:
+            self._book_saving(Usage(round(self._reused_tokens)))
+        with under_way.working_on(wanted):
+            await self._ask(missing)
+
+    async def _ask(self, positions: list[int]) -> None:
         texts, limits = self._texts, self._embedder.limits
-        missing = await self._reuse(self._stored) if self._stored else texts.firsts
-        batches = Batches(texts.all, missing, limits)
+        batches = Batches(texts.all, positions, limits)
         self._advance(self.reused + len(texts.repeats))
         # One batch goes alone, so that a wrong key or a low limit is found by one request.
         while (batch := batches.take()) and not await self._send(batch, batches):
             pass
         if self._done < len(texts.all):
             await gather_or_cancel(self._send_all(batches) for _ in range(limits.concurrency))
-        for position, first in texts.repeats.items():
-            self.vectors[position] = self.vectors[first]
 
-    async def _reuse(self, stored: StoredVectors) -> list[int]:
+    async def _reuse(self, stored: StoredVectors, positions: list[int]) -> list[int]:
         """Returns the positions of the texts that have no stored vector."""
-        firsts, missing, tokens = self._texts.firsts, [], 0.0
-        for start in range(0, len(firsts), MOST_KEYS):
-            keys = {self._key(position): position for position in firsts[start : start + MOST_KEYS]}
+        missing = []
+        for start in range(0, len(positions), MOST_KEYS):
+            keys = {self._key(each): each for each in positions[start : start + MOST_KEYS]}
             found = stored.find(list(keys))
             for key, position in keys.items():
                 if (entry := found.get(key)) and not len(entry) % _STORED.itemsize:
                     numbers = np.frombuffer(entry, _STORED)
                     self._place(position, numbers[1:])
-                    tokens += float(numbers[0])
+                    self._reused_tokens += float(numbers[0])
                 else:
                     missing.append(position)
             if is_time_to_yield():
                 await asyncio.sleep(0)
-        self.reused = len(firsts) - len(missing)
-        if self.reused:
-            self._book_saving(Usage(round(tokens)))
+        self.reused += len(positions) - len(missing)
         return missing
 
     def _book_saving(self, usage: Usage) -> None:

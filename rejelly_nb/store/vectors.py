@@ -13,6 +13,7 @@ class StoredVectors:
 
     def __init__(self, file: StoreFile, model_digest: str) -> None:
         self._file, self._salt = file, f"vector:{model_digest[:16]}"
+        self.place = file, self._salt
 
     def find(self, keys: Sequence[str]) -> dict[str, bytes]:
         query = (

@@ -283,6 +283,38 @@ async def test_a_job_counts_it_once_in_its_rows_and_its_ledger(server, model):
     assert usage_frame(history=True).cost_usd.sum() == pytest.approx(5 * 2_002 * MICRO)
 
 
+async def test_rows_that_embed_one_corpus_at_once_pay_for_it_once(server, model):
+    @create_agent
+    async def search(query: str):
+        return np.array_equal(await embed(both := [*texts(30), query], model), vectors_of(both))
+
+    queries = [f"query {number}" for number in range(8)]
+    out = await map_agent(search, queries)
+    sent = [text for request in server.requests for text in request.body["input"]]
+    assert sorted(sent) == sorted([*texts(30), *queries])
+    assert out.value.all() and out.run_saved_usd.gt(0).sum() == 7
+
+
+async def test_a_call_that_waits_for_one_that_is_stopped_goes_on_by_itself():
+    asked = []
+
+    class HangsOnce:
+        id, provider = "hangs", "mine"
+
+        async def embed(self, texts):
+            asked.append(len(texts))
+            await asyncio.sleep(60 if len(asked) == 1 else 0)
+            return Embeddings(vectors_of(texts))
+
+    first = asyncio.create_task(embed(texts(3), HangsOnce()))
+    await until(lambda: asked)
+    second = asyncio.create_task(embed(texts(4), HangsOnce()))
+    await embed("another text", HangsOnce())
+    assert asked == [3, 1]
+    first.cancel()
+    assert np.array_equal(await second, vectors_of(texts(4)))
+
+
 async def test_an_open_job_goes_on_although_its_tools_model_has_been_used(server, model):
     await map_agent(agent := searcher(model), texts(3), concurrency=1, budget=0.005)
     await embed("in between", model)
