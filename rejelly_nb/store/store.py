@@ -23,6 +23,7 @@ from rejelly_nb.core.runtime.replay import Entry, ReplaySource
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import clean_text, dumps
 from rejelly_nb.errors import RunNotFoundError
+from rejelly_nb.store.attachments import attach, detach
 from rejelly_nb.store.database import Statement, StoreFile
 from rejelly_nb.store.redact import privacy, without_text
 from rejelly_nb.store.spool import FIELDS, Batch
@@ -53,6 +54,14 @@ _READ_LENGTHS = (
     f" AND status = 'ok' AND NOT estimated ORDER BY rowid DESC LIMIT {WINDOW}"
 )
 _ADD_RUN = "REPLACE INTO runs VALUES ((SELECT coalesce(max(position), 0) FROM runs) + ?, ?, ?, ?)"
+# An image or a PDF is a row of `runs`, so that it counts against their limit. It is written again
+# once it is this much older than a trace that has it, so that the two are pruned at about one time.
+_ATTACHMENT_LAG_SHARE = 1 / 16
+_ADD_ATTACHMENT = (
+    "REPLACE INTO runs SELECT newest + ?1, ?2, 1, ?3"
+    " FROM (SELECT max(position) AS newest FROM runs)"
+    " WHERE NOT EXISTS (SELECT 1 FROM runs WHERE id = ?2 AND position >= newest - ?4)"
+)
 _PRUNE_RUNS = "DELETE FROM runs WHERE position <= (SELECT max(position) FROM runs) - ?"
 
 
@@ -117,9 +126,18 @@ class Store:
         self.file.erase(("DELETE FROM replies", ()), ("DELETE FROM runs", ()))
         self.file.compact()
 
+    def _attachment(self, id: str) -> bytes:
+        if not (found := self.file.read("SELECT events FROM runs WHERE id = ?", id)):
+            raise RunNotFoundError(
+                f"An image or a PDF of this run is no longer in {self.file.path}. "
+                f"Only the newest {MAX_TRACE_BYTES >> 20} MB of traces are kept."
+            )
+        return cast(bytes, found[-1][0])
+
     def _unpack(self, packed: bytes) -> Run | None:
         try:
-            run = Run.from_events(map(Event.from_dict, from_json(zlib.decompress(packed))))
+            events = from_json(attach(zlib.decompress(packed), self._attachment))
+            run = Run.from_events(map(Event.from_dict, events))
         except zlib.error:
             return None
         links = self.replay_source(_LINK_SALT)
@@ -175,11 +193,14 @@ def entry_statements(salt: str, key: str, entry: Entry, job: str = "") -> list[S
 def run_statements(events: Sequence[Event], is_row: bool) -> list[Statement]:
     kept = events if privacy.keep_text else without_text(events)
     packer = zlib.compressobj(1, memLevel=4)  # quick to set up, as most traces are small
-    packed = packer.compress(dumps([event.to_dict() for event in kept])) + packer.flush()
-    if len(packed) > MAX_TRACE_BYTES:
+    trace, files = detach(dumps([event.to_dict() for event in kept]))
+    packed = packer.compress(trace) + packer.flush()
+    if len(packed) + sum(map(len, files.values())) > MAX_TRACE_BYTES:
         return []
     run = _ADD_RUN, (len(packed), events[0].data["run_id"], is_row, packed)
-    return [*_link_statements(kept), run]
+    lag = MAX_TRACE_BYTES * _ATTACHMENT_LAG_SHARE
+    attachments = [(_ADD_ATTACHMENT, (len(data), id, data, lag)) for id, data in files.items()]
+    return [*_link_statements(kept), run, *attachments]
 
 
 def _link_statements(events: Sequence[Event]) -> Iterator[Statement]:
