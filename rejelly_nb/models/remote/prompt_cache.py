@@ -192,8 +192,8 @@ class CachePlan:
         if self._places[-1].size < least:
             return []
         new = [(at, p) for at, p in enumerate(self._prefixes) if self._places[at].size >= least]
-        # Outside a job nothing says that more prompts will come, so it takes one more to show it.
-        enough = 3 if self._job is None else 2
+        # A job or a reborn agent suggests that more prompts will come. Others must show it.
+        enough = 3 if self._job is None and not _is_reborn() else 2
         common = [at for at, prefix in new if prefix.prompts >= enough and self._rows_left != 1]
         chosen = [at for at, prefix in new if prefix.waiting]
         if not chosen and common and self._guess(common[-1], "shared", is_likely=True):
@@ -257,6 +257,12 @@ class CachePlan:
             self._write.ended.set()
         for _, odds in self._guesses if self._began else ():
             odds.made += 1
+
+
+def _is_reborn() -> bool:
+    """An agent that has begun again once is likely to do so again."""
+    context = current.get()
+    return bool(context and context.draft and context.draft.generation > 1)
 
 
 def _caller() -> tuple[Hashable, str | None, int]:

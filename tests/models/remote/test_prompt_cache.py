@@ -21,6 +21,7 @@ from rejelly_nb import (
     map_agent,
     prompt_agent,
     prompt_chat,
+    reborn,
     run_with,
 )
 from rejelly_nb.models import OpenAIModel, with_limit
@@ -139,6 +140,21 @@ async def test_pairs_of_rows_stop_writing_what_no_third_row_reads(model, provide
     data = rows_of([f"{number // 2} {RULES}" for number in range(40)])
     await map_agent(triage, data, model=model, concurrency=1)
     assert len(provider.writes) < 8
+
+
+@pytest.mark.parametrize(("drafts", "writes", "reads"), [(1, 0, 0), (3, 1, 1)])
+async def test_a_reborn_agent_writes_what_its_generations_share(
+    model, provider, drafts, writes, reads
+):
+    @create_agent(model=model)
+    async def revise(draft=1):
+        equip_system(RULES)
+        equip_instruction(f"Write draft {draft}.")
+        text = await prompt_agent()
+        return text if draft == drafts else reborn(draft=draft + 1)
+
+    await revise()
+    assert (len(provider.writes), len(provider.reads)) == (writes, reads)
 
 
 async def test_calls_that_are_gathered_or_made_in_a_loop_share_their_prefix(model, provider):
