@@ -102,7 +102,7 @@ def ollama_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ollama_url(ollama_home):
-    """A real Ollama that serves SmolLM2 as `smol`, and MiniLM as `mini`."""
+    """A real Ollama that serves SmolLM2 as `smol`."""
     ollama, port, home = require_program("ollama"), free_port(), ollama_home
     weights = home / "weights"
     weights.mkdir()
@@ -115,26 +115,39 @@ def ollama_url(ollama_home):
     env = {**os.environ, **env, "OLLAMA_MODELS": str(home / "models")}
     with listening([ollama, "serve"], port, home, env):
         subprocess.run([ollama, "create", "smol"], cwd=home, env=env, check=True)
-        mini = save_embedder(home / "mini")
-        subprocess.run([ollama, "create", "mini"], cwd=mini, env=env, check=True)
         yield f"http://127.0.0.1:{port}/v1"
     rmtree(home)
+
+
+@pytest.fixture(scope="session")
+def mini(ollama_url, ollama_home):
+    """The name under which that Ollama serves MiniLM."""
+    env = {**os.environ, "OLLAMA_HOST": ollama_url.removesuffix("/v1"), "HOME": str(ollama_home)}
+    env["OLLAMA_MODELS"] = str(ollama_home / "models")
+    folder = save_embedder(ollama_home / "mini")
+    subprocess.run([require_program("ollama"), "create", "mini"], cwd=folder, env=env, check=True)
+    return "mini"
 
 
 @pytest.fixture(scope="session")
 def llama_url(request, tmp_path_factory):
     """A real llama-server, on the file of SmolLM2 that Ollama made."""
     program, port = require_program("llama-server"), free_port()
+    folder = tmp_path_factory.mktemp("llama")
     request.getfixturevalue("ollama_url")
     blobs = request.getfixturevalue("ollama_home") / "models" / "blobs"
-    weights = max(blobs.iterdir(), key=lambda blob: blob.stat().st_size)
+    made, weights = max(blobs.iterdir(), key=lambda blob: blob.stat().st_size), folder / "smol.gguf"
+    # A build for any CPU converts 16-bit weights in software, and runs five times as fast on 8.
+    quantize = Path(program).resolve().with_name("llama-quantize")
+    subprocess.run([quantize, made, weights, "Q8_0"], check=True, capture_output=True)
     command = [program, "--model", weights, "--host", "127.0.0.1", "--port", str(port), "--offline"]
     command += ["--threads", "1", "--parallel", "1", "--ctx-size", "4096"]
     command += ["--chat-template-file", Path(__file__).with_name("smol_with_tools.jinja")]
-    with listening(command, port, tmp_path_factory.mktemp("llama")):
+    with listening(command, port, folder, {**os.environ, "OMP_NUM_THREADS": "1"}):
         while not has_loaded(port):
             time.sleep(0.1)
         yield f"http://127.0.0.1:{port}"
+    rmtree(folder)
 
 
 def has_loaded(port):

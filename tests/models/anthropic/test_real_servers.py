@@ -25,6 +25,9 @@ from tests.models.openai.test_ollama import STORY, narrow, watched, weather_in  
 from tests.support.caching import long_text
 from tests.support.pdfs import save_pdf
 
+# Enough bytes to be marked for the cache, in few tokens.
+LONG_WORDS = "Demonstrate comprehensive international understanding. " * 30
+
 
 @pytest.fixture(params=["llama_url", "ollama_url"])
 def smol(request):
@@ -34,7 +37,7 @@ def smol(request):
 
 async def test_a_reply_streams_in_pieces_with_the_servers_own_count(smol):
     pieces = []
-    run = await ask(watched(smol(), pieces.append), "What is the capital of France?")
+    run = await ask(watched(smol(stop="."), pieces.append), "What is the capital of France?")
     [row] = rows(run)
     assert "Paris" in run.value.data
     assert len(pieces) > 1 and "".join(pieces) == run.value.data
@@ -81,7 +84,7 @@ async def test_a_pdf_that_the_server_would_ignore_is_an_error(smol, tmp_path):
 async def test_a_jobs_rows_read_their_marked_prefix_from_the_cache(llama_url):
     @create_agent(model=AnthropicModel("smol", base_url=llama_url, temperature=0, stop="."))
     async def capital(country):
-        equip_system(long_text(400))
+        equip_system(LONG_WORDS)
         equip_instruction(f"What is the capital of {country}?")
         return await prompt_agent()
 

@@ -24,8 +24,8 @@ async def test_a_vector_does_not_depend_on_its_neighbours():
     assert np.allclose(together[0], await embed(TEXTS[0], reuse=False), atol=1e-6)
 
 
-async def test_a_real_server_gives_the_same_vectors_and_counts(ollama_url):
-    served = await embed(TEXTS, OpenAIModel("ollama:mini", base_url=ollama_url), budget=0.01)
+async def test_a_real_server_gives_the_same_vectors_and_counts(ollama_url, mini):
+    served = await embed(TEXTS, OpenAIModel(f"ollama:{mini}", base_url=ollama_url), budget=0.01)
     usage = last_run().usage
     assert (usage.cost_usd, usage.estimated, usage.total_tokens) == (0, 0, 22)
     assert np.allclose(served, await embed(TEXTS), atol=0.01)
