@@ -9,13 +9,20 @@ from typing import ClassVar
 from rejelly_nb.core.budget.usage import Costs, Usage
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
+from rejelly_nb.errors import ModelConfigError
 from rejelly_nb.models.anthropic import body
-from rejelly_nb.models.anthropic.negotiation import ANY_MODEL, CLAUDE, MessagesNegotiation
+from rejelly_nb.models.anthropic.negotiation import (
+    ANY_MODEL,
+    CLAUDE,
+    USUAL_OUTPUT_LIMIT,
+    MessagesNegotiation,
+)
 from rejelly_nb.models.anthropic.reader import MessagesReader
 from rejelly_nb.models.anthropic.usage import IN_THE_US, US_SURCHARGE, tier_of
 from rejelly_nb.models.http.endpoint import Endpoint, find_endpoint
 from rejelly_nb.models.presets import CUSTOM
 from rejelly_nb.models.remote.model import RemoteModel, Wire
+from rejelly_nb.models.remote.negotiation import Negotiation, WireRequest
 from rejelly_nb.models.remote.prompt_cache import CacheRules
 
 _ANTHROPIC = "anthropic"
@@ -58,6 +65,18 @@ class AnthropicModel(RemoteModel):
         if key and self.provider in (_ANTHROPIC, CUSTOM):
             return endpoint.headers("") | {"x-api-key": key, "anthropic-version": _VERSION}
         return endpoint.headers(key) | {"anthropic-version": _VERSION}
+
+    def _request(
+        self, negotiation: Negotiation, messages: Sequence[Message], options: StreamOptions
+    ) -> WireRequest:
+        request = super()._request(negotiation, messages, options)
+        is_unset = self.max_tokens is None and request.limit_is_ours
+        if is_unset and (least := self.least_max_tokens(options)) > USUAL_OUTPUT_LIMIT:
+            raise ModelConfigError(
+                f"budget_tokens={least - 1:,} leaves no room for an answer in the usual limit of "
+                f"{USUAL_OUTPUT_LIMIT:,} tokens. Set max_tokens above it."
+            )
+        return request
 
     def _cache_rules(self) -> CacheRules | None:
         return _CACHE_RULES

@@ -415,3 +415,12 @@ async def test_a_cap_leaves_room_for_a_thinking_budget_or_sends_nothing(claude):
     with pytest.raises(BudgetExceededError):
         await ask(model, budget=0.001)
     assert len(claude.requests) == 12
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+async def test_a_thinking_budget_above_the_usual_limit_asks_for_max_tokens(claude, budget):
+    options = {"price": Price(0, 1), "thinking": {"type": "enabled", "budget_tokens": 70_000}}
+    with pytest.raises(ModelConfigError, match=r"budget_tokens=70,000 .* Set max_tokens"):
+        await ask(claude.model(**options), budget=budget)
+    await ask(claude.model(**options, max_tokens=80_000), budget=budget)
+    assert [request.limit for request in claude.requests] == [80_000]
