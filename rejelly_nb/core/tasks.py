@@ -47,9 +47,10 @@ async def cancel_and_wait(tasks: Collection["asyncio.Task[Any]"]) -> None:
 
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
-    tasks = list(map(asyncio.get_running_loop().create_task, coroutines))
-    if len(tasks) == 1:  # the usual case, and twice as fast as `gather`
-        return [await _await_one(tasks[0])]
+    work = list(coroutines)
+    if len(work) == 1:  # the usual case, and twice as fast as `gather`
+        return [await _await_one(work[0])]
+    tasks = list(map(asyncio.get_running_loop().create_task, work))
     try:
         return await asyncio.gather(*tasks)
     except BaseException:
@@ -57,11 +58,13 @@ async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
         raise
 
 
-async def _await_one(task: "asyncio.Task[T]") -> T:
-    """Like `await task`, but a cancellation that the task swallows still reaches the caller."""
+async def _await_one(work: Coroutine[Any, Any, T]) -> T:
+    """Run it as a task. A cancellation that the task swallows still reaches the caller."""
     waiter = asyncio.current_task()
     assert waiter
-    if not (cancels := waiter.cancelling()):
+    cancels = waiter.cancelling()
+    task = waiter.get_loop().create_task(_unless_cancelled(work, waiter, cancels))
+    if not cancels:
         try:  # a task that never waits is done by then, which saves a pass of the event loop
             await asyncio.sleep(0)
         except asyncio.CancelledError:
@@ -71,6 +74,16 @@ async def _await_one(task: "asyncio.Task[T]") -> T:
     if waiter.cancelling() > cancels:
         raise asyncio.CancelledError
     return result
+
+
+async def _unless_cancelled(
+    work: Coroutine[Any, Any, T], waiter: "asyncio.Task[Any]", cancels: int
+) -> T:
+    """A waiter that only yields to the loop hears of its cancellation after the work has begun."""
+    if waiter.cancelling() > cancels:
+        work.close()
+        raise asyncio.CancelledError
+    return await work
 
 
 def first_in_group(error: BaseException | None) -> BaseException | None:

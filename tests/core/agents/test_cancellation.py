@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 from rejelly_nb import (
     call_tool,
     create_agent,
+    equip_instruction,
     equip_resource,
+    equip_tool,
     errors,
     last_run,
     on_stream,
+    prompt_agent,
     reborn,
     run_with,
 )
@@ -285,3 +288,24 @@ async def test_cancellation_at_every_await_leaves_nothing_behind():
 @given(st.lists(st.integers(0, 80), max_size=3), st.none() | st.integers(0, 150))
 def test_every_resource_made_is_destroyed_once_whatever_goes_wrong(cancel_after, fail_at):
     asyncio.run(disturbed(cancel_after, fail_at))
+
+
+async def test_no_tool_starts_after_a_cancellation_that_comes_with_its_call():
+    sent = []
+
+    async def send():
+        sent.append("email")
+
+    def reply(call):
+        asyncio.get_running_loop().call_soon(task.cancel)
+        return calls_tool("send")
+
+    @create_agent(model=MockModel(reply))
+    async def clerk():
+        equip_tool(send)
+        equip_instruction("Send it.")
+        return await prompt_agent()
+
+    for _ in range(5):  # a turn may happen to yield to the loop, which hides the fault
+        await asyncio.wait([task := asyncio.create_task(clerk())])
+    assert task.cancelled() and not sent
