@@ -29,7 +29,7 @@ from rejelly_nb.errors import JobInputError, ResumeError
 from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
-from rejelly_nb.jobs.kept import KeptAnswers
+from rejelly_nb.jobs.kept import KeptAnswers, note_tools_in_outer_row
 from rejelly_nb.jobs.options import JobOptions
 from rejelly_nb.jobs.progress import Bar, RowCounts, models_of
 from rejelly_nb.jobs.results import result_frame
@@ -156,10 +156,11 @@ class Job:
                 async with opened as run:
                     if not self._opened.in_row:
                         opened.span.merge({ROW: run.id})
-                    if kept := self._answers.serve(replies):
+                    arguments = self.rows.arguments(position)
+                    if kept := self._answers.serve(replies, arguments):
                         run.value = kept.value
                     else:
-                        run.value = await call(self.rows.arguments(position), replies)
+                        run.value = await call(arguments, replies)
         finally:
             run = opened.run
             outcome = Outcome.of(run, replies.seconds)
@@ -171,7 +172,7 @@ class Job:
                 self._record(position, outcome)
             self._journal.note_run(run.events, is_row=True)
         if not isinstance(cause, ResumeError):
-            self._end_row(run, replies)
+            self._end_row(run, replies, position)
             if self._on_row:
                 self._on_row(position, run)
 
@@ -182,9 +183,11 @@ class Job:
         label = self.rows.index[position]
         return "row " + ", ".join(map(str, label if isinstance(label, tuple) else [label]))
 
-    def _end_row(self, run: Run, replies: RowReplies) -> None:
+    def _end_row(self, run: Run, replies: RowReplies, position: int) -> None:
         if run.status == "ok" and replies.would_repeat and self._journal.reuse:
-            self._answers.keep(replies, run)
+            self._answers.keep(replies, run, self.rows.arguments(position))
+        if self._opened.in_row:
+            note_tools_in_outer_row(run)
         if run.status in ("ok", "error"):
             replies.note_end(failed=run.status == "error")
         self._scheduler.report(run.error, self.budget.check_refusal(run.error))

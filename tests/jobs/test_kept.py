@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from datetime import date
 
+import pandas as pd
 import pytest
 from pydantic import BaseModel
 
@@ -134,3 +135,86 @@ async def test_a_pilots_answers_serve_while_the_agent_is_the_same(greeting, emai
     out = await map_agent(office.clerk, ROWS)
     assert list(out.value) == [greeting + row for row in ROWS]
     assert len(office.sent) == emails
+
+
+async def test_estimating_again_repeats_no_tool():
+    office = Office()
+    next(office.outage)
+    first, again = [await estimate(office.clerk, ROWS) for _ in range(2)]
+    assert len(office.sent) == 30
+    assert (again.cost_usd, again.tokens) == pytest.approx((first.cost_usd, first.tokens))
+
+
+async def test_keeping_an_answer_does_not_use_up_an_iterator_in_it():
+    out = await map_agent(Office(answer=lambda to: {"to": iter([to])}).clerk, ROWS[:1])
+    assert "row 0" in out.to[0]
+
+
+def vault():
+    return {"password": "Vt4nB8c1Rr6Yy"}
+
+
+def signing_clerk(sent):
+    @create_agent
+    async def clerk(text: str, password: str):
+        def send(text: str):
+            sent.append(text)
+            return Opaque(text)
+
+        assert text != "row 1"
+        await call_tool(send, text=text)
+        if text == "fetches":
+            password = (await call_tool(vault))["password"]
+        return f"{text} {password}"
+
+    return clerk
+
+
+async def forget_passwords():
+    """A process remembers only the latest passwords, and a new one knows none."""
+
+    @create_agent
+    async def log_in(password: str):
+        pass
+
+    await map_agent(log_in, [f"Other{number}Kq7Zx2Lm" for number in range(70)])
+
+
+async def test_an_answer_that_quotes_the_password_of_its_row_is_kept():
+    clerk = signing_clerk(sent := [])
+    rows = pd.DataFrame({"text": texts(2), "password": "Zq8xK2m9Lw7Tt"})
+    await map_agent(clerk, rows)
+    await forget_passwords()
+    assert (await map_agent(clerk, rows)).value[0] == "row 0 Zq8xK2m9Lw7Tt"
+    assert sent == ["row 0"]
+
+
+async def test_an_answer_with_a_secret_that_is_no_longer_known_stops_the_job():
+    clerk = signing_clerk(sent := [])
+    rows = pd.DataFrame({"text": ["fetches", "row 1"], "password": "Zq8xK2m9Lw7Tt"})
+    await map_agent(clerk, rows)
+    await forget_passwords()
+    with pytest.raises(ResumeError, match="keep secrets out of its answer"):
+        await map_agent(clerk, rows)
+    assert sent == ["fetches"]
+
+
+async def test_a_finished_row_does_not_repeat_the_tools_of_a_job_inside_it():
+    sent = []
+
+    def send(text: str):
+        sent.append(text)
+
+    @create_agent
+    async def clerk(text: str):
+        await call_tool(send, text=text)
+        return text
+
+    @create_agent
+    async def office(text: str):
+        assert text != "row 1"
+        return (await map_agent(clerk, [text])).value[0]
+
+    await map_agent(office, texts(2))
+    assert (await map_agent(office, texts(2))).value[0] == "row 0"
+    assert sent == ["row 0"]

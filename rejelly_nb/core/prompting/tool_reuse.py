@@ -32,7 +32,7 @@ class Recording:
     ) -> None:
         self._outer, self._definition, self._key = outer, definition, key
         self._replay = replay = outer.run.replay
-        self._row = _resumed_row(replay)
+        self._row = resumed_row(replay)
         # A partial's key changes with its arguments, even where the tool itself changed them.
         self._is_partial = isinstance(definition.handler, partial) and definition.reuse is None
         needs_call = self._row or self._is_partial
@@ -167,7 +167,7 @@ class Recording:
 
 def check_tools(context: Context, replay: Replay, tools: Iterable[Tool]) -> None:
     """Stop a resumed row before it asks its model anything, if its tools have changed."""
-    if not ((row := _resumed_row(replay)) and row.unchecked):
+    if not ((row := resumed_row(replay)) and row.unchecked):
         return
     for definition in tools:
         place = _place_of(replay, context, definition)
@@ -193,7 +193,7 @@ def _tasks_of(context: Context | None) -> Iterator[Task[Any]]:
         context = context.parent
 
 
-def _resumed_row(replay: Replay | None) -> ResumedRow | None:
+def resumed_row(replay: Replay | None) -> ResumedRow | None:
     return getattr(replay.source, "tools", None) if replay else None
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 
@@ -29,6 +30,7 @@ from rejelly_nb import (
 )
 from rejelly_nb.errors import ApiKeyError, ClusterError, ResumeError
 from rejelly_nb.models import OpenAIModel, Price
+from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts, with_tool
@@ -317,6 +319,28 @@ async def test_workers_repeat_no_tool_of_a_finished_row(client, model, tmp_path,
     mended.touch()
     assert list((await map_agent(clerk, texts(6), client=client)).value) == texts(6)
     assert sorted(log.read_text().splitlines()) == texts(6)
+
+
+@pytest.mark.parametrize("source", ["column", "vault"])
+async def test_a_password_in_a_workers_answer_stays_out_of_the_store(client, source):
+    def vault():
+        return {"password": "Zq8xK2m9Lw7Tt" + source}
+
+    @create_agent
+    async def clerk(text: str, password: str):
+        assert text != "row 1"
+        notes = []
+
+        def send():
+            notes.append(text)
+
+        await call_tool(send)
+        return password if source == "column" else (await call_tool(vault))["password"]
+
+    rows = pd.DataFrame({"text": texts(2), "password": "Hd5sW3e7Jj1Pp" + source})
+    secret = (await map_agent(clerk, rows, client=client)).value[0]
+    stored = str(open_store().file.read("SELECT entry FROM replies"))
+    assert '"answer"' in stored and secret.endswith(source) and secret not in stored
 
 
 async def test_a_tool_on_a_worker_can_cancel_its_row_and_sees_a_cancelled_job(client, tmp_path):
