@@ -13,7 +13,9 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, nano_usd
 from rejelly_nb.core.events.types import AGENT, LOG, TOOL_CALL, USAGE, LogData
+from rejelly_nb.core.llm.adapter import cost_of
 from rejelly_nb.core.middleware import Middleware
 from rejelly_nb.core.prompting.tool_reuse import resumed_row
 from rejelly_nb.core.runtime.booking import book_saving, saving_of
@@ -53,14 +55,16 @@ class KeptAnswers:
         self._agent = agent
 
     def keep(self, replies: RowReplies, run: Run, arguments: Arguments) -> None:
+        tool_errors = sum(tool["status"] == "error" for tool in TOOL_CALL.end.data_in(run.events))
+        if tool_errors and replies.resuming.is_pilot:  # the full run tries that tool again
+            return
         _learn_secrets(arguments.typed)
         records = [record for record in USAGE.data_in(run.events) if record["status"] == "ok"]
-        tools = TOOL_CALL.end.data_in(run.events)
         entry = {
             **(_LOST if _has_unknown_secret(run) else self._entry_for(run.value)),
             "run_id": run.id,
             "usage": list(map(saving_of, records)),
-            "tool_errors": sum(tool["status"] == "error" for tool in tools),
+            "tool_errors": tool_errors,
             "tool": replies.would_repeat,
             "sees": self._sees,
             "call": _KEY,
@@ -87,10 +91,20 @@ class KeptAnswers:
             )
         context = in_run("map_agent")
         for saving in entry["usage"]:
-            book_saving(context, saving)
+            book_saving(context, self._at_todays_price(saving))
         why = f"The answer of run {entry['run_id']} was kept, so as not to repeat {entry['tool']}."
         context.run.span.emit(LOG, LogData(level="info", message=why))
         return Kept(answer[0], entry["tool_errors"])
+
+    def _at_todays_price(self, saving: dict[str, Any]) -> dict[str, Any]:
+        """We can only ask the agent's own model, as those of its sub-agents aren't known here."""
+        if (chosen := self._agent.config.model or enclosing_model()) is None:
+            return saving
+        model = in_run("map_agent").run.resolve(chosen)
+        if (saving["provider"], saving["model"]) != (model.provider, model.id):
+            return saving
+        costs = cost_of(model, Usage(**{name: saving[name] for name in TOKEN_FIELDS}))
+        return saving if costs is None else saving | {"saved_nano_usd": nano_usd(costs)}
 
     @cached_property
     def _sees(self) -> Fingerprint:

@@ -19,6 +19,8 @@ from rejelly_nb import (
     tool,
 )
 from rejelly_nb.errors import ResumeError
+from rejelly_nb.models import Price, Usage
+from rejelly_nb.testing import MockModel
 from tests.jobs.agents import cent_model, texts, use_tool
 
 ROWS = texts(40)
@@ -218,3 +220,60 @@ async def test_a_finished_row_does_not_repeat_the_tools_of_a_job_inside_it():
     await map_agent(office, texts(2))
     assert (await map_agent(office, texts(2))).value[0] == "row 0"
     assert sent == ["row 0"]
+
+
+async def test_a_tools_result_with_a_forgotten_secret_stops_the_job():
+    sent = []
+
+    def send(text: str):
+        sent.append(text)
+        return "it is Vb7nM3q8Xc2Rr"
+
+    @create_agent
+    async def clerk(text: str):
+        assert text != "row 1"
+        return await call_tool(send, text=text)
+
+    @create_agent
+    async def log_in(password: str):
+        pass
+
+    await map_agent(log_in, ["Vb7nM3q8Xc2Rr"])
+    await map_agent(clerk, texts(2))
+    await forget_passwords()
+    with pytest.raises(ResumeError, match="a secret that is no longer set"):
+        await map_agent(clerk, texts(2))
+    assert sent == ["row 0"]
+    await map_agent(clerk, texts(2), resume=True)
+    assert sent == ["row 0", "row 0"]
+
+
+async def test_a_pilots_kept_answers_are_counted_at_todays_price():
+    office = Office()
+    next(office.outage)
+    cheap = await estimate(office.clerk, ROWS, model=cent_model(use_tool))
+    dear = MockModel(use_tool, usage=Usage(1000, 10), price=Price(100, 0))
+    assert (await estimate(office.clerk, ROWS, model=dear)).cost_usd == pytest.approx(
+        10 * cheap.cost_usd
+    )
+    assert len(office.sent) == 30
+
+
+async def test_a_pilots_answer_that_rests_on_a_tools_error_is_not_kept():
+    outage = iter([True])
+
+    @create_agent(model=cent_model(use_tool))
+    async def clerk(text: str):
+        seen = []
+
+        def look(text: str):
+            seen.append(text)
+            assert not next(outage, False)
+            return "found"
+
+        equip_tool(look)
+        equip_instruction(text)
+        return await prompt_agent()
+
+    await estimate(clerk, ROWS)
+    assert set((await map_agent(clerk, ROWS)).value) == {"found"}

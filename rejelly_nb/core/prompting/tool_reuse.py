@@ -17,7 +17,6 @@ from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.tools.fingerprint import Fingerprint, fingerprint_if_pure, watching_call
 from rejelly_nb.core.values.contents import UNREAD
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.core.values.secrets import unseal
 from rejelly_nb.errors import UncheckedToolError
 
 _ARGUMENTS = "its arguments"
@@ -82,8 +81,7 @@ class Recording:
             return None
         if self._row and self._definition.reuse is None:
             key, call = self._relative(self._key), self._relative(self._call)
-            found = self._row.result_of(key, call, self._definition.name, self._sees)
-            return found and unseal(found[1], found[0])
+            return self._row.result_of(key, call, self._definition.name, self._sees)
         entry = self._replay.get(self._key)
         if entry is None and self._is_partial:
             entry = self._replay.get(self._call)

@@ -6,6 +6,7 @@ from time import time
 from weakref import proxy
 
 from rejelly_nb.core.runtime.replay import Entry, ReplaySource
+from rejelly_nb.core.values.secrets import unseal
 from rejelly_nb.errors import ResumeError
 
 MAX_AGE_SECONDS = 24 * 3600
@@ -49,12 +50,18 @@ class ResumedRow:
             raise _changed(f"tool {tool}", saw, sees)
         del self.unchecked[place]
 
-    def result_of(
-        self, key: str, call: str, tool: str, sees: dict[str, str]
-    ) -> tuple[str, Entry] | None:
-        """The result to serve and the key that it is under, or None to run the tool."""
+    def result_of(self, key: str, call: str, tool: str, sees: dict[str, str]) -> Entry | None:
+        """The result to serve, or None to run the tool."""
         entry = self._source.get(key := self._keys.get(call, key))
-        return (key, entry) if entry and self.holds(key, f"tool {tool}", sees) else None
+        if entry is None or not self.holds(key, f"tool {tool}", sees):
+            return None
+        opened = unseal(entry, key)
+        if opened is None and not (self._how.keeps or entry.get("pilot")):
+            raise ResumeError(
+                f"This job was begun earlier, and a result of its tool {tool} holds a secret that "
+                "is no longer set. Set it again, or pass resume=True to repeat such calls."
+            )
+        return opened
 
     def holds(self, key: str, maker: str, sees: dict[str, str]) -> bool:
         """Whether the entry under this key may be served. Raises if the user has to choose."""
