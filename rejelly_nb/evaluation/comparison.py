@@ -22,8 +22,9 @@ from rejelly_nb.evaluation.paired import differences
 from rejelly_nb.render.comparison import ArmDetails, ComparisonView, Grid, comparison_view
 from rejelly_nb.render.confusion import heat_map
 from rejelly_nb.render.format import one_line, printable
-from rejelly_nb.render.names import short_names
+from rejelly_nb.render.names import fitted_names, short_names
 from rejelly_nb.render.page import render_view, save_page
+from rejelly_nb.store.redact import privacy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,7 +98,7 @@ class Comparison:
         view = self._view()
         if self._is_scored:
             keys = list(self.table.index)
-            view.arms = list(map(self._details, keys, short_names(keys)))
+            view.arms = list(map(self._details, keys, fitted_names(short_names(keys))))
         save_page(path, "comparison.html", view)
 
     def __repr__(self) -> str:
@@ -108,7 +109,8 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         view = self._view()
-        view.footnote = f"To look through the rows: %trace {self.id[:8]} --explore"
+        which = self.id[:8] if privacy.keep_text else "RESULT"
+        view.footnote = f"To look through the rows: %trace {which} --explore"
         return render_view("comparison.html", view)
 
     @property

@@ -1,7 +1,7 @@
 """Calling a score function on each answer. One that calls agents, a judge, runs as a job."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
 from numbers import Real
 from typing import Any, NoReturn, cast
@@ -72,33 +72,33 @@ def _checked(given: Any) -> float:
 
 
 class Judge:
-    """A score function as an agent, with the rows for it to score.
+    """A score function as an agent, and the job in which it scores the rows at these positions.
 
     Its one argument is the hash of a row, so that its stored replies don't depend on the rows'
     order, and arms that give the same answer get the same score.
     """
 
-    def __init__(self, score: RowScore, scored: Rows, positions: list[int]) -> None:
+    def __init__(self, score: RowScore, scored: Job, positions: list[int], name: str) -> None:
         self._score, self._positions = score, positions
-        self._by_salt = {scored.salts[position]: position for position in positions}
+        self._by_salt = {scored.rows.salts[position]: position for position in positions}
         self._bug: Exception | None = None
-        self.agent = Agent(self._score_row, AgentConfig("score"))
-        salts = pd.DataFrame({"row": list(self._by_salt)}, scored.index_of(positions))
-        self.rows = Rows(self.agent, salts, None)
+        agent = Agent(self._score_row, AgentConfig("score"))
+        salts = pd.DataFrame({"row": list(self._by_salt)}, scored.rows.index_of(positions))
+        self.job = scored.followed_by(agent, Rows(agent, salts, None), name)
+
+    async def run(self, title: str) -> dict[int, float]:
+        """The scores by position. A bug in the function stops the job, and is raised."""
+        await self.job.run(title)
+        if self._bug:
+            raise self._bug
+        ended = self.job.outcomes.items()
+        return {self._positions[n]: each.value for n, each in ended if each.status == "ok"}
 
     async def _score_row(self, row: str) -> float:
-        if self._bug:  # so that nothing more is spent
-            return np.nan
         try:
             return _checked(await settle(self._score(self._by_salt[row])))
         except Exception as error:
             if not isinstance(first_in_group(error), _JUDGES_FAILURES):
                 self._bug = self._bug or error
+                self.job.skip_the_rest()
             raise
-
-    def scores(self, job: Job) -> Mapping[int, float]:
-        """What its job found, by position in the data. A bug in the function is raised."""
-        if self._bug:
-            raise self._bug
-        ended = job.outcomes.items()
-        return {self._positions[n]: each.value for n, each in ended if each.status == "ok"}

@@ -61,7 +61,7 @@ class Labels:
         field, declared = self.field_in(agent, values), typed_signature(agent).return_annotation
         found = [_field_of(value, declared, field) for value in values]
         given, kind = next((each for each in found if each[0] is not None), (None, None))
-        convert = converter_to(kind) or converter_to(type(given))
+        convert = (kind and converter_to(kind)) or converter_to(type(given))
         labels = _read_all(self._labels, convert) if convert else self._labels
         return Labelled(labels, [_tidy(answer) for answer, _ in found])
 

@@ -1,17 +1,17 @@
 """The scores of a comparison, each a function or a column, and giving them to an arm's rows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.evaluation.intervals import Floats
 from rejelly_nb.evaluation.judging import Judge, score_plainly
 from rejelly_nb.evaluation.labels import Labelled, Labels
 from rejelly_nb.jobs.job import Job
-from rejelly_nb.store.journal import Journal
 
 ScoreFunction = Callable[[Any, Any], Any]
 Score = ScoreFunction | str | Mapping[str, ScoreFunction | str]
@@ -53,12 +53,7 @@ def score_by_labels(job: Job, labels: Labels) -> Scored:
 
 
 async def score_by_function(
-    job: Job,
-    function: ScoreFunction,
-    table: "pd.DataFrame | pd.Series[Any]",
-    journal: Journal,
-    arm: str,
-    title: str,
+    job: Job, function: ScoreFunction, table: "pd.DataFrame | pd.Series[Any]", title: str
 ) -> Scored:
     # Otherwise `iloc` would turn the ints of a numeric row into floats.
     cells = table.astype(object)
@@ -69,10 +64,8 @@ async def score_by_function(
     answered = [position for position in job.positions if job.outcomes[position].status == "ok"]
     scores, judging = score_plainly(score, answered), None
     if left := answered[len(scores) :]:
-        judge, here = Judge(score, job.rows, left), replace(job.options, client=None)
-        judging = Job(judge.agent, judge.rows, range(len(left)), journal, here, arm)
-        await judging.run(title)
-        scores |= judge.scores(judging)
+        judge = Judge(score, job, left, digest(dumps(title)))
+        scores, judging = scores | await judge.run(title), judge.job
     values = np.full(len(table), np.nan)
     values[list(scores)] = list(scores.values())
     return Scored(values, judging=judging)

@@ -42,16 +42,10 @@ async def run_trial(
     positions = range(len(arm.rows))
     job = Job(arm.agent, arm.rows, positions, journal, options, f"/{number}", traffic.note_row)
     trial = Trial(arm.key, job, await job.run(f"compare({title})"), traffic)
-    for place, (name, scorer) in enumerate(scorers.items()):
+    for name, scorer in scorers.items():
         if isinstance(scorer, Labels):
             trial.scores[name] = score_by_labels(job, scorer)
         else:
-            trial.scores[name] = await score_by_function(
-                job,
-                scorer,
-                table,
-                journal,
-                f"/{number}/{place}",
-                f"score {name}".strip() + f"({title})",
-            )
+            scoring = f"score {name}({title})" if name else f"score({title})"
+            trial.scores[name] = await score_by_function(job, scorer, table, scoring)
     return trial

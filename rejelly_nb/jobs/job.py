@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -107,6 +108,15 @@ class Job:
                 self._journal.note_run(opened.run.events, is_row=False)
             self._journal.flush()
         return frame
+
+    def followed_by(self, agent: Agent[..., Any], rows: Rows, name: str) -> "Job":
+        """A job under the same cap, in this process. `name` sets its tool results apart."""
+        options, arm = replace(self.options, client=None), f"{self._arm}/{name}"
+        return Job(agent, rows, range(len(rows)), self._journal, options, arm)
+
+    def skip_the_rest(self) -> None:
+        """Start no more rows."""
+        self._scheduler.pending.clear()
 
     async def _work(self) -> None:
         for position in self.positions:

@@ -92,6 +92,9 @@ def test_a_rows_trace_opens_beside_it_and_the_arrow_keys_go_on(lab):
     expect(trace).to_contain_text("shipping")
     trace.get_by_role("button", name="Close").click()
     expect(trace).to_have_count(0)
+    column(table, "row").nth(45).click()
+    expect(trace).to_contain_text("note 45")
+    expect(column(table, "row").nth(45)).to_be_in_viewport()
 
 
 def check_comparison(table):

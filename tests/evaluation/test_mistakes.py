@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from rejelly_nb import compare
+from rejelly_nb import compare, create_agent
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
 from tests.evaluation.labelling import TEAMS, messages, route, wrong_on
@@ -67,6 +67,18 @@ async def test_a_confusion_is_a_frame_of_counts_that_shows_as_a_heat_map(result)
     assert confusion.values.tolist() == [[3, 0, 0, 0], [0, 2, 1, 0], [0, 0, 2, 1]]
     coloured = BeautifulSoup(confusion._repr_html_(), "html.parser").select("td[style]")
     assert [cell.text for cell in coloured] == ["3", "2", "1", "2", "1"]
+
+
+async def test_labels_that_are_not_text_sit_beside_failures():
+    @create_agent
+    async def is_even(number: int) -> bool | None:
+        return {1: False, 2: True, 3: None}[number]
+
+    data = pd.DataFrame({"number": range(4), "label": [True, False, True, False]})
+    confusion = (await compare(is_even, data, score="label")).confusion()
+    assert list(confusion) == [False, True, "(none)", "(failed)"]
+    assert confusion.values.tolist() == [[1, 0, 1, 0], [0, 1, 0, 1]]
+    assert "(failed)" in confusion._repr_html_()
 
 
 async def test_of_many_labels_the_heat_map_shows_the_most_confused():

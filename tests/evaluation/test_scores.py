@@ -50,7 +50,7 @@ def answering(value):
         (Mood.GLAD, Mood.GLAD, Mood.SAD),
         (date(2026, 3, 25), "2026-03-25", pd.Timestamp("2026-03-26")),
         (["a", "b"], "['a', 'b']", ["a"]),
-        ({"label": "a", "why": "so"}, "a", "so"),
+        ({"label": 7, "why": "so"}, "7", "so"),
         (Place(city="Oslo"), "Oslo", "Rome"),
         (Place(city="Oslo"), '{"city": "Oslo"}', {"city": "Rome"}),
     ],

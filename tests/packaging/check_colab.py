@@ -124,6 +124,14 @@ def test_the_explorer_and_the_live_budget_are_widgets(kernel):
         assert shows_a_widget(kernel.run(magic))
 
 
+def test_a_comparison_gives_a_verdict_and_its_rows_are_a_widget(kernel):
+    kernel.run("%%prompt same(text)\n{{ text }}")
+    data = [{"text": "a", "label": "a"}, {"text": "b", "label": "c"}]
+    kernel.run(f"result = await compare([same, same], {data}, score='label')")
+    assert "tell whether" in kernel.eval("result._repr_html_()")
+    assert shows_a_widget(kernel.run("%trace result --explore"))
+
+
 def test_flags_and_hooks_are_completed(kernel):
     assert "--model" in kernel.complete("%%agent f() --mo")
     kernel.run("del equip_instruction")

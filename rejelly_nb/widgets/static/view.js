@@ -46,9 +46,17 @@ function update(node, next) {
     if (value === node.getAttribute(name) || (name === "open" && node.setByHand)) continue;
     if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);
-    if (name === "data-page") node.scrollTop = 0; // another page of rows starts at its top
+    keepRowsInPlace(node, name, value);
   }
   morph(node, next);
+}
+
+/** A new page of rows starts at its top. An opened row stays in view, though the table narrows. */
+function keepRowsInPlace(node, changed, value) {
+  if (changed === "data-page") node.scrollTop = 0;
+  if (changed === "aria-pressed" && value === "true" && node.matches(".rj-entry")) {
+    requestAnimationFrame(() => node.scrollIntoView({ block: "nearest" }));
+  }
 }
 
 const propertyOf = (input) => (input.type === "checkbox" ? "checked" : "value");
