@@ -52,7 +52,11 @@ class SessionMagics(Magics):
                 return begun[-1]
             with suppress(RunNotFoundError, OSError):
                 return tracing.load_run(found)
-        raise UsageError(f"{magic}: {text} is not a run. Give a run, its id or a .jsonl file.")
+        has_rows = hasattr(found, "run_id") or hasattr(found, "mistakes")
+        advice = f" For its rows: %trace {text} --explore" if has_rows else ""
+        raise UsageError(
+            f"{magic}: {text} is not a run. Give a run, its id or a .jsonl file.{advice}"
+        )
 
     def _evaluated(self, magic: str, text: str) -> Any:
         """The value of an expression over the notebook's variables. Other text stays as it is."""

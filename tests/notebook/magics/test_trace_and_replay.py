@@ -42,6 +42,7 @@ def test_a_job_is_explored_as_a_table_by_its_result_or_its_id(any_kernel):
     for _ in range(20):  # so that the job is read from the store
         any_kernel.run("await write('dogs')")
     any_kernel.run("other = polars.from_pandas(out)")
+    assert "For its rows: %trace out --explore" in any_kernel.attempt("%trace out").error
     for name in "out", "other", job:
         assert 'title="cats"' in str(any_kernel.run(f"%trace {name} --explore").messages)
 
