@@ -197,7 +197,7 @@ def _cells_of(rows: pd.DataFrame, arms: list[str]) -> pd.DataFrame:
         rows = rows.assign(run_status=["error" if error else "ok" for error in errors])
     cells = rows[[name for name in _COLUMNS if name in rows]].rename(columns=_COLUMNS)
     numbers = [name for name in ("score", "confidence", "cost") if name in cells]
-    cells = cells.astype(dict.fromkeys(numbers, "Float64")).astype(dict.fromkeys(numbers, float))
+    cells[numbers] = cells[numbers].apply(pd.to_numeric, errors="coerce").astype(float)
     cells = cells.loc[
         :, [name in ("status", "cost") or each.notna().any() for name, each in cells.items()]
     ]

@@ -64,7 +64,7 @@ def rows_still(
 ) -> dict[str, str]:
     columns = [name for name in columns if privacy.keep_text or name not in _USERS_TEXT]
     cells = [[cell.text for cell in entry.cells] for entry in entries_of(lines, columns)]
-    footnote = f"The first {len(lines):,} of {counted(total, 'row')}. The rest need a live widget."
+    footnote = f"{len(lines):,} of {counted(total, 'row')}. In a live notebook, this is a widget."
     view = {"grid": Grid(columns, cells, 0), "footnote": footnote}
     text = [" | ".join(one_line(cell, 40) for cell in line) for line in (columns, *cells)]
     return {

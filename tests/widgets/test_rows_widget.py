@@ -6,6 +6,7 @@ from bs4 import BeautifulSoup
 
 from rejelly_nb import compare, map_agent
 from rejelly_nb.store import open_store
+from rejelly_nb.store.redact import privacy
 from rejelly_nb.widgets import RowsWidget
 from tests.evaluation.labelling import messages, route, wrong_on
 from tests.jobs.agents import cent_model, echo, sort_ticket, texts, triage
@@ -76,6 +77,13 @@ async def test_arms_with_no_score_disagree_by_their_answers_and_mistakes_can_be_
     scored = await compare(route, messages(3), models=models, score="label")
     assert column(RowsWidget(scored.mistakes("old")), "input") == ["message 2"]
     assert shown(RowsWidget(scored.mistakes("new")), "[role=status]") == ["No row matches"]
+
+
+async def test_what_a_notebook_saves_of_it_has_text_only_if_text_is_kept(monkeypatch):
+    widget = RowsWidget(await map_agent(echo, ["<b>hello"], model=cent_model()))
+    assert "&lt;b&gt;hello" in widget._repr_mimebundle_()[0]["text/html"]
+    monkeypatch.setattr(privacy, "keep_text", False)
+    assert "hello" not in str(widget._repr_mimebundle_()).lower()
 
 
 async def test_an_empty_comparison_can_be_shown_saved_and_explored(tmp_path):
