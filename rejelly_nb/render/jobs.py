@@ -8,6 +8,7 @@ from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import Gauge
 from rejelly_nb.render.format import duration, one_line, waiting_text
 from rejelly_nb.render.limits import Limits
+from rejelly_nb.render.names import fitted_names
 
 HELD_BACK = "the cap has room for few calls at once: raise it to go faster"
 _SUMMARY_CHARS = 4_000
@@ -47,10 +48,9 @@ def _latest_report(span: Span) -> JobProgress | None:
 
 def job_views(reports: list[Report], limits: Limits) -> list[JobView]:
     limits.left_out |= len(reports) > _MOST_JOBS
-    return [
-        _job_view("Rows" if len(reports) == 1 else one_line(span.name, 60), report, limits)
-        for span, report in reports[-_MOST_JOBS:]
-    ]
+    shown = reports[-_MOST_JOBS:]
+    names = ["Rows"] if len(shown) == 1 else fitted_names((span.name for span, _ in shown), 60)
+    return [_job_view(name, report, limits) for name, (_, report) in zip(names, shown, strict=True)]
 
 
 def _job_view(label: str, report: JobProgress, limits: Limits) -> JobView:
