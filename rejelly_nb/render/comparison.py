@@ -14,6 +14,9 @@ from rejelly_nb.render.names import fitted_names, short_names
 if TYPE_CHECKING:
     import pandas as pd
 
+Arm = dict[Any, Any]
+"""A row of the table."""
+
 _NOTHING = "–"
 _TONES = {"better": "ok", "worse": "error", "can't tell": ""}
 
@@ -66,7 +69,7 @@ def comparison_view(table: "pd.DataFrame", caveats: Sequence[str]) -> Comparison
     return ComparisonView(size, spent, verdicts, caveats, _grid(arms))
 
 
-def _verdict(name: str, first: str, arm: Any) -> Verdict:
+def _verdict(name: str, first: str, arm: Arm) -> Verdict:
     verdict, fixed, broken = arm["verdict"], arm["fixed"], arm["broken"]
     rows = counted(arm["paired"], "row")
     evidence = f"Of {rows}, it fixed {fixed:,} and broke {broken:,} ({_p_text(arm['p_value'])})."
@@ -85,11 +88,11 @@ def _p_text(p_value: float) -> str:
     return f"p = {p_value:.3f}" if p_value < 0.1 else f"p = {p_value:.2f}"
 
 
-def _grid(arms: list[dict[Any, Any]]) -> Grid:
+def _grid(arms: list[Arm]) -> Grid:
     """The columns that are empty for every arm are left out."""
     agents, models = (fitted_names(arm[level] for arm in arms) for level in ("agent", "model"))
     lines = [
-        {"agent": agent, "model": model or _NOTHING} | dict(_cells(arm))
+        {"agent": agent, "model": model or _NOTHING} | dict(_cells(arm, arms))
         for agent, model, arm in zip(agents, models, arms, strict=True)
     ]
     headings = [name for name in lines[0] if any(line[name] != _NOTHING for line in lines)]
@@ -97,12 +100,12 @@ def _grid(arms: list[dict[Any, Any]]) -> Grid:
     return Grid(headings, [[line[name] for name in headings] for line in lines], names)
 
 
-def _cells(arm: dict[Any, Any]) -> Iterator[tuple[str, str]]:
+def _cells(arm: Arm, arms: list[Arm]) -> Iterator[tuple[str, str]]:
     named = [name.removeprefix("score.") for name in arm if name.startswith("score.")]
-    yield f"{named[0] if named else 'score'} (95% interval)", _ranged(arm, "score", "", "")
-    yield "against the first", _ranged(arm, "diff", "", "+")
+    yield f"{named[0] if named else 'score'} (95% interval)", _ranged(arm, arms, "score")
+    yield "against the first", _ranged(arm, arms, "diff")
     for name in named[1:]:
-        yield f"{name} (95% interval)", _ranged(arm, "score", f".{name}", "")
+        yield f"{name} (95% interval)", _ranged(arm, arms, "score", f".{name}")
     yield "per 1,000 rows", _dollars(arm["cost_per_1k_usd"])
     judging = arm["score_cost_per_1k_usd"]
     yield "scoring them", _dollars(judging) if judging else _NOTHING
@@ -114,15 +117,15 @@ def _cells(arm: dict[Any, Any]) -> Iterator[tuple[str, str]]:
     yield "models that ran", _NOTHING if arm["models"] in ("", arm["model"]) else arm["models"]
 
 
-def _ranged(arm: dict[Any, Any], name: str, suffix: str, sign: str) -> str:
-    numbers = [arm[f"{name}{end}{suffix}"] for end in ("", "_low", "_high")]
-    if math.isnan(numbers[0]):
+def _ranged(arm: Arm, arms: list[Arm], name: str, suffix: str = "") -> str:
+    value, low, high = (f"{name}{end}{suffix}" for end in ("", "_low", "_high"))
+    if math.isnan(arm[value]):
         return _NOTHING
-    # Enough decimals to show the interval's width to two digits, and two at least.
-    width = numbers[2] - numbers[1]
+    # A column has enough decimals to show its widest interval to two digits, and two at least.
+    width = max(each[high] - each[low] for each in arms if not math.isnan(each[value]))
     decimals = min(max(2, 1 - math.floor(math.log10(width))), 9) if width > 1e-12 else 2
-    value, low, high = (f"{number:{sign}z,.{decimals}f}" for number in numbers)
-    return f"{value} ({low} to {high})"
+    form = f"{'+' if name == 'diff' else ''}z,.{decimals}f"
+    return f"{arm[value]:{form}} ({arm[low]:{form}} to {arm[high]:{form}})"
 
 
 def _dollars(usd: float) -> str:
