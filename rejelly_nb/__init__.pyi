@@ -1,4 +1,5 @@
 from .analysis.plots.costs import plot_costs as plot_costs
+from .analysis.report import cost_report as cost_report
 from .analysis.repricing import reprice as reprice
 from .analysis.spans import span_frame as span_frame
 from .analysis.summary import cost_summary as cost_summary

@@ -304,6 +304,10 @@ class StreamStalledError(ModelError):
     """The server sent no part of its reply for longer than the model's `timeout`."""
 
 
+class StoreError(RejellyError, OSError):
+    """A store that was named in `stores=` is missing, or can't be read."""
+
+
 class TraceFileError(RejellyError, ValueError):
     """A file is not a whole trace. The message names the line."""
 

@@ -61,7 +61,11 @@ def _as_text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else dumps(value).decode()
 
 
+def attribute_keys(attributes: Sequence[Mapping[str, Any]]) -> list[str]:
+    return sorted(key for key in set().union(*attributes) if not key.startswith("rejelly."))
+
+
 def attribute_columns(attributes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """One `attr.<key>` column for each of the user's trace attributes."""
-    keys = sorted(key for key in set().union(*attributes) if not key.startswith("rejelly."))
+    keys = attribute_keys(attributes)
     return {f"attr.{key}": typed_column([each.get(key) for each in attributes]) for key in keys}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from rejelly_nb.analysis.sources import Source
-from rejelly_nb.analysis.usage import as_usage_frame
+from rejelly_nb.analysis.usage import usage_frame
 from rejelly_nb.core.budget.usage import (
     LONG_WRITES,
     NANO_PER_UNIT,
@@ -21,6 +21,7 @@ from rejelly_nb.core.budget.usage import (
 from rejelly_nb.core.llm.adapter import ModelLike, cost_of
 from rejelly_nb.core.llm.embedding import EMBEDDING
 from rejelly_nb.core.runtime.models import to_adapter
+from rejelly_nb.core.runtime.rates import rates_from
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.errors import UnpricedModelError
 from rejelly_nb.models.price import Price
@@ -35,7 +36,7 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
 
         reprice(usage_frame(), "openai:gpt-6-luna").cost_usd.sum()
     """
-    usage = as_usage_frame(frame)
+    usage = usage_frame(frame)
     provider, name, cost = _pricing(model)
     columns = [*TOKEN_FIELDS, LONG_WRITES] if LONG_WRITES in usage else TOKEN_FIELDS
 
@@ -70,6 +71,8 @@ def reprice(frame: Source, model: ModelLike | Price) -> pd.DataFrame:
         model=usage["model"].astype("string").mask(calls, name),
         cost_usd=np.where(calls, worth * ~reused, usage["cost_usd"]),
         saved_usd=np.where(calls, worth * reused, usage["saved_usd"]),
+        rates=usage["rates"].astype("string").mask(calls, rates_from(cost)),
+        tier=usage["tier"].astype("string").mask(calls),
         priced=usage["priced"] | calls,
         original_model=usage.get("original_model", usage["model"]),
         original_usd=usage.get("original_usd", usage["cost_usd"]),

@@ -6,19 +6,37 @@ from typing import Any
 
 import pandas as pd
 
+from rejelly_nb.analysis.periods import AGE, Since
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.store.history import Stores, histories
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.spool import FIELDS, Batch, batch_of
 from rejelly_nb.tracing.load import load_run
 
 Source = Run | UsageStats | pd.DataFrame | str | Iterable["Source"]
 
+_LONGEST_AGE = 4  # longer ones, such as "1234567d", may be the start of an id
 
-def batches_of(source: Source | None, history: bool) -> Iterable[Batch]:
+
+def reads_stores(
+    source: Source | None, history: bool, since: Since | None, stores: Stores | None
+) -> bool:
+    if source is not None and stores is not None:
+        raise ValueError("Give a source or `stores`, not both. To choose rows, filter the frame.")
+    return source is None and (history or since is not None or stores is not None)
+
+
+def stored_batches(since: float, stores: Stores | None) -> Iterator[Batch]:
+    with histories(stores) as found:
+        for history in found:
+            yield from history.batches(since)
+
+
+def batches_of(source: Source | None) -> Iterable[Batch]:
     if source is None:
-        return ledger.records(history)
+        return ledger.records()
     if isinstance(source, UsageStats):
         return [batch_of(record for item in source.items for record in _records_of_item(item))]
     if isinstance(source, pd.DataFrame):
@@ -31,6 +49,10 @@ def runs_of(source: Source) -> list[Run]:
     if isinstance(source, Run):
         return [source]
     if isinstance(source, str):
+        if AGE.fullmatch(source) and len(source) <= _LONGEST_AGE:
+            raise ValueError(f"{source!r} is too short for a run's id. Write since={source!r}.")
+        if source.endswith(".sqlite"):
+            raise ValueError(f"{source!r} is a store, not a run. Write stores={source!r}.")
         return [load_run(source)]
     if isinstance(source, pd.DataFrame):
         return runs_of(run_ids(source))

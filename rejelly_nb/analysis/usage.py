@@ -1,47 +1,99 @@
 """Usage as a frame, with one row per model attempt or recorded tool usage."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
-from rejelly_nb.analysis.sources import Source, batches_of
+from rejelly_nb.analysis.columns import attribute_keys, text_column, time_column, typed_column
+from rejelly_nb.analysis.given import completed, is_usage
+from rejelly_nb.analysis.periods import Since, start_of, times_in
+from rejelly_nb.analysis.sources import Source, batches_of, reads_stores, stored_batches
+from rejelly_nb.analysis.sums import COUNT
 from rejelly_nb.core.budget.usage import (
     LONG_WRITES,
     NANO_PER_UNIT,
     PARTLY_PRICED,
+    REPEATED,
+    RESENT,
     Costs,
     UsageRecord,
-    long_writes_in,
     nano_usd,
     unconfirmed_in,
 )
 from rejelly_nb.core.values.wording import NANO_PER_USD
+from rejelly_nb.store.history import Stores
 from rejelly_nb.store.ledger import row_ids
 from rejelly_nb.store.spool import FIELDS, Batch
 
+_ROWS_AT_ONCE = 40_000
 
-def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataFrame:
+
+def usage_frame(
+    source: Source | None = None,
+    history: bool = False,
+    *,
+    since: Since | None = None,
+    stores: Stores | None = None,
+) -> pd.DataFrame:
     """Return one row per model attempt or recorded tool usage. An unknown cost is missing.
 
     `source` is a run, several, a `UsageStats` or a `map_agent` result. Without one, the frame has
-    every run of this process, or with `history=True` all that the store has recorded.
+    every run of this process. With `history=True` or `since`, such as "7d", it reads the store
+    instead, and with `stores`, which are paths or a glob, it reads those.
 
-        usage_frame().groupby("agent").cost_usd.sum()
+        usage_frame(since="7d").groupby("agent").cost_usd.sum()
     """
-    records = _joined(batches_of(source, history))
+    start = start_of(since)
+    if reads_stores(source, history, since, stores):
+        return frame_of(stored_batches(start, stores), stores is not None)
+    if isinstance(source, pd.DataFrame) and is_usage(source):
+        usage = completed(source)
+    else:
+        usage = frame_of(batches_of(source))
+    if since is None:
+        return usage
+    if (times := times_in(usage)).hasnans:
+        raise ValueError("A UsageStats has no times for `since` to go by. Give the run itself.")
+    return usage[times >= pd.Timestamp(start, unit="s", tz="UTC")]
+
+
+def frame_of(batches: Iterable[Batch], names_stores: bool = False) -> pd.DataFrame:
+    """Build it in parts, since records take several times the memory of a frame."""
+    parts, units, attributes = [], [], _Attributes()
+    for records in in_parts(batches):
+        parts.append(pd.DataFrame(_columns(records, names_stores), copy=False))
+        units.append(pd.DataFrame(_other_units(records["costs"]), parts[-1].index))
+        attributes.extend(records["attributes"])
+    usage = pd.concat(parts, ignore_index=True)
+    other = pd.concat(units, ignore_index=True).sort_index(axis=1)
+    for place, (name, amounts) in enumerate(other.items(), list(usage).index("saved_usd")):
+        usage.insert(place, name, amounts.fillna(0).mask(usage["cost_usd"].isna()))
+    if not usage[LONG_WRITES].any():
+        del usage[LONG_WRITES]
+    return pd.concat([usage, pd.DataFrame(attributes.columns(), usage.index)], axis=1)
+
+
+def _columns(records: Batch, names_stores: bool) -> dict[str, Any]:
+    def texts(*names: str) -> dict[str, Any]:
+        return {name: text_column(records.get(name, ())) for name in names}
+
     prompt, completion = _counts(records["prompt_tokens"]), _counts(records["completion_tokens"])
-    cost = _dollars([None if costs is None else nano_usd(costs) for costs in records["costs"]])
-    columns = {
+    costs = records["costs"]
+    pairs = zip(records["type"], records["details"], strict=True)
+    details: list[dict[str, Any]] = [
+        each if each and type == "model" else {} for type, each in pairs
+    ]
+    return {
         "time": time_column(records["time"]),
         "run_id": text_column(row_ids(records)),
-        **{name: text_column(records[name]) for name in ("notebook", "job")},
+        **(texts("store") if names_stores else {}),
+        **texts("notebook", "job"),
         "cell": _ordinals(records["cell"]),
-        **{name: text_column(records[name]) for name in ("agent", "path", "prompt_version")},
+        **texts("agent", "path", "prompt_version"),
         **{name: _ordinals(records[name]) for name in ("generation", "turn")},
-        **{name: text_column(records[name]) for name in ("type", "provider", "model", "tool")},
+        **texts("type", "provider", "model", "tool"),
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
@@ -50,36 +102,52 @@ def usage_frame(source: Source | None = None, history: bool = False) -> pd.DataF
             for name in ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
         },
         "quantity": np.array(records["quantity"], float),
-        "unit": text_column(records["unit"]),
-        "cost_usd": cost,
+        **texts("unit"),
+        "cost_usd": _dollars([None if each is None else nano_usd(each) for each in costs]),
         "saved_usd": _dollars(records["saved_nano_usd"]),
         "unconfirmed_usd": _unconfirmed(records),
-        "priced": np.array(
-            [c is not None and PARTLY_PRICED not in c for c in records["costs"]], bool
-        ),
+        "priced": np.array([c is not None and PARTLY_PRICED not in c for c in costs], bool),
         **{name: np.array(records[name], bool) for name in ("estimated", "reused")},
-        **{name: text_column(records[name]) for name in ("status", "outcome")},
+        **texts("status", "outcome"),
         **{name: np.array(records[name], float) for name in ("duration_s", "ttft_s")},
-        **_long_writes(records),
-        **_other_units(records["costs"]),
-        **attribute_columns(records["attributes"]),
+        "tier": text_column([each.get("tier") for each in details]),
+        **texts("request", "rates"),
+        **{
+            name: _counts([each.get(name, 0) for each in details])
+            for name in (REPEATED, RESENT, LONG_WRITES)
+        },
+        **({COUNT: _counts(records[COUNT])} if COUNT in records else {}),
     }
-    return pd.DataFrame(columns, copy=False)
 
 
-def as_usage_frame(source: Source | None, history: bool = False) -> pd.DataFrame:
-    """Return a usage frame as it is, with the user's filters. Build one from any other source."""
-    if isinstance(source, pd.DataFrame) and "priced" in source and "run_status" not in source:
-        return source
-    return usage_frame(source, history)
-
-
-def _joined(batches: Iterable[Batch]) -> Batch:
+def in_parts(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Fewer and larger batches. There is always one, if only an empty one."""
     records: dict[str, list[Any]] = {name: [] for name in FIELDS}
     for batch in batches:
-        for name, values in records.items():
-            values += batch[name]
-    return records
+        if len(records["time"]) >= _ROWS_AT_ONCE and batch["time"]:
+            yield records
+            records = {}
+        for name, values in batch.items():
+            records.setdefault(name, []).extend(values)
+    yield records
+
+
+class _Attributes:
+    """A column's type depends on all its values, so these are gathered across the parts."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Any]] = {}
+        self._rows = 0
+
+    def extend(self, attributes: Sequence[Mapping[str, Any]]) -> None:
+        for key in set(attribute_keys(attributes)) - self._values.keys():
+            self._values[key] = [None] * self._rows
+        for key, values in self._values.items():
+            values += [each.get(key) for each in attributes]
+        self._rows += len(attributes)
+
+    def columns(self) -> dict[str, Any]:
+        return {f"attr.{key}": typed_column(self._values[key]) for key in sorted(self._values)}
 
 
 def _counts(values: Sequence[int]) -> Any:
@@ -98,18 +166,14 @@ def _unconfirmed(records: Batch) -> Any:
     nanos = np.zeros(len(records["estimated"]))
     for row in np.flatnonzero(np.array(records["estimated"], bool)).tolist():
         record = cast(UsageRecord, {name: values[row] for name, values in records.items()})
-        summed = (record["details"] or {}).get("unconfirmed")  # if it came from a `UsageStats`
+        summed = (record["details"] or {}).get("unconfirmed")  # if it is a sum of records
         nanos[row] = unconfirmed_in(record).nano_usd if summed is None else summed
     return nanos / NANO_PER_USD
 
 
-def _long_writes(records: Batch) -> dict[str, Any]:
-    """A column that a frame has only if some call was cached for long."""
-    written, details = records["cache_write_tokens"], records["details"]
-    counts = np.zeros(len(written), np.int64)
-    for row in np.flatnonzero(written).tolist():
-        counts[row] = long_writes_in({"cache_write_tokens": written[row], "details": details[row]})
-    return {LONG_WRITES: counts} if counts.any() else {}
+def requests_in(usage: pd.DataFrame) -> "pd.Series[int]":
+    """How many requests to a model each row stands for, whether they were sent or reused."""
+    return usage["quantity"].fillna(1).where(usage["type"].eq("model"), 0).astype("int64")
 
 
 def paid_tokens(usage: pd.DataFrame, column: str) -> "pd.Series[Any]":
@@ -120,6 +184,6 @@ def paid_tokens(usage: pd.DataFrame, column: str) -> "pd.Series[Any]":
 def _other_units(costs: Sequence[Costs | None]) -> dict[str, Any]:
     units = sorted(set().union(*filter(None, costs)) - {*NANO_PER_UNIT, PARTLY_PRICED})
     return {
-        f"cost_{unit}": pd.array([None if c is None else c.get(unit, 0) for c in costs], "Int64")
+        f"cost_{unit}": pd.array([c.get(unit) if c else None for c in costs], "Int64")
         for unit in units
     }

@@ -15,6 +15,7 @@ from rejelly_nb.notebook.kernel.tracebacks import shorten_tracebacks
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
 from rejelly_nb.notebook.magics.completion import make_matcher
+from rejelly_nb.notebook.magics.costs import CostMagics
 from rejelly_nb.notebook.magics.hook_help import with_hooks
 from rejelly_nb.notebook.magics.setup import SetupMagics
 from rejelly_nb.notebook.magics.traces import TraceMagics
@@ -43,7 +44,7 @@ def load(shell: InteractiveShell) -> None:
     shell.events.register("pre_execute", follow := session.conversations.follow_deletions)
     _undo.callback(shell.events.unregister, "pre_execute", follow)
     _undo.callback(attach_panel(session))
-    for magics in (AgentMagics, SetupMagics, TraceMagics):
+    for magics in (AgentMagics, CostMagics, SetupMagics, TraceMagics):
         _register(shell, magics(session))
     _insert(shell.configurables, session.settings)
     _insert(shell.input_transformers_cleanup, keep_body_as_typed)

@@ -34,16 +34,16 @@ MAX_TRACE_BYTES = 512 * 2**20
 _LINK_SALT = "chat"  # the turns of conversations are rows of `replies`
 _JSON_FIELDS = ("details", "costs", "attributes")
 _PLAIN_FIELDS = tuple(field for field in FIELDS if field not in _JSON_FIELDS)
-_COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
+COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
 _plain_values = itemgetter(*_PLAIN_FIELDS)
-_ADD_USAGE = f"INSERT INTO usage ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+_ADD_USAGE = f"INSERT INTO usage ({', '.join(COLUMNS)}) VALUES ({', '.join('?' * len(COLUMNS))})"
 # The search starts from the newest row, and so is short.
 _REJECT = (
     "UPDATE usage SET outcome = 'rejected' WHERE rowid = (SELECT rowid FROM usage"
     " WHERE time = ? AND request = ? ORDER BY rowid DESC LIMIT 1)"
 )
 _READ_USAGE = (
-    f"SELECT {', '.join(_COLUMNS)}, rowid FROM ledger"
+    f"SELECT {', '.join(COLUMNS)}, rowid FROM ledger"
     " WHERE rowid > ? AND (? IS NULL OR root_id = ?) ORDER BY rowid LIMIT 2000"
 )
 # Only recent rows are searched, so that a large ledger doesn't delay a first call.
@@ -89,9 +89,7 @@ class Store:
 
     def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
         """The ledger, oldest first: all of it, or that of one outermost run."""
-        for rows in self.file.read_pages(_READ_USAGE, root_id, root_id):
-            batch = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=False))
-            yield batch | {name: from_json(f"[{','.join(batch[name])}]") for name in _JSON_FIELDS}
+        return map(usage_batch, self.file.read_pages(_READ_USAGE, root_id, root_id))
 
     def save_run(self, run: Run) -> None:
         self.file.write(*run_statements(run.events, is_row=False), pruning_statement())
@@ -173,6 +171,12 @@ def read_entry(text: str) -> Entry | None:
         return cast(Entry, from_json(text))
     except ValueError:  # damaged, so it is asked for again
         return None
+
+
+def usage_batch(rows: Sequence[Sequence[Any]]) -> Batch:
+    """Each row begins with the values of `COLUMNS`."""
+    batch = dict(zip(COLUMNS, zip(*rows, strict=True), strict=False))
+    return batch | {name: from_json(f"[{','.join(batch[name])}]") for name in _JSON_FIELDS}
 
 
 def usage_statement(record: Mapping[str, Any]) -> Statement:

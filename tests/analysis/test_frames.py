@@ -31,7 +31,7 @@ COLUMNS = [
     *("model", "tool", "prompt_tokens", "completion_tokens", "total_tokens", "cache_read_tokens"),
     *("cache_write_tokens", "reasoning_tokens", "quantity", "unit", "cost_usd", "saved_usd"),
     *("unconfirmed_usd", "priced", "estimated", "reused", "status", "outcome"),
-    *("duration_s", "ttft_s"),
+    *("duration_s", "ttft_s", "tier", "request", "rates", "repeated_tokens", "resent_tool_tokens"),
 ]
 unpriced = echo.fork(id="mystery", model=MockModel("?", id="u", usage=Usage(5, 5), price=None))
 
@@ -53,7 +53,7 @@ async def run():
 
 def test_there_is_a_row_for_each_call_and_an_unknown_cost_is_missing(run):
     usage = usage_frame(run)
-    assert list(usage.columns) == [*COLUMNS, "cost_credits", "attr.tags", "attr.topic"]
+    assert list(usage.drop(columns="cost_credits")) == [*COLUMNS, "attr.tags", "attr.topic"]
     assert list(usage.path) == ["research", "research/echo", "mystery"]
     assert list(usage.cost_usd.fillna(-1)) == [0.005, CENT, -1]
     assert list(usage.priced) == [True, True, False]

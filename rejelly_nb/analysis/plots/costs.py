@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from rejelly_nb.analysis.periods import Since, times_in
 from rejelly_nb.analysis.plots.canvas import (
     COLORS,
     dollar_tick,
@@ -16,8 +17,9 @@ from rejelly_nb.analysis.plots.canvas import (
     tidy,
 )
 from rejelly_nb.analysis.sources import Source
-from rejelly_nb.analysis.usage import as_usage_frame, paid_tokens
+from rejelly_nb.analysis.usage import paid_tokens, usage_frame
 from rejelly_nb.core.values.wording import counted
+from rejelly_nb.store.history import Stores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,14 +32,20 @@ _TIME_STEPS = 400
 _LONGEST_IN_SECONDS = 120
 
 
-def plot_costs(source: Source | None = None, history: bool = False) -> "Figure":
+def plot_costs(
+    source: Source | None = None,
+    history: bool = False,
+    *,
+    since: Since | None = None,
+    stores: Stores | None = None,
+) -> "Figure":
     """Draw cost by agent and model, and over time. If nothing cost dollars, draw tokens.
 
-    `source` is as for `usage_frame`, or a usage frame.
+    It takes what `usage_frame` takes, or a usage frame.
 
         plot_costs().savefig("costs.png")
     """
-    usage = as_usage_frame(source, history).reset_index(drop=True)
+    usage = usage_frame(source, history, since=since, stores=stores).reset_index(drop=True)
     if usage.empty:
         raise ValueError("There is no usage to plot. Run an agent, or try history=True.")
     in_dollars = bool(usage["cost_usd"].sum() > 0)
@@ -46,7 +54,7 @@ def plot_costs(source: Source | None = None, history: bool = False) -> "Figure":
     spender = spender.where(amount > 0) if amount.any() else spender
     spend = pd.DataFrame(
         {
-            "time": pd.to_datetime(usage["time"], utc=True, format="ISO8601"),
+            "time": times_in(usage),
             "agent": _top(usage["agent"].astype("string").fillna("no agent"), amount, _MAX_AGENTS),
             "spender": _top(spender, amount, len(COLORS)),
             "amount": amount,

@@ -91,6 +91,8 @@ def _shared_tokens(sender: Hashable, new: _Opening, tokens: int) -> int:
 
 
 def _shared_size(new: Message, old: Message, size: int) -> float:
+    if new["role"] == "tool":  # no user can move it to the start
+        return 0
     if new == old:
         return size
     mine, theirs = new["content"], old["content"]

@@ -1,9 +1,11 @@
 """What a model charges for each kind of token, so that a report can split a call's cost."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from weakref import finalize
 
-from rejelly_nb.core.budget.usage import Usage, nano_usd
+from rejelly_nb.core.budget.usage import Costs, Usage, nano_usd
 from rejelly_nb.core.llm.adapter import ModelAdapter, as_given, cost_of
 
 _SAMPLE = 1_000  # below any long-context tier
@@ -22,16 +24,16 @@ def rates_of(model: ModelAdapter) -> str | None:
     own = as_given(model)
     if (key := id(own)) in _by_id:
         return _by_id[key]
-    rates = _ask(model)
+    rates = rates_from(partial(cost_of, model))
     with suppress(TypeError):  # nothing can tell us when this object is gone
         finalize(own, _by_id.pop, key, None)
         _by_id[key] = rates
     return rates
 
 
-def _ask(model: ModelAdapter) -> str | None:
+def rates_from(cost: Callable[[Usage], Costs | None]) -> str | None:
     try:
-        nanos = [nano_usd(cost_of(model, usage) or {}) for usage in _SAMPLES]
+        nanos = [nano_usd(cost(usage) or {}) for usage in _SAMPLES]
     except Exception:  # a user's `calculate_cost` may need what only a real reply has
         return None
     return " ".join(f"{nano / _SAMPLE / 1_000:g}" for nano in nanos) if any(nanos) else None

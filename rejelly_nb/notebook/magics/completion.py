@@ -13,6 +13,7 @@ from rejelly_nb.notebook import compiler
 from rejelly_nb.notebook.compiler.header import AGENT_FLAGS, PROMPT_FLAGS, parameters_in
 from rejelly_nb.notebook.magics.agents import CALL_FLAGS, EXPORT_FLAGS, REPLAY_FLAGS
 from rejelly_nb.notebook.magics.chat import CHAT_FLAGS, TRANSCRIPT_FLAGS
+from rejelly_nb.notebook.magics.costs import COSTS_FLAGS
 from rejelly_nb.notebook.magics.hook_help import hook_keywords
 from rejelly_nb.notebook.magics.setup import BUDGET_FLAGS, CACHE_WORDS
 from rejelly_nb.notebook.magics.traces import TRACE_FLAGS
@@ -21,7 +22,8 @@ from rejelly_nb.store.ledger import ledger
 
 _ALL_FLAGS = AGENT_FLAGS, PROMPT_FLAGS, CALL_FLAGS, EXPORT_FLAGS, REPLAY_FLAGS, BUDGET_FLAGS
 _FLAGS = {
-    flags.prog: flags.names for flags in (*_ALL_FLAGS, TRACE_FLAGS, CHAT_FLAGS, TRANSCRIPT_FLAGS)
+    flags.prog: flags.names
+    for flags in (*_ALL_FLAGS, TRACE_FLAGS, COSTS_FLAGS, CHAT_FLAGS, TRANSCRIPT_FLAGS)
 } | {
     "%equip_scope": ["--clear"],
     "%equip_resource": ["--clear"],

@@ -1,3 +1,4 @@
+from tests.notebook.conftest import PRELUDE
 from tests.support.kernel import start_kernel
 
 
@@ -20,3 +21,25 @@ def test_the_ledger_has_the_notebook_its_attributes_and_each_version_of_a_prompt
         assert kernel.eval("list(usage.outcome[:2])") == "['rejected', 'accepted']"
         refused = kernel.attempt("%config Rejelly.attributes = {'when': object()}")
         assert "attributes['when'] is of type object" in refused.error
+
+
+def test_the_cache_saves_the_identical_requests_that_the_magic_shows(tmp_path):
+    with start_kernel(tmp_path) as kernel:
+        kernel.run(PRELUDE)
+        assert "no usage is recorded" in kernel.run("%costs").view["text/plain"]
+        kernel.run("%%prompt ask(text)\n{{ text }}")
+        for _ in range(3):
+            kernel.run("await ask('a')")
+        shown = kernel.run("%costs --since 1h --save week.html").view
+        assert "Where to save: up to $0.0004, 67%" in shown["text/plain"]
+        assert "Identical requests" in shown["text/html"]
+        assert "Identical requests" in (tmp_path / "week.html").read_text("utf-8")
+        kernel.run("%cache on")
+        for _ in range(3):
+            kernel.run("await ask('b')")
+        assert "Cost report: $0.0008" in kernel.run("%costs --stores .").view["text/plain"]
+        kernel.run("out = await rj.map_agent(ask, ['c'])")
+        assert "Cost report: $0.0002" in kernel.run("%costs out").view["text/plain"]
+        for line, advice in {"7d": "--since '7d'", "--stores no": "no store at", "x": "x"}.items():
+            error = kernel.attempt(f"%costs {line}").error
+            assert error.startswith("UsageError: %costs") and advice in error

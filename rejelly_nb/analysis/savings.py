@@ -1,0 +1,108 @@
+"""Where a call's money could have been saved, and the change that would save it.
+
+The causes take their turns in the order of `ADVICE`, and each gets only what those before it have
+left. So no dollar counts twice, and the sum is what all the changes would save together.
+"""
+
+import numpy as np
+import pandas as pd
+
+from rejelly_nb.core.budget.usage import LONG_TOKENS, REPEATED, RESENT
+from rejelly_nb.core.llm.embedding import EMBEDDING
+from rejelly_nb.models.price import STANDARD_TIERS
+
+FAILED, REJECTED, IDENTICAL = "failed attempts", "rejected answers", "identical requests"
+TOOL_RESULTS, PREFIX = "tool results sent again", "uncached prefix"
+REASONING, BATCHES = "reasoning", "jobs that could be batches"
+
+ADVICE = {
+    FAILED: "These were billed, and gave no answer. If replies were cut off, raise the model's "
+    "`max_tokens`; if they stalled, raise its `timeout`. `%trace` shows why for any `run_id` in "
+    "the usage frame whose `outcome` is failed.",
+    REJECTED: "The schema or a validator turned these down. Say in the prompt what the validator "
+    "checks, or put it in the answer's type, as a `Literal` or a `Field`, which the model sees.",
+    IDENTICAL: "The same request had been answered before. Unless you want several samples, use "
+    "`%cache on` for cells that you run again, and `drop_duplicates()` on a job's rows. A job "
+    "with `reuse=False` pays again each time.",
+    TOOL_RESULTS: "A long tool result is paid for again in every later turn. Return less from the "
+    "tool, or let a sub-agent read it: `equip_tool(reader)` passes on only the reader's answer.",
+    PREFIX: "Much of each prompt had just been sent, and was not read from the provider's cache. "
+    "Put what stays the same first and what changes last, and don't set `prompt_cache=False`.",
+    REASONING: "This is all that hidden reasoning cost. Give the model a lower `reasoning_effort`, "
+    "or none, and check with `compare` that the answers are as good.",
+    BATCHES: "OpenAI and Anthropic charge half for work that can wait up to a day. Pass "
+    "`batch=True` to `map_agent`.",
+}
+_BATCH_PROVIDERS = ("openai", "anthropic")
+_BATCH_DISCOUNT = 0.5
+
+
+class Savings:
+    """Takes a ledger in parts, oldest first, and remembers the requests that it has seen."""
+
+    def __init__(self) -> None:
+        self._requests = np.array([], np.uint64)
+
+    def of(self, usage: pd.DataFrame, tokens: pd.DataFrame, rates: pd.DataFrame) -> pd.DataFrame:
+        """The dollars of each row, with a column for each cause."""
+        is_paid_call = usage["type"].isin(["model"]) & ~usage["reused"]
+        cost = usage["cost_usd"].fillna(0).where(is_paid_call, 0)
+        is_failed, is_rejected = (
+            usage["outcome"].isin(["failed"]),
+            usage["outcome"].isin(["rejected"]),
+        )
+        is_repeat = self._were_seen(usage, is_paid_call & ~is_failed & ~is_rejected)
+        # No change would have saved a call that the user stopped.
+        is_stopped = usage["status"].isin(["cancelled"])
+        is_needed = is_paid_call & ~(is_failed | is_rejected | is_repeat)
+        parts = _prompt_savings(usage, tokens, rates, is_needed)
+        parts[REASONING] = tokens["reasoning"] * rates["reasoning"]
+        left = (cost - parts.sum(axis=1)).clip(lower=0)
+        parts[BATCHES] = left * _BATCH_DISCOUNT * _could_be_batched(usage)
+        whole = {FAILED: is_failed & ~is_stopped, REJECTED: is_rejected, IDENTICAL: is_repeat}
+        return parts.mul(is_needed, axis=0).assign(**{k: cost * rows for k, rows in whole.items()})
+
+    def _were_seen(self, usage: pd.DataFrame, counts: "pd.Series[bool]") -> "pd.Series[bool]":
+        """One store can't reuse another's replies. Middleware may have changed a prompt's size."""
+        key = usage.columns.intersection(["store", "model", "request", "prompt_tokens"])
+        known = usage.loc[counts & usage["request"].notna(), key]
+        hashes = pd.util.hash_pandas_object(known, index=False)
+        earlier = self._requests
+        places = np.searchsorted(earlier, hashes).clip(max=len(earlier) - 1)
+        is_old = earlier[places] == hashes.to_numpy() if len(earlier) else False
+        self._requests = np.sort(np.concatenate([earlier, hashes]), kind="stable")
+        return (hashes.duplicated() | is_old).reindex(usage.index, fill_value=False)
+
+
+def _prompt_savings(
+    usage: pd.DataFrame, tokens: pd.DataFrame, rates: pd.DataFrame, is_needed: "pd.Series[bool]"
+) -> pd.DataFrame:
+    read, read_rate = tokens["cache reads"], rates["cache reads"]
+    unread = ["input", "cache writes"]
+    unread_cost = (tokens[unread] * rates[unread]).sum(axis=1)
+    unread_rate = (unread_cost / tokens[unread].sum(axis=1)).fillna(0)
+    # Old tool results lie in the part of a prompt that is cached, if any is.
+    resent_unread = (usage[RESENT] - read).clip(lower=0)
+    resent = (usage[RESENT] - resent_unread) * read_rate + resent_unread * unread_rate
+    missed = usage[REPEATED] - read - resent_unread
+    is_miss = _after_warming(usage, is_needed & (missed >= LONG_TOKENS))
+    # For the next turn to read it, a turn must write what is new in it, which can cost extra.
+    written = (usage["prompt_tokens"] - usage[REPEATED]) * usage["outcome"].isin(["tool_turn"])
+    extra = written * (rates["cache writes"] - unread_rate).clip(lower=0)
+    prefix = (missed * (unread_rate - read_rate) - extra).clip(lower=0) * is_miss
+    return pd.DataFrame({TOOL_RESULTS: resent, PREFIX: prefix})
+
+
+def _after_warming(usage: pd.DataFrame, is_miss: "pd.Series[bool]") -> "pd.Series[bool]":
+    """A prefix is written only once it has recurred, so the first misses can't be helped."""
+    misses = usage[is_miss]
+    keys = [misses["job"], misses["agent"], misses["model"], misses["time"].dt.floor("h")]
+    earlier = misses.groupby(keys, dropna=False, observed=True).cumcount()
+    return (earlier >= 1 + misses["job"].isna()).reindex(usage.index, fill_value=False)
+
+
+def _could_be_batched(usage: pd.DataFrame) -> "pd.Series[bool]":
+    in_job = usage["job"].astype("string").str.startswith("map_agent(", na=False).astype(bool)
+    at_full_price = usage["tier"].isna() | usage["tier"].isin(STANDARD_TIERS)
+    is_chat = ~usage["unit"].isin([EMBEDDING])
+    return in_job & at_full_price & is_chat & usage["provider"].isin(_BATCH_PROVIDERS)
