@@ -15,6 +15,7 @@ TOP_LEVEL = """
     equip_memo equip_resource equip_budget equip_scope equip_trace_attr expect_scope
     expect_resource expect_validator on_stream get_usage_stats record_tool_usage augment_agent
     augment_model augment_tool custom_span instrument last_run usage_frame span_frame cost_summary
+    cost_report
     plot_costs reprice map_agent estimate compare is_cancelled cancel_run Chat embed
 """
 BY_MODULE = {

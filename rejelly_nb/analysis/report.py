@@ -156,7 +156,7 @@ def _in_dollars(sums: pd.DataFrame, name: str) -> pd.DataFrame:
 def _ranked(by_agent: pd.DataFrame) -> pd.DataFrame:
     usd = in_nano_usd(by_agent.sum().astype(float)) / NANO_PER_USD
     usd = usd[usd > 0].sort_values(ascending=False)
-    advice = [f"{_where(by_agent[cause])} {ADVICE[cause]}" for cause in usd.index]
+    advice = [f"{ADVICE[cause]} {_where(by_agent[cause])}" for cause in usd.index]
     return pd.DataFrame(
         {"cause": text_column(list(usd.index)), "usd": usd.array, "advice": text_column(advice)}
     )
@@ -167,8 +167,8 @@ def _where(usd: "pd.Series[float]") -> str:
     # In advice, backticks mark code.
     names = [one_line(name, 60).replace("`", "'") for name in shares.index]
     if shares.iloc[0] >= 0.99:
-        return f"In {names[0]}."
+        return f"Found in {names[0]}."
     parts = (
         f"{name} ({share:.0%})" for name, share in zip(names, shares, strict=True) if share >= 0.01
     )
-    return f"In {', '.join(parts) or 'many agents'}."
+    return f"Found in {', '.join(parts) or 'many agents'}."

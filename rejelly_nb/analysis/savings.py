@@ -28,7 +28,7 @@ ADVICE = {
     "tool, or let a sub-agent read it: `equip_tool(reader)` passes on only the reader's answer.",
     PREFIX: "Much of each prompt had just been sent, and was not read from the provider's cache. "
     "Put what stays the same first and what changes last, and don't set `prompt_cache=False`.",
-    REASONING: "This is all that hidden reasoning cost. Give the model a lower `reasoning_effort`, "
+    REASONING: "Hidden reasoning is billed as output. Give the model a lower `reasoning_effort`, "
     "or none, and check with `compare` that the answers are as good.",
     BATCHES: "OpenAI and Anthropic charge half for work that can wait up to a day. Pass "
     "`batch=True` to `map_agent`.",

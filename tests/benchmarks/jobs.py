@@ -21,6 +21,8 @@ import pandas as pd
 from pydantic import BaseModel
 
 from rejelly_nb import (
+    cost_report,
+    cost_summary,
     create_agent,
     equip_instruction,
     equip_tool,
@@ -181,6 +183,13 @@ async def frame():
             ledger.add(record)
         open_store().file.write(*map(usage_statement, records))
     print(f"A ledger of 1,000,000 records: peak memory +{peak_mb() - before:.0f} MB")
+    for name, work in {
+        "cost_summary(history=True)": lambda: cost_summary(history=True),
+        "cost_report()": cost_report,
+    }.items():
+        with timed() as taken:
+            work()
+        print(f"{name}: {taken['cpu']:.1f} s of CPU, peak memory +{peak_mb() - before:.0f} MB")
     for history in (False, True):
         with timed() as taken:
             rows = len(usage_frame(history=history))

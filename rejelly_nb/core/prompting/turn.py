@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, cast
-from zlib import crc32
 
 from rejelly_nb.core.agents.missing_await import check_messages
 from rejelly_nb.core.events.spans import OpenSpan
@@ -23,7 +23,7 @@ from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.prompting.tool_reuse import check_tools
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
-from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.errors import RealModelForbiddenError, TurnBudgetExceededError
 
 _AFTER_A_MISS = "Undo the change, or record the snapshot again."
@@ -119,7 +119,7 @@ async def take_turn(
             span.start.earlier = exchange.earlier
         replay, behaviour, found = context.run.replay, behaviour_in(context.run, model), None
         digests = attempts.digests = runtime.history.digests
-        attempts.request = f"{digests[-1][:12]}{behaviour[:4]}{crc32(setup):x}"
+        attempts.request = digests[-1][:12] + _short_digest(setup, behaviour)
         if replay:
             check_tools(context, replay, runtime.tools_by_name.values())
             found = find_entry(replay, keys, behaviour, limit)
@@ -183,6 +183,11 @@ def _setup_of(
             sorted(to_plain(extra).items()) if extra else None,
         ]
     )
+
+
+@lru_cache(maxsize=256)
+def _short_digest(setup: bytes, behaviour: str) -> str:
+    return digest(setup + behaviour.encode())[:8]
 
 
 def _describe_request(
