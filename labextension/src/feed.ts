@@ -5,6 +5,8 @@ import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { Signal } from "@lumino/signaling";
 import { COMM_ID, type Request, type Run, type State, type Update } from "./protocol";
 
+type CommData = KernelMessage.ICommMsgMsg["content"]["data"];
+
 export const GONE: Kernel.Status[] = ["restarting", "autorestarting", "terminating", "dead"];
 
 /** What one notebook's kernel last said. `state` is null until it loads rejelly_nb. */
@@ -100,17 +102,22 @@ export class Feed {
     }
   }
 
-  /** Not through `createComm`, which opens a subshell and serves only one connection a kernel. */
   private send(data: Request): void {
-    this.kernel?.sendShellMessage(
-      KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
-        msgType: "comm_msg",
-        channel: "shell",
-        session: this.kernel.clientId,
-        content: { comm_id: COMM_ID, data },
-      }),
-    );
+    sendToComm(this.notebook, COMM_ID, data);
   }
+}
+
+/** Not through `createComm`, which opens a subshell and serves only one connection a kernel. */
+export function sendToComm(notebook: NotebookPanel, commId: string, data: CommData): void {
+  const kernel = notebook.sessionContext.session?.kernel;
+  kernel?.sendShellMessage(
+    KernelMessage.createMessage<KernelMessage.ICommMsgMsg<"shell">>({
+      msgType: "comm_msg",
+      channel: "shell",
+      session: kernel.clientId,
+      content: { comm_id: commId, data },
+    }),
+  );
 }
 
 /** A feed for each open notebook. `changed` is about the active one. */

@@ -9,10 +9,12 @@ import type { CodeCell, ICodeCellModel } from "@jupyterlab/cells";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { Signal } from "@lumino/signaling";
-import { GONE } from "./feed";
+import { GONE, sendToComm } from "./feed";
 
 const COMM_ID = "rejelly_nb.views.1";
 const WIDGET = "application/vnd.jupyter.widget-view+json";
+const SECONDS_TO_DRAW = 5;
+const MOST_RENEWALS = 3;
 
 /** The execution of a cell that a view belongs to. Times are in seconds since 1970. */
 interface Home {
@@ -47,6 +49,8 @@ class Views {
   private readonly ended = new Set<string>();
   /** When the latest execution began that this page has taken over, by cell id. */
   private readonly adopted = new Map<string, number>();
+  /** Since when each view that is not drawn has waited for its widget, by view id. */
+  private readonly undrawn = new Map<string, { since: number; renewals: number }>();
 
   constructor(private readonly notebook: NotebookPanel) {
     const session = notebook.sessionContext;
@@ -62,14 +66,33 @@ class Views {
       return;
     }
     const view = message.content.data as unknown as View;
+    this.show(view);
     if (view.widgetId) {
-      this.show(view);
       this.live.set(view.id, view);
+      this.renewIfUndrawn(view, view.widgetId);
     } else {
-      this.show(view);
       this.live.delete(view.id);
+      this.undrawn.delete(view.id);
       this.ended.add(view.id);
     }
+  }
+
+  /**
+   * A page that is slow to load misses its one chance to fetch the kernel's widgets while a cell
+   * runs, and shows "Loading widget..." in place of Approve and Stop. A new widget needs no fetch.
+   */
+  private renewIfUndrawn(view: View, widgetId: string): void {
+    const outputs = this.homeOf(view)?.outputArea.node;
+    if (!outputs?.isConnected || outputs.querySelector(".rj-view") || !this.placesOf(view).length) {
+      this.undrawn.delete(view.id);
+      return;
+    }
+    let wait = this.undrawn.get(view.id) ?? { since: view.time, renewals: 0 };
+    if (view.time - wait.since > SECONDS_TO_DRAW && wait.renewals < MOST_RENEWALS) {
+      sendToComm(this.notebook, widgetId, { method: "custom", content: { action: "renew" } });
+      wait = { since: view.time, renewals: wait.renewals + 1 };
+    }
+    this.undrawn.set(view.id, wait);
   }
 
   private onStatus(_: ISessionContext, status: Kernel.Status): void {
@@ -98,7 +121,7 @@ class Views {
   }
 
   private show(view: View): void {
-    const home = this.codeCells().find(({ model }) => model.id === view.home?.cellId);
+    const home = this.homeOf(view);
     const standIn = requestOf(home) === view.home?.request ? null : view.standIn;
     const output = standIn ? { ...stillOutput(view), data: standIn } : outputOf(view);
     if (home && view.home && !this.placesOf(view).length && this.makeRoom(home, view, view.home)) {
@@ -134,6 +157,10 @@ class Views {
     }
     this.adopted.set(home.cellId, home.began);
     return true;
+  }
+
+  private homeOf(view: View): CodeCell | undefined {
+    return this.codeCells().find(({ model }) => model.id === view.home?.cellId);
   }
 
   private codeCells(): CodeCell[] {

@@ -121,7 +121,7 @@ def notebook(shared):
         """async () => {
             const { model, sessionContext } = jupyterapp.shell.currentWidget;
             const kernel = sessionContext.session.kernel;
-            if (kernel.status === "busy") await kernel.interrupt();
+            if (kernel.status !== "idle") await kernel.interrupt();
             model.sharedModel.deleteCellRange(1, model.cells.length);
             await kernel.requestExecute({ code: "paid.clear()" }).done;
         }"""
@@ -349,6 +349,18 @@ def test_after_a_reload_approve_comes_back_and_the_final_view_is_saved(notebook,
     [output] = notebook.saved(2)
     assert set(output["data"]) == {"text/html", "text/plain"}
     assert "".join(output["data"]["text/plain"]).startswith("Done: clerk")
+
+
+def test_approve_comes_back_though_a_slow_page_gave_up_fetching_the_widgets(notebook):
+    notebook.run(
+        "comms = get_ipython().kernel.comm_manager\n"
+        "comms.register_target('jupyter.widget.control', lambda *_: None)  # it gets no answer"
+    )
+    view = notebook.start_saved("try: await clerk(4)\nfinally: ipywidgets.register_comm_target()")
+    expect(button(view, "Approve")).to_be_visible()
+    notebook.lab.reload()
+    button(view, "Approve").click()
+    expect(view.locator(".rj-answer")).to_have_text("refunded 4")
 
 
 def test_after_a_reload_a_cell_that_blocks_shows_its_view_and_then_its_error(notebook):

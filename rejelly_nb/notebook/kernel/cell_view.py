@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,8 @@ class CellView:
         self._shown: set[str] = set()
         self._questions: dict[str, _Question] = {}
         self._widget: widgets.HtmlWidget | None = None
+        self._widgets = ExitStack()  # closing one early would hide its successor in JupyterLab
+        self._wants_new_widget = False
         self._ticker: Ticker | None = None
         self._kept_at = 0.0
         self._publish: Callable[..., None] = cell.shell.display_pub.publish
@@ -91,9 +94,9 @@ class CellView:
             contextvars.Context().run(self._publish, final)
         else:
             self._publish(final)
-        if widget := self._widget:
+        if self._widget:
             self._widget, self._group.raised = None, None
-            widget.close()
+            self._widgets.close()
             # A page that was reloaded gets no traceback, so its view has to show the error.
             keeper.keep_ended(self._id, self._final() if error else final, self._home)
 
@@ -110,8 +113,10 @@ class CellView:
             return 0
         questions = list(self._questions.values())[:_QUESTIONS_SHOWN]
         html = live_html(self._group, stoppable=self._cell.clickable, questions=questions)
-        if not self._widget:
+        if self._wants_new_widget or not self._widget:
+            self._wants_new_widget = False
             self._widget = widget = widgets.HtmlWidget(self._act, html=html)
+            self._widgets.callback(widget.close)
             data, metadata = widget.output(self._id, still := last_state(self._group))
             self._display.show(data, metadata)
             return len(html) + self._keep(widget, still)
@@ -135,6 +140,8 @@ class CellView:
         action = message.get("action")
         if action == "stop":
             self._cell.stop()
+        elif action == "renew":  # a reloaded page could not fetch the widget
+            self._wants_new_widget = True
         elif action in ("approve", "deny") and (asked := self._questions.get(message["id"])):
             asked.answer(action == "approve")
 
