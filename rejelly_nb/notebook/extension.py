@@ -41,7 +41,7 @@ def load(shell: InteractiveShell) -> None:
     _undo.callback(get_event_bus().subscribe(USAGE.name, session.note_usage))
     _undo.callback(follow_outputs(shell))
     _undo.callback(session.follow_cells())
-    shell.events.register("pre_execute", follow := session.conversations.follow_deletions)
+    shell.events.register("pre_execute", follow := session.conversations.follow_edits)
     _undo.callback(shell.events.unregister, "pre_execute", follow)
     _undo.callback(attach_panel(session))
     for magics in (AgentMagics, CostMagics, SetupMagics, TraceMagics):

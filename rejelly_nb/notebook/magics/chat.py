@@ -53,8 +53,9 @@ async def send(session: NotebookSession, chat: Chat[Any], flags: Namespace, body
         )
     cap = NO_CAP if flags.budget is None else Cap.of(usd=flags.budget)
     cell, settings = session.current, session.settings
+    text = body.strip("\r\n")
     try:
-        answer = await session.conversations.send(chat, body.strip("\r\n"), cell, flags.new, cap)
+        answer = await session.conversations.send(flags.name, chat, text, cell, flags.new, cap)
     except ChatError as error:
         raise UsageError(f"%%chat: {error}") from None
     except ContextOverflowError as error:

@@ -62,6 +62,23 @@ def test_a_deleted_cell_takes_its_turn_along(kernel):
     assert said(kernel) == "a restored"
 
 
+def test_a_cell_that_now_talks_to_another_agent_takes_its_turn_along(kernel):
+    kernel.run(SUPPORT.replace("support", "sales"))
+    for cell in "ab":
+        say(kernel, cell, cell)
+    say(kernel, "a", "a", "sales")
+    say(kernel, "b", "b")
+    assert (said(kernel), said(kernel, "sales")) == ("b", "a")
+
+
+def test_a_chat_that_was_put_aside_keeps_its_turns_when_its_cells_run_again(kernel):
+    kernel.run("chat = first = support.chat()")
+    say(kernel, "a", "a", "chat")
+    kernel.run("chat = support.chat()")
+    say(kernel, "a", "edited", "chat")
+    assert (said(kernel, "first"), said(kernel, "chat")) == ("a", "edited")
+
+
 def test_without_cell_ids_only_the_opening_message_starts_again(kernel):
     for text in ["Hi", "yes", "yes"] * 2:
         say(kernel, None, text)
