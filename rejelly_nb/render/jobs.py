@@ -6,13 +6,17 @@ from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import JOB_PROGRESS, JobProgress
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import Gauge
-from rejelly_nb.render.format import duration, one_line, waiting_text
+from rejelly_nb.render.format import duration, one_line, printable, waiting_text
 from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.names import fitted_names
 
 HELD_BACK = "the cap has room for few calls at once: raise it to go faster"
 _SUMMARY_CHARS = 4_000
 _MOST_JOBS = 20
+_NEVER_RAN = {
+    "over_budget": "The job reached its cap first. Raise the cap, and run the job again.",
+    "cancelled": "The job was stopped first. Run it again.",
+}
 
 Report = tuple[Span, JobProgress]
 """A job's span, and its latest progress."""
@@ -51,6 +55,11 @@ def job_views(reports: list[Report], limits: Limits) -> list[JobView]:
     shown = reports[-_MOST_JOBS:]
     names = ["Rows"] if len(shown) == 1 else fitted_names((span.name for span, _ in shown), 60)
     return [_job_view(name, report, limits) for name, (_, report) in zip(names, shown, strict=True)]
+
+
+def why_never_ran(status: str, error: object) -> str:
+    """Why a row with this status and error has no run."""
+    return _NEVER_RAN.get(status) or printable(f"Its values were refused. {error}")
 
 
 def _job_view(label: str, report: JobProgress, limits: Limits) -> JobView:

@@ -9,16 +9,13 @@ from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.render.comparison import Grid
 from rejelly_nb.render.format import one_line, printable
+from rejelly_nb.render.jobs import why_never_ran
 from rejelly_nb.render.page import render_view
 from rejelly_nb.store.redact import privacy
 
 _CELL_CHARS = 160
 _USERS_TEXT = ("row", "input", "answer", "label")
 _STATUSES = {"ok": "ok", "error": "failed", "over_budget": "over cap", "cancelled": "not run"}
-_NEVER_RAN = {
-    "over_budget": "This row never ran, as the job reached its cap first.",
-    "cancelled": "This row never ran, as the job was stopped first.",
-}
 
 
 class Cell(NamedTuple):
@@ -100,4 +97,4 @@ def why_no_trace(line: Mapping[str, Any]) -> str:
             "This row's trace is not in the store. Only the newest traces are kept, and those of "
             "a job with reuse=False end with their kernel."
         )
-    return _NEVER_RAN.get(line["status"]) or f"This row never ran. {line['error']}"
+    return f"This row never ran. {why_never_ran(line['status'], line['error'])}"

@@ -43,7 +43,8 @@ async def test_a_row_with_no_trace_says_why():
     widget = RowsWidget(out)
     assert column(widget, "status")[:3] == ["failed", "ok", "over cap"]
     assert column(widget, "answer")[1] == "ROW 0"
-    for place, why in (0, "never ran. JobInputError"), (1, "not in the store"), (25, "its cap"):
+    reasons = {0: "were refused. JobInputError", 1: "not in the store", 25: "Raise the cap"}
+    for place, why in reasons.items():
         click(widget, "row", str(place))
         assert why in shown(widget, ".rj-beside")[0]
 

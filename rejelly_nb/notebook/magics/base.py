@@ -12,12 +12,7 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.notebook.compiler.flags import is_expression
 from rejelly_nb.notebook.session import NotebookSession
-from rejelly_nb.render.format import printable
-
-_NEVER_RAN = {
-    "over_budget": "The job reached its cap first. Raise the cap, and run the job again.",
-    "cancelled": "The job was stopped first. Run it again.",
-}
+from rejelly_nb.render.jobs import why_never_ran
 
 
 class SessionMagics(Magics):
@@ -77,7 +72,7 @@ class SessionMagics(Magics):
                 for column in ("run_status", "run_error")
             )
             if isinstance(status, str):
-                return _NEVER_RAN.get(status) or printable(f"Its values were refused. {error}")
+                return why_never_ran(status, error)
         return "Its run_status and run_error say why."
 
     def _run_that_set(self, magic: str, name: str, runs: list[Run]) -> Run:
