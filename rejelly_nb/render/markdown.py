@@ -17,9 +17,15 @@ from markdown_it.token import Token
 _MAX_PIECES = 20_000
 _MAX_NESTING = 20  # the parser drops what lies deeper
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
-# The delimiters of maths, and the stars of 2*3*4 or x**2, which Markdown would swallow.
+# What Markdown would swallow, though it is seldom meant as markup.
 _AS_WRITTEN = re.compile(
-    r"\\[][()\\]|(?<=[\d)])\*\*?(?=[\d(])|(?<=[A-Za-z\d])\*\*?(?=[A-Za-z\d])", re.ASCII
+    r"""
+    \\[][()\\]                             # the delimiters of maths
+    | (?<=[\d)])\*\*?(?=[\d(])             # the stars of (2)*(3)
+    | (?<=[A-Za-z\d])\*\*?(?=[A-Za-z\d])   # and of x**2
+    | __[a-z][a-z_]{0,30}__                # Python's names, such as __init__
+    """,
+    re.ASCII | re.VERBOSE,
 )
 _PLAIN = frozenset({"paragraph_open", "paragraph_close", "inline", "text", "softbreak"})
 _LOOKS = {

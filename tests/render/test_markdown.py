@@ -45,6 +45,7 @@ def test_the_text_fields_of_a_typed_answer_are_markdown_too():
         "$5 to $9",
         r"\(x\) and \[y\] at \\host",
         "2*3*4, a*b*c and x**2 + y**2",
+        "Call __init__ in __main__.py, or __set_name__",
         "<b onclick=x>a</b> <script>1</script> <!-- note -->",
         "[a](javascript:alert(1)) [b](data:text/html,x) [c](/api/shutdown) <javascript:x>",
         "[1]: https://example.com",
