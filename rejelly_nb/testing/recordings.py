@@ -44,7 +44,8 @@ async def assert_replays(
         where = f"{path}, message {number} of {len(runs)}" if len(runs) > 1 else str(path)
         recorded = _only_call(run, where)
         call = _call(recorded, agent, arguments, where)
-        opened = run_with(_model_of(recorded, agent), snapshot=restore_snapshot(run))
+        model, snapshot = _model_of(recorded, agent), restore_snapshot(run)
+        opened = run_with(model, trace={"name": run.name}, snapshot=snapshot)
         try:
             with forbid_real_models():
                 answers.append(await repeat(call, recorded, opened))

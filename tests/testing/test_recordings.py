@@ -53,6 +53,11 @@ async def test_a_conversation_replays_with_no_model_and_no_tool(path):
     assert not looked_up
 
 
+async def test_a_replayed_turn_is_listed_under_its_agents_name(path):
+    await assert_replays(path, make())
+    assert last_run().name == "support"
+
+
 async def test_a_changed_prompt_fails_and_is_named(path):
     with pytest.raises(AssertionError, match=r"message 1 of 2: .*\(system\) changed.*'Be curt.'"):
         await assert_replays(path, make("Be curt."))
