@@ -1,6 +1,6 @@
 """The token and cost columns of a view, sized for what is in them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.render.format import cost_text, tokens_text
@@ -29,6 +29,19 @@ class Columns:
         _, point, decimals = cost.partition(".")
         padding = _AS_WIDE_AS_A_DIGIT * (self._decimals - len(decimals))
         return cost + ("" if point else _AS_WIDE_AS_A_POINT) + padding
+
+
+def in_text(usages: Sequence[UsageStats]) -> list[str]:
+    """The tokens and cost of each, as lines of plain text with the same columns."""
+    columns = Columns(usages)
+    tokens = _to_the_right([tokens_text(usage) or "0" for usage in usages], least=9)
+    costs = _to_the_right([columns.aligned(cost_text(usage)) for usage in usages], least=11)
+    return [f"{count} tokens {cost}".rstrip() for count, cost in zip(tokens, costs, strict=True)]
+
+
+def _to_the_right(texts: list[str], least: int) -> list[str]:
+    width = max([least, *map(len, texts)])
+    return [text.rjust(width) for text in texts]
 
 
 def _width(texts: Iterable[str]) -> str:

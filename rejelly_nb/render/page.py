@@ -19,7 +19,7 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.errors import ChatError
 from rejelly_nb.render.budget import BudgetTable
 from rejelly_nb.render.chat import transcript
-from rejelly_nb.render.columns import Columns
+from rejelly_nb.render.columns import Columns, in_text
 from rejelly_nb.render.diff import diff_view
 from rejelly_nb.render.format import cost_text, one_line, printable, tokens_text, usage_notes
 from rejelly_nb.render.limits import LAST_RESORT, LEVELS, WHOLE_TEXTS, Limits, TooLargeError
@@ -85,6 +85,7 @@ def _environment(inline: bool) -> jinja2.Environment:
         "tokens": tokens_text,
         "cost": cost_text,
         "notes": usage_notes,
+        "in_text": in_text,
     }
     environment.globals |= {
         "look": lambda names, extra="": _attributes(names, inline, extra),

@@ -202,6 +202,22 @@ async def test_unknown_and_estimated_costs_are_marked():
     assert "~$" in shown()[1] and "1 call estimated" in shown()[1]
 
 
+async def test_plain_text_aligns_large_counts_and_costs_on_the_point():
+    @create_agent
+    async def greet():
+        equip_instruction("Hi")
+        return await prompt_agent()
+
+    with run_with() as run:
+        for name, tokens in ("large", 123_456_789), ("small", 12):
+            model = MockModel("Hi", id=name, usage=Usage(tokens, 0), price=Price(1, 1))
+            await greet.fork(model=model)()
+    assert shown(run)[1].splitlines()[-2:] == [
+        "mock:large       1 call 123,456,789 tokens $123.46",
+        "mock:small       1 call          12 tokens   $0.000012",
+    ]
+
+
 async def test_a_cap_is_a_gauge_also_in_a_run_that_was_loaded(tmp_path):
     async with run_with(budget=0.0008) as run:
         await with_tool(len_of, "done", **PRICED)()

@@ -29,6 +29,7 @@ from rejelly_nb.notebook.panel.runs import RunList, pause_row
 from rejelly_nb.notebook.panel.search import TextSender
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.budget import Line, account_gauges, budget_table
+from rejelly_nb.render.columns import Columns
 from rejelly_nb.render.format import (
     cost_text,
     dollars_text,
@@ -170,12 +171,13 @@ def _describe(session: NotebookSession, runs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shares(lines: list[Line], total_nano_usd: int) -> list[dict[str, Any]]:
+    columns = Columns(line.total for line in lines)
     return [
         {
             "name": printable(line.name),
             "depth": line.depth,
             "tokens": tokens_text(line.total),
-            "cost": cost_text(line.total),
+            "cost": columns.aligned(cost_text(line.total)),
             "share": line.total.nano_usd / total_nano_usd if total_nano_usd else 0,
         }
         for line in lines

@@ -201,3 +201,17 @@ def test_with_nobody_there_nothing_is_sent(tmp_path):
 def test_a_run_of_embed_says_how_many_texts_it_has(kernel):
     kernel.run("await rj.embed(['a', 'b'], echo, reuse=False)")
     assert panel(kernel, lambda state: [r for r in state["runs"] if r["detail"] == "2 texts"])
+
+
+def test_the_costs_of_a_table_are_padded_to_align_on_the_point(kernel):
+    kernel.run(
+        f"{AGENTS}\nfor name, tokens in ('large', 2_000_000), ('small', 1_250):\n"
+        "    m = MockModel('hi', id=name, usage=Usage(tokens, 0), price=Price(1, 1))\n"
+        "    await say.fork(model=m)('one')"
+    )
+    state = panel(kernel, lambda state: not state["counts"]["running"] and state["sources"][1:])
+    costs = {line["name"]: line["cost"] for line in state["sources"]}
+    assert (costs["mock:large"], costs["mock:small"]) == (
+        "$2.00" + "\N{FIGURE SPACE}" * 3,
+        "$0.00125",
+    )
