@@ -342,6 +342,14 @@ class ResumeError(RejellyError):
         )
 
 
+class NoBatchApiError(ModelConfigError):
+    """A job with `batch=True` has a model, or a server, that takes no batches."""
+
+
+class BatchError(RejellyError):
+    """A job has a batch out that must be picked up or cancelled first, or that can't be found."""
+
+
 class PilotError(RejellyError):
     """An estimate's pilot did not give enough to go on."""
 

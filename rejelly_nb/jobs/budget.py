@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rejelly_nb.core.budget.account import Account, Cap
-from rejelly_nb.core.budget.admission import Reservation
+from rejelly_nb.core.budget.admission import Reservation, Reservations
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import UsageRecord, lock, unconfirmed_in
 from rejelly_nb.core.events.bus import Event
@@ -15,6 +15,7 @@ from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd
 from rejelly_nb.errors import BudgetExceededError, UnrecordedSpendError
 from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.render.jobs import HELD_BACK
+from rejelly_nb.store.batches import owed_by
 from rejelly_nb.store.journal import Journal, ProvisionalRow
 from rejelly_nb.store.recorder import recorder
 
@@ -36,6 +37,8 @@ class JobBudget:
         self.refusal: BudgetExceededError | None = None
         self.account = Account("this job", enclosing_account(cap), cap, gates=(throttle, self))
         self.account.carry_over(self._spent_earlier, self._unconfirmed_earlier)
+        for batch, amount in owed_by(journal.store.file, journal.job).items():
+            self.account.owe(batch, amount)
         journal.follow_spend(self._spend_of_this_run)
 
     def _spend_of_this_run(self) -> tuple[int, int]:
@@ -43,6 +46,7 @@ class JobBudget:
         with lock:
             spent = self.account.spent.nano_usd
             unconfirmed = self.account.unconfirmed.nano_usd + self._in_flight
+            unconfirmed -= self.account.owed.nano_usd  # that is stored with each batch
         if self._journal.was_deleted:
             return spent, unconfirmed
         earlier = self._spent_earlier.nano_usd, self._unconfirmed_earlier.nano_usd
@@ -56,6 +60,8 @@ class JobBudget:
             account.nano_usd_to_finish = account.spent.nano_usd / rows_paid * rows_left
 
     async def admit(self, claim: Claim) -> Reservation:
+        if claim.in_batch:  # it is stored with its batch
+            return Reservations()
         record = claim.mark_unconfirmed(claim.record)
         call = _Sending(self, unconfirmed_in(record).nano_usd)
         if not call.nano_usd:

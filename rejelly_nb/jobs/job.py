@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -31,7 +31,7 @@ from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
 from rejelly_nb.jobs.kept import KeptAnswers, note_tools_in_outer_row
-from rejelly_nb.jobs.options import JobOptions
+from rejelly_nb.jobs.options import JobOptions, model_of
 from rejelly_nb.jobs.progress import Bar, RowCounts, models_of
 from rejelly_nb.jobs.results import result_frame
 from rejelly_nb.jobs.row import Outcome, RowCall, as_columns, call_agent
@@ -40,6 +40,9 @@ from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.store.journal import Journal, RowReplies
 from rejelly_nb.store.recorder import recorder
 from rejelly_nb.store.redact import privacy
+
+if TYPE_CHECKING:
+    from rejelly_nb.batches.waves import Waves
 
 _TICK_SECONDS = 0.25
 
@@ -79,6 +82,15 @@ class Job:
         self._throttle, self._answers = Throttle(), KeptAnswers(agent)
         self._bar: Bar | None = None
         self.budget = JobBudget(journal, options.cap, self._throttle)
+        self._waves: Waves | None = None
+        if options.batch:
+            self._waves = import_module("rejelly_nb.batches.waves").Waves(
+                journal,
+                self.budget.account,
+                {position: rows.salts[position] for position in usable},
+                model_of(agent),
+                cancels=options.batch == "cancel",
+            )
 
     async def run(self, name: str) -> pd.DataFrame:
         """Return the frame of the rows, which is also the run's value however the run ends."""
@@ -86,6 +98,8 @@ class Job:
         bus.subscribe(USAGE.name, self.budget.note_usage)
         bus.subscribe(MODEL_CALL.end.name, self._throttle.call_ended)
         bus.subscribe(WAIT.name, self._counts.note_wait)
+        if self._waves:
+            bus.subscribe("*", self._waves.note_event)
         options = RunOptions(
             event_bus=bus, trace={"name": name}, account=self.budget.account, kind="job"
         )
@@ -124,17 +138,21 @@ class Job:
                 self._record(position, Outcome("error", fault))
         scheduler, ticker = self._scheduler, asyncio.create_task(self._keep_reporting())
         try:
-            async with self._row_call() as call:
+            async with self._row_call() as call, self._waves or nullcontext():
                 run_row, size = partial(self._run_row, call), self.options.concurrency
-                for group in (self._done, self._begun):
-                    await run_pool(partial(self._take_from, group), run_row, size)
+                if self._waves:  # a group would take hours, and nothing is sent until all rows wait
+                    pool, run_row = self._waves.run_pool, partial(self._run_row_or_ask, call)
+                else:
+                    pool = run_pool
+                    for group in (self._done, self._begun):
+                        await pool(partial(self._take_from, group), run_row, size)
                 if self._question:
                     raise self._question
-                await run_pool(scheduler.take, run_row, size)
+                await pool(scheduler.take, run_row, size)
                 if self.budget.refusal:  # rows with stored replies can still be answered for free
                     salts, stored = self.rows.salts, self._journal.has_replies
                     paid = (p for p in list(scheduler.pending) if stored(salts[p]))
-                    await run_pool(lambda: next(paid, None), run_row, size)
+                    await pool(lambda: next(paid, None), run_row, size)
         finally:
             await cancel_and_wait([ticker])
 
@@ -193,6 +211,11 @@ class Job:
         label = self.rows.index[position]
         return "row " + ", ".join(map(str, label if isinstance(label, tuple) else [label]))
 
+    async def _run_row_or_ask(self, call: RowCall, position: int) -> None:
+        await self._run_row(call, position)
+        if self._question:
+            raise self._question
+
     def _end_row(self, run: Run, replies: RowReplies, position: int) -> None:
         if run.status == "ok" and replies.would_repeat and self._journal.reuse:
             self._answers.keep(replies, run, self.rows.arguments(position))
@@ -208,7 +231,8 @@ class Job:
 
     async def _keep_reporting(self) -> None:
         while True:
-            self._report()
+            if not self._waves or self._waves.has_news():
+                self._report()
             await asyncio.sleep(_TICK_SECONDS)
 
     def _report(self, summary: str | None = None, notes: str = "") -> None:
@@ -228,6 +252,8 @@ class Job:
             cap_nano_usd=budget.cap_nano_usd,
             concurrency=int(min(self.options.concurrency, self._throttle.limit)),
         )
+        if self._waves:
+            progress["batches"], progress["seconds_left"] = self._waves.progress(), None
         if summary:
             progress.update({"summary": summary, "outcomes": counts.outcomes(), "notes": notes})
         elif wait := counts.wait():
@@ -263,6 +289,8 @@ class Job:
         return self._scheduler.last_error or JobInputError("No row fits the agent's parameters.")
 
     def _why_unfinished(self) -> Iterator[str]:
+        if self._waves:
+            yield from self._waves.remarks()
         if self.finished or self.budget.refusal or self._question:
             return
         if self.complete:
@@ -272,5 +300,5 @@ class Job:
         if fault := self._scheduler.stopped_by:
             yield f"Stopped early: row after row failed with {type(fault).__name__}."
         yield "last_run().value has the rows so far."
-        if self._journal.reuse:
+        if self._journal.reuse and not (self._waves and self._waves.has_said_what_next):
             yield "Run it again to resume."

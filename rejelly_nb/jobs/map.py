@@ -9,7 +9,14 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
-from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
+from rejelly_nb.jobs.options import (
+    DEFAULT_CONCURRENCY,
+    BatchChoice,
+    JobOptions,
+    job_key,
+    with_model,
+)
+from rejelly_nb.store.batches import refuse_if_out
 from rejelly_nb.store.journal import open_journal
 
 if TYPE_CHECKING:
@@ -27,19 +34,23 @@ async def map_agent(
     reuse: bool = True,
     resume: bool | None = None,
     client: "Client | None" = None,
+    batch: BatchChoice = False,
 ) -> pd.DataFrame:
     """Run the agent on each row, and return its answers as typed columns on the same index.
 
     Columns match parameters by name, or by `columns={parameter: column}`. `budget` caps the job,
     in dollars. Replies are stored as they arrive, so a second run pays only for what is new.
     If the tools of a job that was begun have changed, `resume` says whether to keep its finished
-    rows. `client` is a Dask client to run the rows on.
+    rows. `client` is a Dask client to run the rows on. `batch=True` sends the requests through
+    the provider's batch API, at half price, and `batch="cancel"` cancels the batches that are out.
 
         out = await map_agent(triage, tickets, budget=5)
     """
-    options = JobOptions.of(concurrency, budget, client, resume)
+    options = JobOptions.of(concurrency, budget, client, resume).with_batch(batch, reuse)
     rows, agent = Rows(agent, data, columns), with_model(agent, model)
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
+        if not batch:
+            refuse_if_out(journal.store.file, journal.job)
         journal.resume(options.resume)
         job = Job(agent, rows, range(len(rows)), journal, options)
         frame = await job.run(f"map_agent({agent.id})")

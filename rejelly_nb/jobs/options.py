@@ -1,13 +1,13 @@
 """The options of `map_agent`, `estimate` and `compare`, and the key that identifies a job."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import NO_CAP, Cap
-from rejelly_nb.core.llm.adapter import ModelLike, model_name
+from rejelly_nb.core.llm.adapter import ModelAdapter, ModelLike, model_name
 from rejelly_nb.core.runtime.context import current
 from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.runtime.run_with import enclosing_model
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 DEFAULT_CONCURRENCY = 16
 
+BatchChoice = bool | Literal["cancel"]
+
 
 @dataclass(frozen=True, slots=True)
 class JobOptions:
@@ -26,6 +28,7 @@ class JobOptions:
     cap: Cap
     client: "Client | None"
     resume: bool | None
+    batch: BatchChoice = False
 
     @classmethod
     def of(
@@ -43,17 +46,35 @@ class JobOptions:
             int(concurrency), NO_CAP if budget is None else Cap.of(usd=budget), client, resume
         )
 
+    def with_batch(self, batch: BatchChoice, reuse: bool) -> "JobOptions":
+        if not isinstance(batch, bool) and batch != "cancel":
+            raise TypeError(f'batch must be True, False or "cancel", not {batch!r:.60}.')
+        if batch and self.client is not None:
+            raise ValueError(
+                "A batch job runs its rows here, as the provider does the work. Leave out client=."
+            )
+        if batch and not reuse:
+            raise ValueError(
+                "A batch job needs the store, to find its batches again after an interrupt. "
+                "Leave out reuse=False."
+            )
+        return replace(self, batch=batch)
+
 
 def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., Any]:
     return agent if model is None else agent.fork(model=model)
 
 
-def model_label(agent: Agent[..., Any]) -> str:
-    """The name of the agent's model. Resolving it finds a wrong name before anything is spent."""
+def model_of(agent: Agent[..., Any]) -> ModelAdapter | None:
+    """The agent's model. Resolving it finds a wrong name before anything is spent."""
     if (model := agent.config.model or enclosing_model() or agent.config.default_model) is None:
-        return ""  # its sub-agents may have models of their own
+        return None  # its sub-agents may have models of their own
     outer = current.get()
-    return model_name(outer.run.resolve(model) if outer else to_adapter(model))
+    return outer.run.resolve(model) if outer else to_adapter(model)
+
+
+def model_label(agent: Agent[..., Any]) -> str:
+    return model_name(model) if (model := model_of(agent)) else ""
 
 
 def job_key(parts: Iterable[tuple[Agent[..., Any], Rows]]) -> str:

@@ -11,6 +11,7 @@ from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import JobOutcome, JobProgress, Status, WaitData
 from rejelly_nb.core.values.wording import counted, format_usd, qualified_name
 from rejelly_nb.jobs.row import Outcome
+from rejelly_nb.render.batches import state_of
 from rejelly_nb.render.format import (
     cached_text,
     dollars_text,
@@ -120,6 +121,7 @@ class Bar:
             facts.append(format_usd(spent) + ("" if cap is None else f" of {format_usd(cap)}"))
         if unconfirmed:
             facts[-1] += unconfirmed_text(format_usd(unconfirmed))
+        facts += [f"batch {state_of(b)}" for b in progress.get("batches", [])[-1:]]
         bar.set_postfix_str(", ".join(facts), refresh=False)
         bar.update(progress["done"] - bar.n)
         if (summary := progress.get("summary")) and not bar.disable:

@@ -2,7 +2,7 @@
 
 import math
 
-from rejelly_nb.core.budget.admission import Hold, Reservation, WaitingLine
+from rejelly_nb.core.budget.admission import Hold, Reservation, Reservations, WaitingLine
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import lock
 from rejelly_nb.core.events.bus import Event
@@ -29,6 +29,8 @@ class Throttle:
         self._line = WaitingLine()
 
     async def admit(self, claim: Claim) -> Reservation:
+        if claim.in_batch:
+            return Reservations()
         return await self._line.join(claim, self._try_admit)
 
     def _try_admit(self, claim: Claim) -> Reservation | None:

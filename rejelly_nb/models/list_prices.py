@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from genai_prices import data_snapshot
 from genai_prices.types import ModelPrice, TieredPrices
 
-from rejelly_nb.core.budget.usage import PARTLY_PRICED, Costs, Usage
+from rejelly_nb.core.budget.usage import BATCH_TIER, PARTLY_PRICED, Costs, Usage
 from rejelly_nb.models.price import STANDARD_TIERS, Price
 
 _RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 # A model that is billed by these too can't be priced from our token counts.
 _OTHER_CHARGES = ("requests_kcount", "output_reasoning_mtok")
 _NAMES_FOR_A_TIER = ("service_tier", "speed", "processing")
+_HALVE_BATCHES = ("openai", "anthropic")  # even where the list has no batch rates
 # For each of a usage's `extras`: its rate in the list, the nano-dollars that one costs at a rate
 # of 1, and the rate at which it is already counted among the other tokens.
 _EXTRAS = {
@@ -102,6 +103,8 @@ def _listing(catalog: str, model: str, tier: str | None, minute: int) -> _Listin
     is_listed = any(tier in variant.when.values() for variant in info.price_variants or ())
     is_listed |= (catalog, tier) == ("groq", "flex")  # which costs the same as on demand
     by_size = {start: _price(rates, start) for start in starts}
+    if tier == BATCH_TIER and not is_listed and catalog in _HALVE_BATCHES:
+        return _Listing({at: p.in_a_batch() for at, p in by_size.items()}, prices, has_tier=True)
     return _Listing(by_size, prices, is_listed or tier in STANDARD_TIERS)
 
 

@@ -1,7 +1,7 @@
 """Prices that the user states."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from decimal import Decimal
 from numbers import Real
 
@@ -36,6 +36,11 @@ class Price:
                     f"A price is dollars per million tokens, 0 or more, not {name}={rate!r}."
                 )
             object.__setattr__(self, name, float(rate))
+
+    def in_a_batch(self) -> "Price":
+        """Half of each rate, as OpenAI and Anthropic charge."""
+        input, output, *cached = astuple(self)
+        return Price(input / 2, output / 2, *(rate and rate / 2 for rate in cached))
 
     def cost(self, usage: Usage) -> Costs:
         read, written = usage.cache_read_tokens, usage.cache_write_tokens

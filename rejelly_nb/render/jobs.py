@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import JOB_PROGRESS, JobProgress
 from rejelly_nb.core.values.wording import counted
+from rejelly_nb.render.batches import batch_gauges
 from rejelly_nb.render.budget import Gauge
 from rejelly_nb.render.format import duration, one_line, printable, waiting_text
 from rejelly_nb.render.limits import Limits
@@ -38,6 +39,7 @@ class JobView:
     summary: str = ""
     outcomes: list[OutcomeLine] = field(default_factory=list)
     notes: str = ""
+    batches: list[Gauge] = field(default_factory=list)
 
 
 def reports_in(roots: list[Span]) -> list[Report]:
@@ -66,10 +68,11 @@ def _job_view(label: str, report: JobProgress, limits: Limits) -> JobView:
     facts = _counts(report) + ([] if "summary" in report or limits.frozen else _prospects(report))
     gauge = Gauge.of(label, report["done"], report["total"], " · ".join(facts))
     summary = limits.clip(report.get("summary", ""), _SUMMARY_CHARS)
+    batches = batch_gauges(report.get("batches", []))
     if "notes" not in report:  # it is still running, or an earlier version stored it
-        return JobView(gauge, summary, notes=summary)
+        return JobView(gauge, summary, notes=summary, batches=batches)
     notes = limits.clip(report["notes"], _SUMMARY_CHARS)
-    return JobView(gauge, summary, _outcomes(report, limits), notes)
+    return JobView(gauge, summary, _outcomes(report, limits), notes, batches)
 
 
 def _counts(report: JobProgress) -> list[str]:

@@ -17,6 +17,7 @@ from rejelly_nb.core.events.bus import Event, log
 from rejelly_nb.core.runtime.replay import Entry
 from rejelly_nb.core.runtime.resume import FAILED, WOULD_REPEAT, ResumedRow, Resuming, is_old
 from rejelly_nb.errors import ResumeError
+from rejelly_nb.store.batches import owed_by
 from rejelly_nb.store.database import Statement
 from rejelly_nb.store.store import (
     Store,
@@ -172,7 +173,7 @@ class Journal:
         self.resuming = Resuming(bool(resume) or not self.reuse, is_pilot)
         if resume is False:
             self.finish()
-        elif resume is None:
+        elif resume is None and not owed_by(self.store.file, self.job):  # a batch may take a day
             for _, entry in self._tool_results(self.job, self.job + "~"):
                 if "time" not in entry:
                     raise ResumeError.since("an older version didn't record what its tools saw")

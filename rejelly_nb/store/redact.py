@@ -21,7 +21,7 @@ _KEPT = frozenset(
         *("generation", "outcome", "policy", "turn", "step", "op", "call_id", "cut_chars"),
         *("provider", "model", "attempt", "max_tokens", "http_status", "schema_mode", "served_as"),
         *("finish_reason", "failure_type", "usage", "nano_usd", "reserved_nano_usd", "reused"),
-        *("texts", "dimensions"),
+        *("texts", "dimensions", "batch"),
     }
 )
 _KEPT_WHOLE = frozenset(

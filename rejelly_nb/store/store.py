@@ -121,7 +121,8 @@ class Store:
 
     def clear(self) -> None:
         """Remove replies and traces. The ledger stays, as does what open jobs have spent."""
-        self.file.erase(("DELETE FROM replies", ()), ("DELETE FROM runs", ()))
+        tables = ("replies", "runs", "batch_requests WHERE is_booked")
+        self.file.erase(*((f"DELETE FROM {table}", ()) for table in tables))
         self.file.compact()
 
     def _attachment(self, id: str) -> bytes:

@@ -220,7 +220,7 @@ class OpenAIServer:
     async def _serve(self, started):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         app = web.Application(client_max_size=2**27)
-        app.router.add_post("/{path:.*}", self._handle)
+        self._add_routes(app.router)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048, ssl_context=self._tls).start()
@@ -228,6 +228,9 @@ class OpenAIServer:
         started.set()
         await self._stop.wait()
         await runner.cleanup()
+
+    def _add_routes(self, router):
+        router.add_post("/{path:.*}", self._handle)
 
     async def _handle(self, http):
         headers = {name.lower(): value for name, value in http.headers.items()}

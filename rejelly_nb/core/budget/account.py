@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from time import perf_counter
+from types import MappingProxyType
 from typing import NamedTuple
 
 from rejelly_nb.core.budget.admission import Admission, Hold, Reservation, Reservations, WaitingLine
@@ -57,6 +58,8 @@ class Account:
     waited_s = 0.0  # for how long calls booked here were waiting for room under a cap
     _waited_until = 0.0
     _carried = _carried_unconfirmed = Amount()
+    owed = Amount()  # for batches that are out, and that nothing here is waiting for
+    _owed_for: Mapping[str, Amount] = MappingProxyType({})
     _line: WaitingLine | None = None
 
     def __init__(
@@ -87,7 +90,7 @@ class Account:
     def unconfirmed(self) -> Amount:
         """The most that the calls with no final count can have used."""
         with lock:
-            return self._usage.current().unconfirmed.plus(self._carried_unconfirmed)
+            return self._usage.current().unconfirmed.plus(self._carried_unconfirmed).plus(self.owed)
 
     @property
     def waiting(self) -> bool:
@@ -105,6 +108,17 @@ class Account:
     def carry_over(self, spent: Amount, unconfirmed: Amount) -> None:
         """Count spending from elsewhere, such as an earlier run of a job, against this cap."""
         self._carried, self._carried_unconfirmed = spent, unconfirmed
+
+    def owe(self, batch: str, amount: Amount) -> None:
+        """Count so much as unconfirmed for this batch, in place of what was counted before."""
+        with lock:
+            self.owed = self.owed.minus(self._owed_for.get(batch, Amount())).plus(amount)
+            self._owed_for = {**self._owed_for, batch: amount}
+
+    def hold(self, amount: Amount) -> Reservation:
+        """Take room under every cap for a call that was sent earlier, whether or not it fits."""
+        with lock:
+            return Reservations(a._take(amount, 0) for a in self.chain if a.cap is not NO_CAP)
 
     def needs_claims(self) -> bool:
         """Whether a call that is booked here has any cap or gate to pass."""
@@ -125,7 +139,7 @@ class Account:
                     claim.nano_usd_to_finish = account.nano_usd_to_finish
                 if account.cap is not NO_CAP:
                     reservations.append(await account.admit(claim))
-            self._note_wait(began, perf_counter())
+            self.note_wait(began, perf_counter())
             for account in self.chain:
                 for gate in account.gates:
                     reservations.append(await gate.admit(claim))
@@ -136,7 +150,7 @@ class Account:
         reservations.append(claim.lengths.expect())
         return reservations
 
-    def _note_wait(self, began: float, ended: float) -> None:
+    def note_wait(self, began: float, ended: float) -> None:
         if ended - began > _SHORTEST_WAIT_SECONDS:
             for account in self.chain:  # waits that overlap count once
                 account.waited_s += ended - max(began, account._waited_until)
@@ -179,14 +193,17 @@ class Account:
         taken = gone.plus(others).plus(worst)
         if bound and all(map(operator.le, taken, cap)):
             claim.output_tokens, claim.bounded = bound, claim.bounded or bounds
-            self._held[claim.depth] = self._held.get(claim.depth, Amount()).plus(worst)
-            return Hold(partial(self._give_back, worst, claim.depth))
+            return self._take(worst, claim.depth)
         if others.calls:
             return None
         if bounds and bound > claim.least_output and taken.calls <= cap.calls:
             claim.output_tokens = max(claim.least_output, bound * 9 // 10)  # its price has steps
             return self._try_admit(claim)
         raise self._exceeded(worst.plus(kept))
+
+    def _take(self, amount: Amount, depth: int) -> Reservation:
+        self._held[depth] = self._held.get(depth, Amount()).plus(amount)
+        return Hold(partial(self._give_back, amount, depth))
 
     def _give_back(self, amount: Amount, depth: int) -> None:
         with lock:

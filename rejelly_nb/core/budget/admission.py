@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -10,6 +11,11 @@ from typing import Protocol
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import UsageRecord, lock
 from rejelly_nb.errors import BudgetError
+
+# A job that sends batches sets this, to learn which of its rows are only waiting for room.
+wait_in_line: ContextVar[Callable[[asyncio.Event], Awaitable[object]]] = ContextVar(
+    "rejelly_wait_in_line", default=asyncio.Event.wait
+)
 
 
 class Reservation(Protocol):
@@ -81,7 +87,7 @@ class WaitingLine:
             wake = partial(asyncio.get_running_loop().call_soon_threadsafe, answered.set)
             waiters.append(waiter := _Waiter(claim, wake))
         try:
-            await answered.wait()
+            await wait_in_line.get()(answered)
         except BaseException:
             with lock:
                 waiter.cancelled = True

@@ -21,6 +21,8 @@ _WIDE_MARGIN = 4
 _WIDE_TOKENS = 256
 _WIDE_TOKENS_IN_ALL = 4_096  # shared by the calls in flight, so a lone call is seldom cut
 _RETRY_GROWTH = 16
+_CALLS_TO_LEARN_FROM = 30
+_LEAST_FIRST_BOUND = 1_024
 
 
 class Room(NamedTuple):
@@ -82,9 +84,26 @@ def part_in_flight(room: float, to_finish: float) -> float:
 
 
 def _wish(claim: Claim, room: Room) -> _Wish:
+    if claim.in_batch:
+        return _wish_in_a_batch(claim, room)
     if claim.cut_at and claim.cut_at >= claim.lengths.longest:
         return _wish_after_a_cut(claim, room, claim.cut_at)
     return _wish_from_replies(claim, room) if claim.lengths.longest else _first_wish(claim, room)
+
+
+def _wish_in_a_batch(claim: Claim, room: Room) -> _Wish:
+    """Each wave may take hours, and an interrupt loses none of it, so it may use all the room."""
+    part, lengths = _most_part(claim), claim.lengths
+    if claim.cut_at:
+        return _Wish(claim.cut_at * _RETRY_GROWTH, claim.cut_at * _RETRY_GROWTH, part)
+    if lengths.longest:
+        return _Wish(_learned_bound(claim, room), 2 * lengths.longest, part)
+    rows, generous = max(claim.rows_left, 1), min(_SPARE_TOKENS, claim.output_tokens)
+    if claim.output_tokens <= _LEAST_FIRST_BOUND or room.fits(claim, part, rows) >= generous:
+        return _Wish(max(generous, room.fits(claim, _PART_WHILE_UNKNOWN, rows)), 0, part)
+    # The cap can't be generous to all, so a small first wave shows how long the replies are.
+    share = room.fits(claim, _PART_WHILE_UNKNOWN, min(rows, _CALLS_TO_LEARN_FROM))
+    return _Wish(max(_LEAST_FIRST_BOUND, min(share, generous)), 0, _PART_WHILE_UNKNOWN)
 
 
 def _wish_after_a_cut(claim: Claim, room: Room, cut_at: int) -> _Wish:
@@ -127,7 +146,8 @@ def _learned_bound(claim: Claim, room: Room) -> int:
     enough = claim.lengths.enough()
     if claim.lengths.are_often_unconfirmed:  # then the cap counts whole bounds
         return enough
-    calls = max(claim.peers, room.held.calls + room.waiting + 1)
+    peers = claim.rows_left if claim.in_batch else claim.peers
+    calls = max(peers, room.held.calls + room.waiting + 1)
     wide = max(enough * _WIDE_MARGIN, _WIDE_TOKENS, _WIDE_TOKENS_IN_ALL // calls)
     # Short calls of tools say nothing about the length of the answer that follows them.
     if claim.offers_tools:

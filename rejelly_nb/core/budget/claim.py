@@ -23,6 +23,7 @@ class Claim:
     has_own_limit: bool = False  # whether the user limits the reply, whatever the caps do
     may_call_others: bool = False  # whether its middleware may need room while it is in flight
     offers_tools: bool = False
+    in_batch: bool = False  # whether it will wait, perhaps for hours, in a provider's batch
     cut_at: int | None = None  # a bound of ours that cut an earlier attempt at this reply
     price_advice: str = ""  # where to find its model's price, should that be unknown
     # How many open requests it is made inside. They hold their room until it ends, so a call never

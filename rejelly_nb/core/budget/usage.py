@@ -15,6 +15,7 @@ from rejelly_nb.core.values.wording import NANO_PER_USD
 
 NANO_PER_UNIT = {"nano_usd": 1, "micro_usd": 1_000}
 PARTLY_PRICED = "partly_priced"  # a unit of `Costs`: the calls whose dollars leave something out
+BATCH_TIER = "batch"
 LONG_WRITES = "long_cache_write_tokens"
 REPEATED, RESENT = "repeated_tokens", "resent_tool_tokens"
 LONG_TOKENS = 1_024  # most providers cache no shorter prompt

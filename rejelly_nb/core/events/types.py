@@ -206,6 +206,7 @@ class ModelCallEnd(SpanEnd, total=False):
     http_status: int
     schema_mode: str
     served_as: str
+    batch: str
     sent: SentData
 
 
@@ -295,6 +296,18 @@ class JobOutcome(TypedDict):
     rows: int
 
 
+class BatchProgress(TypedDict):
+    """A batch of a job. `id` is the provider's, and `seconds` counts from when it was sent."""
+
+    id: str | None
+    model: str
+    state: str
+    requests: int
+    answered: int
+    seconds: float
+    has_ended: bool
+
+
 class JobProgress(TypedDict):
     """Only the last report of a job has a `summary`, which says its `outcomes` and its `notes`."""
 
@@ -311,6 +324,7 @@ class JobProgress(TypedDict):
     cap_nano_usd: int | None
     concurrency: int
     wait: NotRequired[WaitData]
+    batches: NotRequired[list[BatchProgress]]
     summary: NotRequired[str]
     outcomes: NotRequired[list[JobOutcome]]
     notes: NotRequired[str]

@@ -1,7 +1,8 @@
 """One chat request: the most that it may use, what it did use, and whether its reply is whole."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
 from time import perf_counter
@@ -11,7 +12,7 @@ from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import LONG_TOKENS, Usage, nano_usd
 from rejelly_nb.core.events.types import ModelCallEnd
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of, model_name, own_limit
-from rejelly_nb.core.llm.events import Finish
+from rejelly_nb.core.llm.events import Finish, ModelEvent
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
@@ -63,6 +64,9 @@ class ChatRequest(Request):
             self.options = replace(self.options, max_tokens=self.max_tokens)
         self.reply = Reply()
         self.span.start.live = self.shown = shown or self.reply
+
+    def stream(self) -> AsyncIterator[ModelEvent]:
+        return self.model.stream(self.messages, self.options)
 
     def close(self, error: BaseException | None) -> None:
         self.span.start.live = None
@@ -181,6 +185,12 @@ class ChatRequest(Request):
             f"The reply of {model_name(self.model)} was cut off by {cause}. "
             "Raise max_tokens, shorten the prompt or ask for less."
         )
+
+
+# A job that sends batches sets this, so that its rows make requests of another kind.
+request_maker: ContextVar[Callable[..., ChatRequest]] = ContextVar(
+    "rejelly_request_maker", default=ChatRequest
+)
 
 
 def _failed(reply: Reply, finish: Finish) -> bool:

@@ -1,7 +1,7 @@
 """Getting one whole chat reply from a model, through its middleware if it has any."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from rejelly_nb.core.llm.events import ModelEvent, close_stream
 from rejelly_nb.core.llm.messages import Message, copy_messages
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
-from rejelly_nb.core.prompting.chat_request import ChatRequest, CutByCapError
+from rejelly_nb.core.prompting.chat_request import ChatRequest, CutByCapError, request_maker
 from rejelly_nb.core.prompting.sent import SentTracer
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.models import AugmentedModel
@@ -57,10 +57,10 @@ class ModelCall:
                 metered_stream.set(outer)
 
     async def _directly(self) -> Reply:
-        request = ChatRequest(self.attempts, self._model, self._messages, self._options)
+        request = request_maker.get()(self.attempts, self._model, self._messages, self._options)
         await request.open(self._cut_at)
         try:
-            await self._receive(self._messages, request.options, request.reply)
+            await self._receive(request.stream, request.reply)
             if fault := request.fault_in(request.reply):
                 raise fault
         except BaseException as error:
@@ -73,7 +73,9 @@ class ModelCall:
         """Middleware may make any number of requests, to any models, and change their events."""
         as_planned = ChatRequest(self.attempts, self._model, self._messages, self._options)
         # A plain class that middleware calls can't be metered, so a spent cap must stop it here.
-        self.attempts.context.account.refuse_if_spent(partial(as_planned.worst_case, None))
+        # In a batch, the request may be paid for already.
+        if request_maker.get() is ChatRequest:
+            self.attempts.context.account.refuse_if_spent(partial(as_planned.worst_case, None))
         reply = Reply()
         meter = _Meter(self.attempts, self._cut_at, reply, self._tracer)
         metered_stream.set(meter.open)
@@ -82,7 +84,7 @@ class ModelCall:
         copied = model.shapes_replies
         messages = tuple(copy_messages(self._messages)) if copied else self._messages
         try:
-            await self._receive(messages, self._options, reply)
+            await self._receive(partial(model.stream, messages, self._options), reply)
             if fault := (meter.requests or [as_planned])[-1].fault_in(reply):
                 raise fault
             return reply
@@ -95,12 +97,10 @@ class ModelCall:
                 await as_planned.reserve(None)
                 as_planned.finish(Used(reply.usage), failure)
 
-    async def _receive(
-        self, messages: Sequence[Message], options: StreamOptions, reply: Reply
-    ) -> None:
+    async def _receive(self, send: Callable[[], AsyncIterator[ModelEvent]], reply: Reply) -> None:
         if stream := self._stream:
             stream.start()
-        events = self._model.stream(messages, options)
+        events = send()
         try:
             async for event in events:
                 reply.add(event)
@@ -127,7 +127,9 @@ class _Meter:
     def open(
         self, model: ModelAdapter, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
-        request = ChatRequest(self._attempts, model, messages, options, may_call_others=True)
+        request = request_maker.get()(
+            self._attempts, model, messages, options, may_call_others=True
+        )
         self.requests.append(request)
         self._streams.append(self._events(request))
         return self._streams[-1]
@@ -138,7 +140,7 @@ class _Meter:
         try:
             # Turn metering off inside the adapter, so that an adapter it calls isn't booked again.
             metered_stream.set(None)
-            events = request.model.stream(request.messages, request.options)
+            events = request.stream()
             async for event in events:
                 request.reply.add(event)
                 metered_stream.set(meter)

@@ -3,12 +3,20 @@
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS, Usage, UsageRecord, nano_usd
+from rejelly_nb.core.budget.usage import (
+    BATCH_TIER,
+    LONG_WRITES,
+    TOKEN_FIELDS,
+    Usage,
+    UsageRecord,
+    nano_usd,
+)
 from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter, cost_of
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import calls_of
 from rejelly_nb.core.llm.reply import Reply
+from rejelly_nb.core.prompting.chat_request import ChatRequest, request_maker
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.runtime.booking import book, new_record
 from rejelly_nb.core.runtime.replay import Entry, Replay
@@ -86,6 +94,8 @@ def _tokens_written(entry: Entry) -> int:
 def serve(attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStream | None) -> None:
     """Book a stored reply at no cost, and play it to the stream's consumers."""
     usage, message = Usage(**entry["usage"], **entry.get("terms", {})), entry["message"]
+    if usage.tier and BATCH_TIER in usage.tier and request_maker.get() is ChatRequest:
+        usage.tier = None  # what is saved here is the usual price
     record = new_record(attempts.context, model, usage, attempts.turn)
     today = None if entry.get("other_models") else cost_of(model, usage)
     record["reused"], record["request"] = True, attempts.request

@@ -111,6 +111,7 @@ async def take_turn(
         keys.append(context.address_of(history + setup))
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
     attempts = Attempts(context, number)
+    attempts.address = keys[0]
     start: TurnStart = {"turn": number, "provider": model.provider, "model": model.id}
     span = OpenSpan(TURN, start)
     _describe_request(span, runtime, options, setup)

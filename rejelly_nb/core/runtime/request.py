@@ -33,7 +33,9 @@ _enclosing: ContextVar["Attempts | None"] = ContextVar("rejelly_attempts", defau
 class Attempts:
     """The requests that it takes to get one result. `records` are those of the latest attempt."""
 
-    # A turn sets these: what tells its request from others, and the digests of its history.
+    # A turn sets these: its replay address, what tells its request from others, and the digests
+    # of its history.
+    address = ""
     request: str | None = None
     digests: Sequence[str] = ()
 
@@ -168,7 +170,7 @@ class Request:
         if worst_case and (host.session or context.account.needs_claims()):
             claim = self._claim = worst_case()
             claim.depth = self._attempts.depth
-            self._reservation = await reserve(context, claim)
+            self._reservation = await self._admit(claim)
             if claim.bounded or claim.has_own_limit:
                 start["reserved_nano_usd"] = claim.price(claim.output_tokens)
             if claim.bounded:
@@ -183,6 +185,9 @@ class Request:
         current_span.set(self.span)
         self._attempts.open_requests += 1
         self.span.begin()
+
+    def _admit(self, claim: Claim) -> Awaitable[Reservation]:
+        return reserve(self._attempts.context, claim)
 
     def finish(self, used: Used, error: BaseException | None) -> None:
         """Book the request as the model that served it, and give back the room that it held."""
@@ -213,11 +218,14 @@ class Request:
                 record["details"] = claimed | own if own else claimed
             book(context, record)
             self._attempts.records.append(record)
-            self._attempts.open_requests -= 1
-            self.span.end(error)
-            current_span.set(self._outer_span)
+            self._end_span(error)
             if self._reservation:
                 self._reservation.settle(record)
+
+    def _end_span(self, error: BaseException | None) -> None:
+        self._attempts.open_requests -= 1
+        self.span.end(error)
+        current_span.set(self._outer_span)
 
 
 def reserve(context: Context, claim: Claim) -> Awaitable[Reservation]:

@@ -45,6 +45,7 @@ class AnthropicModel(RemoteModel):
         "messages": Wire(body.PATH, body.make_body, MessagesReader)
     }
     _NEGOTIATION = MessagesNegotiation
+    _BATCH_PROVIDERS = (_ANTHROPIC, CUSTOM)
     _PRICED_SETTINGS = ("service_tier", "speed", "inference_geo", "cache_control")
 
     def _identify(self, name: str, provider: str | None, base_url: str | None) -> tuple[str, str]:

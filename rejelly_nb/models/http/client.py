@@ -96,6 +96,10 @@ class _Route(NamedTuple):
     certificates: SSLContext | bool
 
 
+def route_to(url: str) -> _Route:
+    return _route(url, tuple(map(os.environ.get, _NETWORK_VARIABLES)))
+
+
 @lru_cache(maxsize=256)
 def _route(url: str, environment: tuple[str | None, ...]) -> _Route:
     """The proxy and certificates for a URL. `environment` only serves as part of the cache key."""
@@ -178,7 +182,7 @@ async def post(
     url: str, headers: Mapping[str, str], body: bytes | None, timeout: float
 ) -> Response:
     """Send a request, as a GET if it has no body. A status other than success is raised."""
-    route = _route(url, tuple(map(os.environ.get, _NETWORK_VARIABLES)))
+    route = route_to(url)
     session, short_timeout = await _session(), min(timeout, _CONNECT_SECONDS)
     watched = _WatchedBody(body) if route.proxy and body else None
     try:

@@ -18,6 +18,7 @@ from rejelly_nb.core.llm.tokens import prompt_tokens
 from rejelly_nb.core.runtime.models import ModelContext, ModelMiddleware, to_adapter
 from rejelly_nb.errors import ModelConfigError, RateLimitError
 from rejelly_nb.models.limits.counters import LEASE_SECONDS, open_counters
+from rejelly_nb.models.remote.batched import goes_in_a_batch
 from rejelly_nb.models.settings import check_count
 
 WINDOW_SECONDS = 60
@@ -67,6 +68,10 @@ class _Limit:
     async def __call__(
         self, ctx: ModelContext, next: Callable[[], AsyncIterator[ModelEvent]]
     ) -> AsyncIterator[ModelEvent]:
+        if goes_in_a_batch(ctx.model):  # batches have limits of their own
+            async for event in next():
+                yield event
+            return
         limiter, holder = (
             _limiter(self, self.name or model_name(to_adapter(ctx.model))),
             os.urandom(8).hex(),

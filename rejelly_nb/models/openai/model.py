@@ -39,6 +39,7 @@ class OpenAIModel(RemoteModel):
         "chat": Wire(chat.PATH, chat.make_body, chat.ChatReader),
         "responses": Wire(responses.PATH, responses.make_body, responses.ResponsesReader),
     }
+    _BATCH_PROVIDERS = ("openai", CUSTOM)
 
     def _identify(self, name: str, provider: str | None, base_url: str | None) -> tuple[str, str]:
         if provider:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from rejelly_nb.core.budget.usage import Costs, Usage, usd_to_nano
+from rejelly_nb.core.budget.usage import BATCH_TIER, Costs, Usage, usd_to_nano
 from rejelly_nb.core.llm.adapter import ModelAdapter, model_name
 from rejelly_nb.core.llm.events import ModelEvent, Note, Queued
 from rejelly_nb.core.llm.messages import Message
@@ -56,6 +56,7 @@ class RemoteModel(ModelAdapter):
 
     _APIS: ClassVar[Mapping[str, Wire]]
     _NEGOTIATION: ClassVar[type[Negotiation]] = Negotiation
+    _BATCH_PROVIDERS: ClassVar[tuple[str, ...]] = ()  # those that take batches in these APIs
     # A cap must know of these before a request is made.
     _PRICED_SETTINGS: ClassVar[tuple[str, ...]] = ("service_tier",)
 
@@ -177,6 +178,9 @@ class RemoteModel(ModelAdapter):
             listed: Costs | None = catalog.list_cost(preset.catalog, self.id, self._tier(), usage)
             return listed
         price = self.price_for(usage.prompt_tokens)
+        # A server that we know nothing about may give no discount.
+        if price and preset and usage.tier and BATCH_TIER in usage.tier:
+            price = price.in_a_batch()
         return price.cost(usage) if price else None
 
     @property

@@ -158,6 +158,17 @@ class CachePlan:
         whole = self._latest_turns() if self._will_be_continued() else []
         marked = sorted({*cached[:1], *splits, *cached[-1:], *shared, *whole})
         self._marked = marked[:1] + marked[1:][1 - _MOST_MARKS :]
+        return self._marks()
+
+    def choose_for_batch(self) -> Marks:
+        """Mark what other prompts share. Nothing waits, and a next turn would come too late."""
+        shared = [at for at, prefix in enumerate(self._prefixes) if prefix.prompts > 1]
+        if shared:
+            most = max(reversed(shared), key=lambda at: self._prefixes[at].prompts)
+            self._marked = sorted({most, shared[-1]})
+        return self._marks()
+
+    def _marks(self) -> Marks:
         marks: dict[int, list[Place]] = {}
         for at in self._marked:
             marks.setdefault(self._places[at].message, []).append(self._places[at])

@@ -230,6 +230,8 @@ def _call_facts(turn: Span, call: Span | None) -> str:
             facts.append(f"schema by {mode}")
         if served := call.data.get("served_as"):
             facts.append(f"served as {served}")
+        if batch := call.data.get("batch"):
+            facts.append(f"in batch {batch}")
     return " · ".join(filter(None, facts))
 
 
