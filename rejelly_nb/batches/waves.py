@@ -101,7 +101,7 @@ class Waves:
     async def _wait_for_change(self, pool: Pool) -> None:
         still = monotonic() - pool.changed_at
         with suppress(TimeoutError):
-            async with asyncio.timeout(_QUIET_SECONDS if still < _IDLE_SECONDS else _IDLE_SECONDS):
+            async with asyncio.timeout(QUIET_SECONDS if still < _IDLE_SECONDS else _IDLE_SECONDS):
                 await pool.changed.wait()
         if pool.changed.is_set():
             self._has_moved = True
