@@ -1,7 +1,7 @@
 """What a job will cost, from a pilot."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.values.json import digest
 from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.errors import PilotError
+from rejelly_nb.evaluation.batch_price import BatchPrice
 from rejelly_nb.evaluation.intervals import (
     Floats,
     Range,
@@ -27,7 +28,7 @@ from rejelly_nb.evaluation.under_cap import calls_at_once, room_for
 from rejelly_nb.evaluation.warming import cached_share, warming_rows
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
-from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, with_model
+from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, model_of, with_model
 from rejelly_nb.jobs.row import Outcome
 from rejelly_nb.render.format import duration, percent, printable
 from rejelly_nb.store.journal import open_journal
@@ -45,6 +46,8 @@ class Estimate:
     The cost is None if a model has no known price. `pilot` is the result of the rows that ran.
     `concurrency` and the time allow for any cap, and `rows_in_cap` is how many rows that covers.
     `cached_share` is the part of the prompt tokens that the provider will read from its cache.
+    `batch_usd` is the cost with `batch=True`, if that is less. A batch may miss the cache, and
+    `uncached_batch_usd` is its cost if it always does.
     """
 
     rows: int
@@ -59,6 +62,8 @@ class Estimate:
     pilot: pd.DataFrame
     rows_in_cap: int
     cached_share: float = 0
+    batch_usd: float | None = None
+    uncached_batch_usd: float | None = None
 
     def __repr__(self) -> str:
         cost = "unknown: a model has no known price"
@@ -72,6 +77,7 @@ class Estimate:
         lines = [
             f"{counted(self.rows, 'row')}{models}, from a pilot of {len(self.pilot):,}",
             f"Cost    {cost}",
+            *self._batch_lines(),
             f"Time    {time}, {self.concurrency} at a time",
             f"Tokens  {tokens}",
         ]
@@ -82,6 +88,13 @@ class Estimate:
         if failed:
             lines.append(f"{failed:,} of the pilot failed: see .pilot.run_error")
         return printable("\n".join(lines))
+
+    def _batch_lines(self) -> Iterator[str]:
+        if self.batch_usd is not None and self.uncached_batch_usd is not None:
+            both = self.batch_usd, self.uncached_batch_usd
+            usual, most = (format_usd(usd_to_nano(usd)) for usd in both)
+            missed = "" if most == usual else f" (up to {most} if it misses the cache)"
+            yield f"Batch   {usual} with batch=True{missed}, which may take a day for each turn"
 
 
 def _ranged(value: str, low: str, high: str) -> str:
@@ -119,14 +132,17 @@ async def estimate(
     positions = np.array(list(rows.salts), int)[drawn.places].tolist()
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
         journal.resume(options.resume, is_pilot=True)
-        job = Job(agent, rows, positions, journal, options)
+        in_batches = BatchPrice(model_of(agent))
+        job = Job(agent, rows, positions, journal, options, on_row=in_batches.add_row)
         pilot = await job.run(f"estimate({agent.id})")
     outcomes = [job.outcomes[position] for position in positions]
     _check_pilot(job, outcomes)
     answered = [not outcome.turned_away for outcome in outcomes]
     outcomes = list(compress(outcomes, answered))
     drawn = Sample(drawn.places[answered], drawn.chances[answered] * np.mean(answered or [1]))
-    return _extrapolate(job, outcomes, pilot, drawn, sizes)
+    usual = _extrapolate(job, outcomes, pilot, drawn, sizes)
+    batch_usd, uncached = in_batches.of(usual.cost_usd)
+    return replace(usual, batch_usd=batch_usd, uncached_batch_usd=uncached)
 
 
 def _uniforms(salts: Iterable[str], seed: int) -> Floats:
