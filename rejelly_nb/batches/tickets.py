@@ -9,6 +9,7 @@ from rejelly_nb.batches.batch import Batch
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.admission import Reservation
 from rejelly_nb.core.budget.usage import Amount, Usage, UsageRecord, lock, nano_usd
+from rejelly_nb.core.events.types import BatchProgress
 from rejelly_nb.core.llm.adapter import cost_of
 from rejelly_nb.core.runtime.booking import book, new_record
 from rejelly_nb.core.runtime.context import in_run
@@ -81,14 +82,22 @@ class Tickets:
     model: BatchedModel | None = None
     by_key: dict[str, Ticket] = field(default_factory=dict)
     is_swept: bool = False  # whether all that no row is waiting for have been booked
+    most_nano_usd: int = 0
 
     @property
     def is_own(self) -> bool:
         return self.batch.stored.job == self.journal.job
 
     def add(self, stored: StoredRequest) -> Ticket:
+        self.most_nano_usd += stored.held_nano_usd if stored.bound else 0
         self.by_key[stored.key] = ticket = Ticket(stored, self, bool(stored.is_booked))
         return ticket
+
+    def progress(self) -> BatchProgress:
+        progress = self.batch.progress()
+        if self.most_nano_usd:
+            progress["most_nano_usd"] = self.most_nano_usd
+        return progress
 
     def unbooked(self) -> Iterator[Ticket]:
         return (ticket for ticket in list(self.by_key.values()) if not ticket.is_booked)

@@ -23,7 +23,7 @@ from rejelly_nb.store.batches import batches_out
 from rejelly_nb.store.journal import Journal
 
 STALL_SECONDS = 60  # after so long with no row moving, a wave leaves without the slow ones
-_DEADLOCK_SECONDS = 900  # and after so long, one row more than `concurrency` may work
+DEADLOCK_SECONDS = 900  # and after so long, one row more than `concurrency` may work
 QUIET_SECONDS = 0.05  # enough for the rows that were just woken to show it
 _IDLE_SECONDS = 1
 _SECONDS_BETWEEN_REPORTS = 30
@@ -135,7 +135,7 @@ class Waves:
         return is_due
 
     def progress(self) -> list[BatchProgress]:
-        return [book.batch.progress() for book in self._desk.followed()]
+        return [book.progress() for book in self._desk.followed()]
 
     def remarks(self) -> Iterator[str]:
         desk, out = self._desk, batches_out(self._journal.store.file)
@@ -148,7 +148,7 @@ class Waves:
             yield words.unbatched(sorted(desk.unbatched))
         if running := [each for each in ours if desk.books[each.token].model]:
             yield words.left_running(running)
-        elif desk.cancels:
+        elif desk.cancels and not ours:
             yield words.cancelled(bool(ended))
         self.has_said_what_next = bool(running) or desk.cancels
         if unreached := [each for each in ours if each not in running]:

@@ -49,7 +49,7 @@ async def map_agent(
     options = JobOptions.of(concurrency, budget, client, resume).with_batch(batch, reuse)
     rows, agent = Rows(agent, data, columns), with_model(agent, model)
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
-        if not batch:
+        if not batch and resume is not False:
             refuse_if_out(journal.store.file, journal.job)
         journal.resume(options.resume)
         job = Job(agent, rows, range(len(rows)), journal, options)

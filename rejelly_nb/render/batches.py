@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from rejelly_nb.core.events.types import BatchProgress
-from rejelly_nb.core.values.wording import counted
+from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.render.budget import Gauge
 from rejelly_nb.render.format import duration, one_line
 
 _MOST_NAMED = 3
 _MOST_SHOWN = 6
+_LEAST_SECONDS_SHOWN = 60  # a batch that stands still is reported only twice a minute
 
 
 class SentBatch(Protocol):
@@ -30,8 +31,12 @@ def batch_gauges(batches: Sequence[BatchProgress]) -> list[Gauge]:
 def state_of(batch: BatchProgress) -> str:
     size, answered = counted(batch["requests"], "request"), batch["answered"]
     facts = [batch["state"], f"{answered:,} of {size} answered" if answered else size]
+    if "most_nano_usd" in batch and not batch["has_ended"]:
+        facts.append(f"at most {format_usd(batch['most_nano_usd'])}")
+    if batch["seconds"] >= _LEAST_SECONDS_SHOWN:
+        facts.append(duration(batch["seconds"]))
     if batch["id"]:
-        facts += [duration(batch["seconds"]), batch["id"]]
+        facts.append(batch["id"])
     return " · ".join(one_line(fact, 100) for fact in facts)
 
 
@@ -69,7 +74,8 @@ def cancelled(any_was_out: bool) -> str:
 def unreached(batches: Sequence[SentBatch]) -> str:
     return (
         f"An earlier run left {_named(batches)} with {batches[0].model}, which no row uses now. "
-        "Run the job with that model to book it."
+        "Run the job with that model and URL to book it. Until then, a run without batch= needs "
+        "resume=False."
     )
 
 

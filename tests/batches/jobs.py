@@ -4,12 +4,25 @@ import asyncio
 
 import pytest
 
-from rejelly_nb import last_run, map_agent, usage_frame
+from rejelly_nb import (
+    create_agent,
+    equip_instruction,
+    last_run,
+    map_agent,
+    prompt_agent,
+    usage_frame,
+)
 from rejelly_nb.models import Price
 from tests.support.batch_server import until
 
 PRICE = Price(input=2, output=10)
 BATCH_RATES = 1, 5
+
+
+@create_agent(id="echo")
+async def edited(text: str) -> str:
+    equip_instruction(f"{text}!")
+    return await prompt_agent()
 
 
 async def interrupted(server, agent, rows, batches=1, **options):

@@ -6,8 +6,7 @@ import pytest
 from rejelly_nb import create_agent, estimate, last_run, map_agent, run_with
 from rejelly_nb.errors import BudgetExceededError, UnpricedModelError
 from rejelly_nb.models import Price
-from tests.batches.jobs import BATCH_RATES, PRICE, interrupted, ledger_usd
-from tests.batches.test_picking_up import edited
+from tests.batches.jobs import BATCH_RATES, PRICE, edited, interrupted, ledger_usd
 from tests.jobs.agents import cent_model, echo, texts, with_tool
 from tests.support.openai_server import Say
 

@@ -11,28 +11,19 @@ from aiohttp import web
 
 from rejelly_nb import (
     augment_model,
-    create_agent,
-    equip_instruction,
     last_run,
     map_agent,
-    prompt_agent,
     usage_frame,
 )
 from rejelly_nb.core.runtime import resume
 from rejelly_nb.errors import BatchError, ResumeError, UnrecordedSpendError
-from tests.batches.jobs import BATCH_RATES, PRICE, interrupted, ledger_usd
+from tests.batches.jobs import BATCH_RATES, PRICE, edited, interrupted, ledger_usd
 from tests.jobs.agents import echo, texts, with_tool
-from tests.support.batch_server import Batch, until
+from tests.support.batch_server import Batch, OpenAIBatchServer, until
 from tests.support.openai_server import Request
 
 ROWS = texts(4)
 SHOUTED = [row.upper() for row in ROWS]
-
-
-@create_agent(id="echo")
-async def edited(text: str) -> str:
-    equip_instruction(f"{text}!")
-    return await prompt_agent()
 
 
 def stored_batches():
@@ -111,6 +102,16 @@ async def test_an_ordinary_run_does_not_pay_again_for_a_batch_that_is_out(openai
     with pytest.raises(BatchError, match="4 requests in a batch"):
         await map_agent(echo, ROWS, model=openai.model())
     assert not openai.requests
+
+
+async def test_a_batch_on_a_server_that_the_job_has_left_is_named(openai, monkeypatch):
+    await interrupted(openai, echo, ROWS, model=openai.model())
+    with OpenAIBatchServer() as moved:
+        monkeypatch.setenv("OPENAI_BASE_URL", moved.url)
+        out = await map_agent(echo, ROWS, model=moved.model(), batch="cancel")
+        assert "An earlier run left batch_1" in out.attrs["summary"] and not moved.calls
+        out = await map_agent(echo, ROWS, model=moved.model(), resume=False)
+    assert set(out["run_status"]) == {"ok"}
 
 
 async def test_after_an_edit_the_old_replies_are_booked_and_serve_if_it_is_undone(provider):

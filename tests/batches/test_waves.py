@@ -1,7 +1,9 @@
 import asyncio
+import json
 import sys
 
 import pytest
+from aiohttp import web
 
 from rejelly_nb import (
     augment_model,
@@ -174,6 +176,7 @@ async def test_a_rate_limit_does_not_split_a_wave(openai):
 
 async def test_a_wave_leaves_without_a_row_that_is_stuck(openai, monkeypatch):
     monkeypatch.setattr(waves, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(waves, "DEADLOCK_SECONDS", 0.1)
     one_at_a_time = asyncio.Lock()
 
     @create_agent
@@ -272,6 +275,26 @@ async def test_a_request_with_no_result_is_counted_as_unconfirmed_and_sent_again
     provider.hooks["download"] = lose_one
     out = await map_agent(echo, texts(2), model=provider.model(price=PRICE), batch=True)
     assert set(out["run_status"]) == {"ok"} and usage_frame(last_run())["estimated"].sum() == 1
+
+
+async def test_a_reply_may_come_as_a_string_of_json_as_from_ogx(openai):
+    async def as_a_string(http):
+        [(id, reply)] = openai.batches[0].results.items()
+        response = {"status_code": 200, "body": json.dumps(reply)}
+        return web.json_response({"custom_id": id, "response": response})
+
+    openai.hooks["download"] = as_a_string
+    assert list((await map_agent(echo, ["a"], model=openai.model(), batch=True))["value"]) == ["A"]
+
+
+async def test_a_reply_that_cannot_be_read_is_not_bought_again(openai):
+    async def garble(http):
+        results = openai.batches[-1].results
+        results.update({id: {"odd": True} for id in results})
+
+    openai.hooks["download"] = garble
+    out = await map_agent(echo, ["a"], model=openai.model(), batch=True)
+    assert "unreadable" in out["run_error"][0] and openai.sizes == [1]
 
 
 async def test_what_prompts_share_is_marked_for_the_cache_in_one_wave(provider):

@@ -24,6 +24,7 @@ from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel, calls_tool, streams
 from tests.evaluation.labelling import messages, route, wrong_on
+from tests.support.batch_server import OpenAIBatchServer
 from tests.support.kernel import start_kernel
 from tests.support.pdfs import save_pdf
 
@@ -336,6 +337,16 @@ async def search_of_a_table_of_rows(n):
         table.select(Choice("message 7", sort="input"))
 
     return timed(search)
+
+
+@case(500, "rows")
+async def batch_job_and_its_server(n):
+    async def run():
+        with OpenAIBatchServer() as server:
+            server.checks = False
+            await rj.map_agent(asking(server.model()), list(map(str, range(n))), batch=True)
+
+    return run
 
 
 @case(100, "generations")

@@ -306,6 +306,7 @@ class BatchProgress(TypedDict):
     answered: int
     seconds: float
     has_ended: bool
+    most_nano_usd: NotRequired[int]  # what it can cost, if a cap has bounded its replies
 
 
 class JobProgress(TypedDict):

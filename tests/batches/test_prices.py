@@ -1,6 +1,6 @@
 import pytest
 
-from rejelly_nb import create_agent, estimate, map_agent
+from rejelly_nb import cost_report, create_agent, estimate, last_run, map_agent
 from tests.batches.jobs import PRICE
 from tests.jobs.agents import cent_model, echo, texts
 from tests.support.anthropic_server import message
@@ -15,6 +15,16 @@ async def test_the_batch_price_is_what_a_batch_job_then_costs(provider):
     assert "Cost    $0.06\nBatch   $0.03 with batch=True, which" in repr(guess)
     again = await estimate(echo, texts(20), 5, model=model)
     assert (again.cost_usd, again.batch_usd) == pytest.approx((0.06, 0.03))
+
+
+async def test_following_the_cost_reports_advice_saves_what_it_promised(provider):
+    provider.default, model = Say("OK", usage=(500, 100)), provider.model()
+    await map_agent(echo, texts(5), model=model, reuse=False)
+    usual, advised = last_run().usage.cost_usd, cost_report(last_run()).savings
+    assert advised["advice"].str.contains("batch=True").all()
+    await map_agent(echo, texts(5), model=model, batch=True)
+    assert usual - last_run().usage.cost_usd == pytest.approx(advised["usd"].sum())
+    assert cost_report(last_run()).savings.empty
 
 
 async def test_only_the_calls_that_can_be_batched_are_halved(openai):
