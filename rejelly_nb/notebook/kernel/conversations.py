@@ -1,5 +1,6 @@
 """Which cell sent which turn of a conversation, so that a notebook reads as its chats did."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from rejelly_nb.errors import ChatError
 from rejelly_nb.notebook.kernel.cell import Cell
 
 Turns = tuple[ChatTurn[Any], ...]
+
+_SENDS = re.compile("%%chat|run_cell_magic")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +80,7 @@ class Conversations:
         return tuple(turn for turn in sent.turns[:-1] if turn.run not in gone)
 
     def _withdrawn(self, log: list[_Sent]) -> set[Run]:
-        """The runs of the turns whose cells were deleted, or now talk to another chat."""
+        """The runs of turns whose cells were deleted or rewritten, or now talk to another chat."""
         return {
             sent.turns[-1].run
             for sent in log
@@ -92,11 +95,16 @@ class Conversations:
         """Forget withdrawn turns. JupyterLab names the deleted cells in its next request."""
         if not (self._sent and hasattr(self._shell, "get_parent")):
             return
-        metadata = self._shell.get_parent().get("metadata") or {}
+        request = self._shell.get_parent()
+        metadata, code = request.get("metadata") or {}, request.get("content", {}).get("code")
+        cell_id, is_rewritten = metadata.get("cellId"), code and not _SENDS.search(code)
         self._deleted.update(metadata.get("deletedCells") or ())
+        if cell_id and is_rewritten:
+            self._deleted.add(cell_id)
         for chat, log in list(self._sent.items()):
             gone = self._withdrawn(log)
             if turns := [turn for turn in chat.turns if turn.run in gone]:
                 with suppress(ChatError):  # it is answering, so the next cell tries again
                     chat.forget(*turns)
-        self._deleted.discard(metadata.get("cellId"))  # the deletion was undone
+        if not is_rewritten:  # the deletion was undone
+            self._deleted.discard(cell_id)

@@ -62,6 +62,15 @@ def test_a_deleted_cell_takes_its_turn_along(kernel):
     assert said(kernel) == "a restored"
 
 
+def test_a_cell_that_is_rewritten_as_python_takes_its_turn_along(kernel):
+    for cell in "abc":
+        say(kernel, cell, cell)
+    kernel.run("total = 1", cellId="b")
+    assert said(kernel) == "a c"
+    say(kernel, "b", "back")
+    assert said(kernel) == "a back"
+
+
 def test_a_cell_that_now_talks_to_another_agent_takes_its_turn_along(kernel):
     kernel.run(SUPPORT.replace("support", "sales"))
     for cell in "ab":
