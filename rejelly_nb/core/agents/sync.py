@@ -5,6 +5,7 @@ import contextvars
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -45,13 +46,34 @@ def _leave_the_parents_loops() -> None:
         context.task, context = None, context.parent
 
 
+class _ReadyCallbacks(deque[asyncio.Handle]):
+    """A loop's queue, which gives a cancelled callback when it is empty."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._nothing = asyncio.Handle(lambda: None, (), loop, contextvars.Context())
+        self._nothing.cancel()
+
+    def popleft(self) -> asyncio.Handle:
+        return super().popleft() if self else self._nothing
+
+
+def _allow_nesting(loop: Any) -> None:
+    nest_asyncio2.apply(loop)
+    # The patch is too late for the loop's pass that is under way. That pass has counted its
+    # callbacks, and would crash the loop on finding that a nested run had taken them.
+    if not isinstance(waiting := loop._ready, _ReadyCallbacks):
+        loop._ready = _ReadyCallbacks(loop)
+        while waiting:
+            loop._ready.appendleft(waiting.pop())
+
+
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:
-        nest_asyncio2.apply(loop)
+        _allow_nesting(loop)
         return loop.run_until_complete(coroutine)
     context = current.get()
     owner = context.task if context and (context.invocation or context.in_tool) else None
