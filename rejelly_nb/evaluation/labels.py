@@ -1,5 +1,6 @@
 """Scoring answers against a column of labels."""
 
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ class Labels:
                 f"score names the column {column!r}, which the data lacks. "
                 f"It has: {', '.join(map(repr, data.columns)):.400}."
             )
+        if str(found.dtype).lower() == "float32":  # or 1.1 would be read as 1.100000023841858
+            found = pd.Series(found.to_numpy("float32", na_value=np.nan).astype(str), dtype=float)
         self._labels = [None if label == "" else label for label in map(_tidy, found.tolist())]
         if self._labels and all(label is None for label in self._labels):
             raise JobInputError(f"score names the column {column!r}, which has no labels in it.")
@@ -57,13 +60,32 @@ class Labels:
         return label.startswith("{") if isinstance(label, str) else is_record(label, 0)
 
     def beside(self, agent: Agent[..., Any], values: Sequence[Any]) -> Labelled:
-        """The labels are read as the type of the answer, just as a cell is for a parameter."""
+        """The labels are read as the type of the answer, just as a cell is for a parameter.
+
+        If the answers are text and the labels are numbers or bools, it is the other way round.
+        """
         field, declared = self.field_in(agent, values), typed_signature(agent).return_annotation
         found = [_field_of(value, declared, field) for value in values]
+        labels, answers = self._labels, [_tidy(answer) for answer, _ in found]
         given, kind = next((each for each in found if each[0] is not None), (None, None))
-        convert = (kind and converter_to(kind)) or converter_to(type(given))
-        labels = _read_all(self._labels, convert) if convert else self._labels
-        return Labelled(labels, [_tidy(answer) for answer, _ in found])
+        if type(given) is str and (convert := converter_to(_number_type(labels))):
+            answers = _read_all(answers, convert)
+        elif convert := (kind and converter_to(kind)) or converter_to(type(given)):
+            labels = _read_all(labels, convert)
+        # Equal values can be written differently, as 1.1 and 1.10 are. A confusion needs one way.
+        pairs = zip(labels, answers, strict=True)
+        return Labelled([answer if answer == label else label for label, answer in pairs], answers)
+
+
+def _number_type(labels: list[Any]) -> type:
+    """The narrowest of bool, int and float that holds them all, or else `object`."""
+    given = [label for label in labels if label is not None]
+    kinds = set(map(type, given))
+    if kinds == {bool}:
+        return bool
+    if kinds <= {int, float}:
+        return int if all(label % 1 == 0 for label in given) else float
+    return object
 
 
 def _field_of(value: Any, declared: Any, path: str) -> tuple[Any, Any]:
@@ -76,18 +98,21 @@ def _field_of(value: Any, declared: Any, path: str) -> tuple[Any, Any]:
     return _field_of(fields.get(name), kinds.get(name), rest)
 
 
-def _read_all(labels: list[Any], convert: Converter) -> list[Any]:
-    def read(label: Any) -> Any:
-        with suppress(ValueError):  # it stays as it is, and no answer will match it
-            return _tidy(convert(label))
-        return label
+def _read_all(values: list[Any], convert: Converter) -> list[Any]:
+    def read(value: Any) -> Any:
+        with suppress(ValueError):  # it stays as it is, and nothing will match it
+            return _tidy(convert(value))
+        return value
 
-    texts = {label: read(label) for label in {each for each in labels if isinstance(each, str)}}
-    return [texts[label] if isinstance(label, str) else read(label) for label in labels]
+    texts = {value: read(value) for value in {each for each in values if isinstance(each, str)}}
+    return [texts[value] if isinstance(value, str) else read(value) for value in values]
 
 
 def _tidy(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray) else unwrapped(value)
     if isinstance(value, str):
-        return value.strip()
-    return None if isinstance(value, float) and np.isnan(value) else value
+        return unicodedata.normalize("NFC", value.strip())
+    if isinstance(value, float) and not value.is_integer():
+        # Rounding lets 0.1 + 0.2 match 0.3.
+        return None if np.isnan(value) else float(f"{value:.15g}")
+    return value
