@@ -11,8 +11,8 @@ import pandas as pd
 Since = str | date | timedelta
 
 PERIODS = {"day": "D", "week": "W", "month": "M"}
-AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) ?(min|h|d|w)")
-_SECONDS = {"min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) ?(min|h|d|w|(?:minute|hour|day|week)s?)")
+_SECONDS = {"m": 60, "h": 3_600, "d": 86_400, "w": 604_800}  # by a unit's first letter
 
 
 def start_of(since: Since | None) -> float:
@@ -21,12 +21,12 @@ def start_of(since: Since | None) -> float:
         return -math.inf
     if isinstance(since, str):
         if age := AGE.fullmatch(since.strip().lower()):
-            return time() - float(age[1]) * _SECONDS[age[2]]
+            return start_of(timedelta(seconds=float(age[1]) * _SECONDS[age[2][0]]))
         for kind in (date, datetime):
             with suppress(ValueError):
                 return start_of(kind.fromisoformat(since))
     elif isinstance(since, timedelta) and since >= timedelta(0):
-        return time() - since.total_seconds()
+        return max(time() - since.total_seconds(), 0)
     elif isinstance(since, datetime):
         if pd.notna(since):
             return datetime.timestamp(since)
@@ -44,6 +44,10 @@ def times_in(usage: pd.DataFrame) -> "pd.Series[pd.Timestamp]":
 
 
 def period_of(usage: pd.DataFrame, name: str) -> "pd.Series[pd.Timestamp]":
-    """The date on which each call's day, week or month began, in UTC. A week begins on Monday."""
-    periods = times_in(usage).dt.tz_localize(None).dt.to_period(PERIODS[name])
+    """The date on which each call's day, week or month began. A week begins on Monday.
+
+    It goes by the zone of the frame's times, which is UTC unless the user has converted them.
+    """
+    zone = getattr(usage["time"].dtype, "tz", UTC)
+    periods = times_in(usage).dt.tz_convert(zone).dt.tz_localize(None).dt.to_period(PERIODS[name])
     return periods.dt.start_time.rename(name)

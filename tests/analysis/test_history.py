@@ -90,6 +90,16 @@ async def test_periods_are_in_utc_and_in_order_and_weeks_begin_on_monday():
     assert calls_by("month") == [("01-01", 1), ("02-01", 3)]
 
 
+async def test_a_frame_whose_times_were_converted_is_summed_by_that_zones_days():
+    await map_agent(echo, texts(2), model=cent_model())
+    # In Los Angeles the first is on Sunday evening, just after the clocks went forward.
+    set_times(*(pd.Timestamp(f"2027-03-15 {hour}").timestamp() for hour in ("06:59", "07:00")))
+    usage = usage_frame(history=True)
+    usage["time"] = usage.time.dt.tz_convert("America/Los_Angeles")
+    assert list(cost_summary(usage, by="day").index.day) == [14, 15]
+    assert list(cost_summary(usage, by="week").index.day) == [8, 15]
+
+
 async def test_since_takes_an_age_or_a_time():
     await map_agent(echo, texts(3), model=cent_model())
     set_times(time.time() - 20 * 86_400, time.time() - 5 * 86_400)
@@ -97,7 +107,11 @@ async def test_since_takes_an_age_or_a_time():
     for since in ("7d", "1w", "168 h", timedelta(7), ago, ago.date(), ago.isoformat(), f"{ago:%F}"):
         assert len(usage_frame(since=since)) == len(usage_frame(everything, since=since)) == 2
         assert cost_summary(since=since).calls.item() == 2
-    assert cost_report(since="30min").cost_usd == CENT
+    assert cost_report(since="30min").cost_usd == cost_report(since="1 hour").cost_usd == CENT
+    assert len(usage_frame(since="7 days")) == 2
+    assert (
+        cost_report(since="999999w").cost_usd == cost_report(since=timedelta.max).cost_usd == 0.03
+    )
     assert plot_costs(since="7d").axes[0].patches[0].get_width() == 2 * CENT
     assert cost_summary(by=["day", "attr.project"], since=date(2999, 1, 1)).empty
 
