@@ -1,8 +1,8 @@
 """Finding the usage records of a run, a run id, a job's result or several of these."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import pandas as pd
 
@@ -15,7 +15,16 @@ from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.spool import FIELDS, Batch, batch_of
 from rejelly_nb.tracing.load import load_run
 
-Source = Run | UsageStats | pd.DataFrame | str | Iterable["Source"]
+
+@runtime_checkable
+class Compared(Protocol):
+    """The result of `compare`, which is in a layer above this one."""
+
+    @property
+    def run_ids(self) -> Sequence[str]: ...
+
+
+Source = Run | UsageStats | pd.DataFrame | Compared | str | Iterable["Source"]
 
 _LONGEST_AGE = 4  # longer ones, such as "1234567d", may be the start of an id
 
@@ -39,7 +48,7 @@ def batches_of(source: Source | None) -> Iterable[Batch]:
         return ledger.records()
     if isinstance(source, UsageStats):
         return [batch_of(record for item in source.items for record in _records_of_item(item))]
-    if isinstance(source, pd.DataFrame):
+    if isinstance(source, pd.DataFrame | Compared):
         return ledger.records_of_rows(run_ids(source))
     return ledger.records_of_runs(runs_of(source))
 
@@ -54,19 +63,22 @@ def runs_of(source: Source) -> list[Run]:
         if source.endswith(".sqlite"):
             raise ValueError(f"{source!r} is a store, not a run. Write stores={source!r}.")
         return [load_run(source)]
-    if isinstance(source, pd.DataFrame):
+    if isinstance(source, pd.DataFrame | Compared):
         return runs_of(run_ids(source))
     if not isinstance(source, Iterable):
         raise TypeError(
-            f"Give a run, a run id, several of those or a map_agent result, not {source!r:.60}."
+            "Give a run, a run id, several of those, or the result of map_agent or compare, not "
+            f"{source!r:.60}."
         )
     return list({run.id: run for part in source for run in runs_of(part)}.values())
 
 
-def run_ids(frame: pd.DataFrame) -> list[str]:
-    if "run_id" not in frame:
+def run_ids(result: pd.DataFrame | Compared) -> list[str]:
+    if not isinstance(result, pd.DataFrame):
+        return list(result.run_ids)
+    if "run_id" not in result:
         raise ValueError("This frame has no run_id column, so it is not a result of map_agent.")
-    return list(frame["run_id"].dropna().unique())
+    return list(result["run_id"].dropna().unique())
 
 
 def _records_of_item(item: UsageStats) -> Iterator[dict[str, Any]]:

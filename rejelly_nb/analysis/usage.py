@@ -39,9 +39,9 @@ def usage_frame(
 ) -> pd.DataFrame:
     """Return one row per model attempt or recorded tool usage. An unknown cost is missing.
 
-    `source` is a run, several, a `UsageStats` or a `map_agent` result. Without one, the frame has
-    every run of this process. With `history=True` or `since`, such as "7d", it reads the store
-    instead, and with `stores`, which are paths or a glob, it reads those.
+    `source` is a run, several, a `UsageStats`, or the result of `map_agent` or `compare`. Without
+    one, the frame has every run of this process. With `history=True` or `since`, such as "7d", it
+    reads the store instead, and with `stores`, which are paths or a glob, it reads those.
 
         usage_frame(since="7d").groupby("agent").cost_usd.sum()
     """

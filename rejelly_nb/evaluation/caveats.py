@@ -20,7 +20,7 @@ def caveats(trials: Sequence[Trial]) -> list[str]:
 
 
 def _cap(trials: Sequence[Trial]) -> Iterator[str]:
-    jobs = [job for trial in trials for job in (trial.job, *trial.judgings)]
+    jobs = [job for trial in trials for job in trial.jobs]
     if not (refusal := next((job.budget.refusal for job in jobs if job.budget.refusal), None)):
         return
     cap = f"{refusal.limit:,.0f} {refusal.kind}"

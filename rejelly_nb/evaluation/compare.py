@@ -67,12 +67,19 @@ async def compare(
         rows = scored_rows(trials)
         journal.note_run(events := events_of_comparison(rows), is_row=False)
         journal.flush()
-        if all(job.finished for each in trials for job in (each.job, *each.judgings)):
+        jobs = [job for trial in trials for job in trial.jobs]
+        if all(job.finished for job in jobs):
             journal.finish()
     used = {column for arm in arms for column in arm.rows.columns}
     unused = [name for name in inputs if name not in used] if used & {*inputs} else []
     return Comparison(
-        summary_table(trials), rows, caveats(trials), events[0].data["run_id"], inputs, unused
+        table=summary_table(trials),
+        rows=rows,
+        caveats=caveats(trials),
+        id=events[0].data["run_id"],
+        run_ids=[each.run_id for job in jobs for each in job.outcomes.values() if each.run_id],
+        _data=inputs,
+        _private=unused,
     )
 
 

@@ -38,13 +38,14 @@ class Comparison:
     """`table` has one row for each arm, and `rows` all their answers and scores.
 
     An arm is named by its label in the table, or by its agent or model alone if only it has that.
-    `id` is for `%trace ID --explore`.
+    `id` is for `%trace ID --explore`. `run_ids` are those of all the rows and of their judges.
     """
 
     table: pd.DataFrame
     rows: pd.DataFrame
     caveats: Sequence[str]
     id: str
+    run_ids: Sequence[str]
     _data: pd.DataFrame
     _private: Sequence[Hashable]  # the columns that no agent took, which a saved page leaves out
 

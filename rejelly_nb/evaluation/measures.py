@@ -66,8 +66,11 @@ def _costs(trial: Trial, uncached: bool) -> dict[str, Any]:
     answered = [outcome for outcome in job.outcomes.values() if outcome.status == "ok"]
     seconds = pd.Series([outcome.full_seconds for outcome in answered], dtype=float)
     costs = _full_nano_usd(job, trial.traffic.cache_savings if uncached else {})
-    judged = [_full_nano_usd(judging, {}) for judging in trial.judgings]
-    judged_nano = sum(each.sum(skipna=False) for each in judged)
+    # A cap may have stopped a judge, so the rows that it scored stand for all that it was given.
+    judged_nano = sum(
+        _full_nano_usd(judging, {}).mean(skipna=False) * len(judging.positions)
+        for judging in trial.judgings
+    )
     return {
         "cost_per_1k_usd": costs.mean(skipna=False) * 1000 / NANO_PER_USD,
         "latency_p50_s": seconds.quantile(0.5),

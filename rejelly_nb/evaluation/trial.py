@@ -29,6 +29,10 @@ class Trial:
     def judgings(self) -> list[Job]:
         return [scored.judging for scored in self.scores.values() if scored.judging]
 
+    @property
+    def jobs(self) -> list[Job]:
+        return [self.job, *self.judgings]
+
 
 async def run_trial(
     number: int,

@@ -65,14 +65,16 @@ def comparison_view(table: "pd.DataFrame", caveats: Sequence[str]) -> Comparison
     if table["score_cost_per_1k_usd"].ne(0).any():
         spent += f", and {_dollars(table['score_spent_usd'].sum(skipna=False))} on scoring"
     pairs = zip(names[1:], arms[1:], strict=True)
-    verdicts = [_verdict(name, names[0], arm) for name, arm in pairs if arm["verdict"] in _TONES]
+    tested = [(name, arm) for name, arm in pairs if arm["verdict"] in _TONES]
+    verdicts = [_verdict(name, names[0], arm, len(tested)) for name, arm in tested]
     return ComparisonView(size, spent, verdicts, caveats, _grid(arms))
 
 
-def _verdict(name: str, first: str, arm: Arm) -> Verdict:
+def _verdict(name: str, first: str, arm: Arm, tests: int) -> Verdict:
     verdict, fixed, broken = arm["verdict"], arm["fixed"], arm["broken"]
     rows = counted(arm["paired"], "row")
-    evidence = f"Of {rows}, it fixed {fixed:,} and broke {broken:,} ({_p_text(arm['p_value'])})."
+    p_value = _p_text(arm["p_value"]) + (f", allowing for {tests} comparisons" if tests > 1 else "")
+    evidence = f"Of {rows}, it fixed {fixed:,} and broke {broken:,} ({p_value})."
     if verdict != "can't tell":
         return Verdict(_TONES[verdict], f"{name} is {verdict} than {first}.", evidence)
     if not (fixed or broken):

@@ -2,13 +2,21 @@
 
 import asyncio
 from datetime import date
+from decimal import Decimal
 from enum import Enum, auto
 
 import pandas as pd
 import pytest
 from pydantic import BaseModel
 
-from rejelly_nb import compare, create_agent, equip_instruction, prompt_agent
+from rejelly_nb import (
+    compare,
+    cost_report,
+    cost_summary,
+    create_agent,
+    equip_instruction,
+    prompt_agent,
+)
 from rejelly_nb.errors import JobInputError, ModelError
 from rejelly_nb.testing import MockModel
 from tests.evaluation.labelling import messages, route, wrong_on
@@ -44,7 +52,14 @@ def answering(value):
     [
         ("a\n", " a", "b"),
         ("7", 7.0, 8),
+        ("7.0", 7, 8),
+        ("2.50", 2.5, 2),
+        ("false", False, True),
         (7, "7", "seven"),
+        (0.1 + 0.2, 0.3, 0.31),
+        (123456789.01, "123456789.01", 123456789.02),
+        (Decimal("1.10"), "1.1", 1.2),
+        ("caf\u00e9", "cafe\u0301", "cafe"),
         (True, "yes", 0),
         (Mood.GLAD, "glad", "SAD"),
         (Mood.GLAD, Mood.GLAD, Mood.SAD),
@@ -60,6 +75,13 @@ async def test_a_label_is_read_as_the_type_of_the_answer(answer, right, wrong):
     result = await compare(answering(answer), data, score="label")
     assert result.rows.run_score.tolist() == [1, 0]
     assert result.confusion().to_numpy().trace() == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float32"])
+async def test_a_narrow_float_label_matches_the_number_that_it_shows(dtype):
+    data = pd.DataFrame({"text": [*"xyz"], "label": pd.array([1.1, 1.2, None], dtype)})
+    result = await compare(answering(1.1), data, score="label")
+    assert result.rows.run_score.fillna(-1).tolist() == [1, 0, -1]
 
 
 async def test_a_scores_name_picks_the_field_and_rows_with_no_label_are_left_out():
@@ -139,6 +161,8 @@ async def test_a_judge_is_capped_reused_and_costed_apart(way):
     capped = await compare(echo, texts(10), score=score, budget=0.14, **options)
     assert capped.table[["spent_usd", "score_spent_usd"]].values.tolist() == [[0.1, 0.04]]
     assert capped.rows.run_score.count() == len(model.calls) == 4
+    if way != "sync":  # that one hides the cap's error, so its last rows look free
+        assert capped.table.score_cost_per_1k_usd.item() == 10
     first = await compare(echo, texts(10), score=score, budget=1, **options)
     again = await compare(echo, texts(10)[::-1], score=score, **options)
     assert again.rows.run_score.tolist()[::-1] == first.rows.run_score.tolist()
@@ -146,6 +170,21 @@ async def test_a_judge_is_capped_reused_and_costed_apart(way):
     costs = again.table[["cost_per_1k_usd", "score_cost_per_1k_usd", "models"]]
     assert costs.values.tolist() == [[10, 10, "mock"]]
     assert "and $0.06 on scoring" in first._repr_html_()
+
+
+async def test_a_judge_that_the_cap_never_let_start_is_not_called_free():
+    score = ways_to_call(a_judge(cent_model(True, id="judge")))["async"]
+    result = await compare(echo, texts(4), model=cent_model(), score=score, budget=0.04)
+    assert result.table.score_cost_per_1k_usd.isna().all()
+    assert "nan" not in repr(result)
+
+
+async def test_a_comparison_is_a_source_of_costs_with_its_judges():
+    score = ways_to_call(a_judge(cent_model(True, id="judge")))["async"]
+    await echo.fork(model=cent_model())("no part of it")
+    result = await compare(echo, texts(3), model=cent_model(), score=score)
+    assert cost_summary(result).cost_usd.to_dict() == {"echo": 0.03, "judge": 0.03}
+    assert cost_report(result).cost_usd == cost_report([result]).cost_usd == 0.06
 
 
 async def test_a_judge_that_only_some_rows_need_is_paid_once_for_the_same_answer():

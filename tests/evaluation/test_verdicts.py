@@ -78,6 +78,12 @@ async def test_only_rows_that_both_arms_ran_are_paired_and_the_cap_is_shown():
     assert (done.table.verdict.iloc[1], done.caveats) == ("better", [])
 
 
+async def test_a_p_value_that_was_raised_for_several_arms_says_so():
+    old, new = wrong_on(range(30)), wrong_on(range(17, 34))
+    result = await compared(40, old=old, new=new, third=wrong_on(()))
+    assert "fixed 17 and broke 4 (p = 0.014, allowing for 2 comparisons)." in repr(result)
+
+
 async def test_the_cheapest_arm_must_be_shown_to_be_good_enough():
     models = {"big": wrong_on((), 9), "mid": wrong_on((), 3), "tiny": wrong_on(range(40), 1)}
     assert (await compared(30, **models)).cheapest() == ("route", "big")
@@ -87,6 +93,13 @@ async def test_the_cheapest_arm_must_be_shown_to_be_good_enough():
     assert result.cheapest(than="tiny") == ("route", "tiny")
     with pytest.raises(ValueError, match="within is a loss"):
         result.cheapest(-0.02)
+
+
+async def test_the_cheapest_arm_is_measured_against_the_first_unless_the_best_is_named():
+    models = {"tiny": wrong_on(range(40), 1), "big": wrong_on((), 9), "mid": wrong_on((), 3)}
+    result = await compared(300, **models)
+    assert result.cheapest() == ("route", "tiny")
+    assert result.cheapest(than=result.table.score.idxmax()) == ("route", "mid")
 
 
 async def test_equal_numbers_on_a_few_rows_do_not_show_that_an_arm_is_as_good():
