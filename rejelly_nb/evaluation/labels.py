@@ -69,7 +69,7 @@ class Labels:
         labels, answers = self._labels, [_tidy(answer) for answer, _ in found]
         given, kind = next((each for each in found if each[0] is not None), (None, None))
         if type(given) is str and (convert := converter_to(_number_type(labels))):
-            answers = _read_all(answers, convert)
+            labels, answers = _read_all(labels, convert), _read_all(answers, convert)
         elif convert := (kind and converter_to(kind)) or converter_to(type(given)):
             labels = _read_all(labels, convert)
         # Equal values can be written differently, as 1.1 and 1.10 are. A confusion needs one way.

@@ -84,6 +84,12 @@ async def test_a_narrow_float_label_matches_the_number_that_it_shows(dtype):
     assert result.rows.run_score.fillna(-1).tolist() == [1, 0, -1]
 
 
+async def test_whole_labels_in_a_column_with_gaps_have_one_name_in_a_confusion():
+    data = pd.DataFrame({"text": ["7", "seven", "8"], "label": [7, 7, None]})
+    result = await compare(echo, data, model=cent_model(), score="label")
+    assert list(result.confusion().index) == ["7", "SEVEN"]
+
+
 async def test_a_scores_name_picks_the_field_and_rows_with_no_label_are_left_out():
     result = await compare(triage, TICKETS, model=cent_model(sort_ticket), score={"team": "label"})
     assert result.rows.run_score.fillna(-1).tolist() == [1, 0, -1]
