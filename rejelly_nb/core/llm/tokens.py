@@ -55,7 +55,7 @@ def message_size(message: Message) -> int:
 
 def setup_size(options: StreamOptions) -> int:
     """The same for a request's tools and schema."""
-    return prompt_tokens([], options, worst=False)
+    return prompt_tokens([], options, worst=False) if options.tools or options.schema else 0
 
 
 def _most_image_tokens(url: str) -> int:

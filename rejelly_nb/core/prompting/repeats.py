@@ -1,8 +1,7 @@
 """How much of a long prompt had been sent before. The cost report prices what that wasted."""
 
-from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
@@ -17,6 +16,7 @@ T = TypeVar("T")
 _SECONDS_CACHED = 300  # the least that a provider keeps a prefix
 _MOST_PROMPTS = 4_096
 _MOST_AGENTS = 32
+_CLOSE_ENOUGH_CHARS = 64
 
 
 @dataclass(slots=True)
@@ -55,8 +55,9 @@ def note_prompt(
             resent = before.tool_tokens
             tool_tokens = resent + _tool_tokens(messages[reply:], tokens - before.tokens)
         else:
-            repeated, resent = _shared_tokens(sender, _Opening(now, messages, options), tokens), 0
-            tool_tokens = _tool_tokens(messages, tokens, setup_size(options))
+            opening, setup = _Opening(now, messages, options), setup_size(options)
+            repeated, resent = _shared_tokens(sender, opening, tokens, setup), 0
+            tool_tokens = _tool_tokens(messages, tokens, setup) if reply else 0
         _keep(_sent, (sender, digests[-1]), _Sent(now, tokens, tool_tokens), _MOST_PROMPTS)
     counts = {REPEATED: repeated, RESENT: resent}
     return {name: min(count, tokens) for name, count in counts.items() if count}
@@ -78,13 +79,13 @@ def _tool_tokens(messages: Sequence[Message], tokens: int, other_size: int = 0) 
     return round(sum(count for count in results if count >= LONG_TOKENS))
 
 
-def _shared_tokens(sender: Hashable, new: _Opening, tokens: int) -> int:
+def _shared_tokens(sender: Hashable, new: _Opening, tokens: int, setup: int) -> int:
     """What a prompt has in common with the sender's last, even if that is not at its start."""
     old = _openings.get(sender)
     _keep(_openings, sender, new, _MOST_AGENTS)
     if old is None or new.at - old.at > _SECONDS_CACHED:
         return 0
-    setup, sizes = setup_size(new.options), list(map(message_size, new.messages))
+    sizes = list(map(message_size, new.messages))
     same_setup = (new.options.tools, new.options.schema) == (old.options.tools, old.options.schema)
     shared = sum(map(_shared_size, new.messages, old.messages, sizes), setup * same_setup)
     return round(tokens * shared / (sum(sizes) + setup))
@@ -104,11 +105,20 @@ def _shared_size(new: Message, old: Message, size: int) -> float:
 
 
 def _shared_ends(a: str, b: str) -> int:
-    """How many characters two texts have in common at their starts and at their ends."""
-    lengths = range(1, min(len(a), len(b)) + 1)
-    start = bisect_left(lengths, True, key=lambda n: not a.startswith(b[:n]))
-    end = bisect_left(lengths, True, key=lambda n: not a.endswith(b[-n:]))
-    return min(start + end, len(lengths))
+    """About how many characters two texts have in common at their starts and at their ends."""
+    most, end_a, end_b = min(len(a), len(b)), len(a), len(b)
+    start = _longest(most, lambda i, j: a[i:j] == b[i:j])
+    end = _longest(most - start, lambda i, j: a[end_a - j : end_a - i] == b[end_b - j : end_b - i])
+    return start + end
+
+
+def _longest(most: int, same: Callable[[int, int], bool]) -> int:
+    """A bisection that never compares a stretch again once it has matched."""
+    least = 0
+    while most - least > _CLOSE_ENOUGH_CHARS:
+        middle = (least + most) // 2
+        least, most = (middle, most) if same(least, middle) else (least, middle)
+    return least
 
 
 def _keep(table: OrderedDict[Hashable, T], key: Hashable, value: T, most: int) -> None:
