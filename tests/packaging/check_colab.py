@@ -16,7 +16,7 @@ from tests.support.openai_server import OpenAIServer, Say
 pytestmark = pytest.mark.timeout(900)
 
 PINS = Path(__file__).with_name("colab.txt")
-EXTRAS = "local,plot,dask,batch,redis,mcp,otel"
+EXTRAS = "local,agree,plot,dask,batch,redis,mcp,otel"
 # Like google.colab.output: once enabled, it marks the widgets that the enabling thread displays.
 COLAB_OUTPUT = f"""\
 import sys, types

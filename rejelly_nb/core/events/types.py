@@ -341,6 +341,44 @@ class JobRows(TypedDict):
     cost_usd: list[float | None]
 
 
+RoundKind = Literal["sample", "teach", "audit", "correct", "rest"]
+Stage = Literal["reading", "fitting", "asking", "done", "stopped"]
+
+
+class AgreementRound(TypedDict):
+    """`mistakes` are the audited student's, and are known once the round has ended."""
+
+    kind: RoundKind
+    rows: int
+    mistakes: NotRequired[int]
+
+
+class LabelAudit(TypedDict):
+    """As columns, for each label: the agent's audited rows, those of them on which the student
+    agreed, and the rows of the result that have it from the student."""
+
+    label: list[str]
+    audited: list[int]
+    agreed: list[int]
+    student_rows: list[int]
+
+
+class JobAgreement(TypedDict):
+    """How a job with `agree=` stands. Until it is done, the student's share is a forecast.
+
+    `rows` leaves out those that don't fit the agent, and `bound` is the share proven to agree.
+    """
+
+    agree: float
+    rows: int
+    stage: Stage
+    rounds: list[AgreementRound]
+    student_rows: int
+    saved_usd: float | None
+    bound: float | None
+    labels: NotRequired[LabelAudit]
+
+
 RUN = SpanType("runWith", RunStart, ValueEnd)
 AGENT = SpanType("agent", AgentStart, ValueEnd)
 GENERATION = SpanType("generation", GenerationStart, GenerationEnd)
@@ -363,6 +401,7 @@ EMBED_PROGRESS = EventType("embed:progress", EmbedProgress)
 WAIT = EventType("model:wait", WaitData)
 JOB_PROGRESS = EventType("job:progress", JobProgress)
 JOB_ROWS = EventType("job:rows", JobRows)
+JOB_AGREEMENT = EventType("job:agreement", JobAgreement)
 
 
 class SpanData(
