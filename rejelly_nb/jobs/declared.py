@@ -55,28 +55,28 @@ def options_of(annotation: Any) -> tuple[Any, ...]:
 
 def kind_of(annotation: Any) -> Any:
     """The class that an annotation stands for, such as `list` for `list[str]`."""
-    annotation = _bare(annotation)
+    annotation = bare(annotation)
     return get_origin(annotation) or annotation
 
 
 def takes_one_value(annotation: Any) -> bool:
     """Whether it declares text, a number or the like, so that a dict or a tuple can't be meant."""
-    kinds = map(kind_of, options_of(_bare(annotation)))
+    kinds = map(kind_of, options_of(bare(annotation)))
     return all(k is Literal or (isinstance(k, type) and issubclass(k, _SINGLE)) for k in kinds)
 
 
-def _bare(annotation: Any) -> Any:
+def bare(annotation: Any) -> Any:
     if get_origin(annotation) is Annotated:
-        return _bare(get_args(annotation)[0])
+        return bare(get_args(annotation)[0])
     inner = getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None)
-    return _bare(inner) if inner else annotation  # a NewType, or an alias made with `type`
+    return bare(inner) if inner else annotation  # a NewType, or an alias made with `type`
 
 
 def converter_to(annotation: Any) -> Converter | None:
     """None if the annotation says nothing that can be checked."""
     options = [option for option in options_of(annotation) if option is not NoneType]
-    if len(options) == 1 and len(options_of(_bare(options[0]))) > 1:
-        return converter_to(_bare(options[0]))
+    if len(options) == 1 and len(options_of(bare(options[0]))) > 1:
+        return converter_to(bare(options[0]))
     if not options or any(isinstance(o, str) or kind_of(o) in _UNCHECKED for o in options):
         return None
     try:
@@ -109,8 +109,8 @@ class _Target:
         self._annotation, self._kind = annotation, kind_of(annotation)
         rules = getattr(annotation, "__metadata__", ())  # as `NewPath` and `FilePath` have
         self._has_path_rule = any(isinstance(rule, PathType) for rule in rules)
-        self._choices = _choices_of(_bare(annotation))
-        self._arguments = [each for each in get_args(_bare(annotation)) if each is not ...]
+        self._choices = _choices_of(bare(annotation))
+        self._arguments = [each for each in get_args(bare(annotation)) if each is not ...]
         # Inside a tuple, since an adapter takes no config for a model or a dataclass itself.
         config = ConfigDict(arbitrary_types_allowed=True)
         checked: Any = _MADE_FROM.get(self._kind, annotation)

@@ -12,6 +12,7 @@ import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import Account
+from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.bus import EventBus
 from rejelly_nb.core.events.types import (
     JOB_PROGRESS,
@@ -76,9 +77,7 @@ class Job:
         usable = [p for p in positions if p not in rows.faults]
         self._begun = {p for p in usable if rows.salts[p] in salts}
         self._done = {p for p in self._begun if rows.salts[p] in finished}
-        self._scheduler = Scheduler(
-            sorted(usable, key=lambda p: (p not in self._done, p not in self._begun))
-        )
+        self._usable, self._scheduler = usable, Scheduler(())
         self._throttle, self._answers = Throttle(), KeptAnswers(agent)
         self._bar: Bar | None = None
         self.budget = JobBudget(journal, options.cap, self._throttle)
@@ -136,25 +135,34 @@ class Job:
         for position in self.positions:
             if fault := self.rows.faults.get(position):
                 self._record(position, Outcome("error", fault))
-        scheduler, ticker = self._scheduler, asyncio.create_task(self._keep_reporting())
+        ticker = asyncio.create_task(self._keep_reporting())
         try:
             async with self._row_call() as call, self._waves or nullcontext():
-                run_row, size = partial(self._run_row, call), self.options.concurrency
-                if self._waves:  # a group would take hours, and nothing is sent until all rows wait
-                    pool, run_row = self._waves.run_pool, partial(self._run_row_or_ask, call)
-                else:
-                    pool = run_pool
-                    for group in (self._done, self._begun):
-                        await pool(partial(self._take_from, group), run_row, size)
-                if self._question:
-                    raise self._question
-                await pool(scheduler.take, run_row, size)
-                if self.budget.refusal:  # rows with stored replies can still be answered for free
-                    salts, stored = self.rows.salts, self._journal.has_replies
-                    paid = (p for p in list(scheduler.pending) if stored(salts[p]))
-                    await pool(lambda: next(paid, None), run_row, size)
+                await self._answer(call)
         finally:
             await cancel_and_wait([ticker])
+
+    async def _answer(self, call: RowCall) -> None:
+        await self._ask(call, self._usable)
+
+    async def _ask(self, call: RowCall, positions: Sequence[int]) -> None:
+        """Run these rows. A job with `agree=` does so once for each of its rounds."""
+        scheduler, done, begun = self._scheduler, self._done, self._begun
+        scheduler.pending += sorted(positions, key=lambda p: (p not in done, p not in begun))
+        run_row, size = partial(self._run_row, call), self.options.concurrency
+        if self._waves:  # a group would take hours, and nothing is sent until all rows wait
+            pool, run_row = self._waves.run_pool, partial(self._run_row_or_ask, call)
+        else:
+            pool = run_pool
+            for group in (done, begun):
+                await pool(partial(self._take_from, group), run_row, size)
+        if self._question:
+            raise self._question
+        await pool(scheduler.take, run_row, size)
+        if self.budget.refusal:  # rows with stored replies can still be answered for free
+            salts, stored = self.rows.salts, self._journal.has_replies
+            paid = (p for p in list(scheduler.pending) if stored(salts[p]))
+            await pool(lambda: next(paid, None), run_row, size)
 
     def _take_from(self, group: set[int]) -> int | None:
         pending = self._scheduler.pending
@@ -172,7 +180,7 @@ class Job:
                 yield cluster.call
 
     async def _run_row(self, call: RowCall, position: int) -> None:
-        rows_left = len(self.positions) - len(self.outcomes)
+        rows_left = self._counts.to_run - len(self.outcomes)
         self.budget.look_ahead(rows_left, self._counts.paid, self.options.concurrency)
         salt, kept = self.rows.salts[position], None
         account = Account("this run", self.budget.account)
@@ -274,14 +282,21 @@ class Job:
         )
         if cause := budget.refusal or self._scheduler.stopped_by or self._why_all_failed():
             self._opened.span.fail(cause)
-        notes = [*self._counts.remarks(usage), *budget.remarks(), *self._why_unfinished()]
+        notes = [*self._remarks(usage), *self._why_unfinished()]
         summary = " ".join([self._counts.describe_outcomes(), *notes])
         outcomes = [self.outcomes[position] for position in self.positions]
         self._opened.span.send(JOB_ROWS, as_columns(self.positions, outcomes))
         self._report(summary, " ".join(notes))
-        frame = result_frame(self.agent, outcomes, self.rows.index_of(self.positions))
+        index = self.rows.index_of(self.positions)
+        frame = result_frame(self.agent, outcomes, index, self._more_columns())
         frame.attrs = {"summary": summary, "models": models_of(usage)}
         return frame
+
+    def _remarks(self, usage: UsageStats) -> list[str]:
+        return [*self._counts.remarks(usage), *self.budget.remarks()]
+
+    def _more_columns(self) -> dict[str, Any]:
+        return {}
 
     def _why_all_failed(self) -> BaseException | None:
         if not 0 < self._counts.statuses["error"] == self._counts.total:

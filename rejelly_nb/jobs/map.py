@@ -7,6 +7,7 @@ import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.jobs.agree.checks import agreeing_job
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import (
@@ -31,6 +32,7 @@ async def map_agent(
     model: ModelLike | None = None,
     concurrency: int = DEFAULT_CONCURRENCY,
     budget: float | None = None,
+    agree: float | None = None,
     reuse: bool = True,
     resume: bool | None = None,
     client: "Client | None" = None,
@@ -44,16 +46,21 @@ async def map_agent(
     rows. `client` is a Dask client to run the rows on. `batch=True` sends the requests through
     the provider's batch API, at half price, and `batch="cancel"` cancels the batches that are out.
 
+    With `agree=0.95`, a local classifier answers the easy rows of a labelling job, once an audit
+    has proven that at least 95% of all rows get the agent's answer.
+
         out = await map_agent(triage, tickets, budget=5)
     """
     options = JobOptions.of(concurrency, budget, client, resume).with_batch(batch, reuse)
     rows, agent = Rows(agent, data, columns), with_model(agent, model)
+    make_job = Job if agree is None else agreeing_job(agent, agree)
+    name = f"map_agent({agent.id})" if agree is None else f"map_agent({agent.id}, agree={agree})"
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
         if not batch and resume is not False:
             refuse_if_out(journal.store.file, journal.job)
         journal.resume(options.resume)
-        job = Job(agent, rows, range(len(rows)), journal, options)
-        frame = await job.run(f"map_agent({agent.id})")
+        job = make_job(agent, rows, range(len(rows)), journal, options)
+        frame = await job.run(name)
         if job.finished:
             journal.finish()
     return frame

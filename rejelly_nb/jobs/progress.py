@@ -9,6 +9,7 @@ from tqdm import tqdm
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import JobOutcome, JobProgress, Status, WaitData
+from rejelly_nb.core.llm.embedding import EMBEDDING
 from rejelly_nb.core.values.wording import counted, format_usd, qualified_name
 from rejelly_nb.jobs.row import Outcome
 from rejelly_nb.render.batches import state_of
@@ -30,11 +31,11 @@ _WORDS: dict[Status, str] = {
 
 class RowCounts:
     def __init__(self, total: int) -> None:
-        self.total = total
+        self.total = self.to_run = total  # with `agree=`, fewer are expected to run
         self.statuses: Counter[str] = Counter()
         self.reused = self.tool_errors = self._reused_tools = self.paid = 0
         self._error_types: Counter[str] = Counter()
-        self._began = monotonic()
+        self.began = monotonic()
         self._wait = 0.0, ""  # when the longest wait ends, and what it is for
 
     def add(self, outcome: Outcome) -> None:
@@ -48,8 +49,8 @@ class RowCounts:
 
     def seconds_left(self) -> float | None:
         """Estimate the time left from the pace of the rows that were not reused."""
-        left = self.total - self.statuses.total()
-        return left * (monotonic() - self._began) / self.paid if self.paid and left else None
+        left = max(0, self.to_run - self.statuses.total())
+        return left * (monotonic() - self.began) / self.paid if self.paid and left else None
 
     def note_wait(self, event: Event[WaitData]) -> None:
         ends = event.timestamp + event.data["seconds"]
@@ -98,9 +99,10 @@ class RowCounts:
 
 
 def models_of(usage: UsageStats) -> list[str]:
-    return [
-        qualified_name(item.provider, item.name) for item in usage.items if item.type == "model"
-    ]
+    """A free embedding model, such as the student's, is left out."""
+    models = (item for item in usage.items if item.type == "model")
+    named = (item for item in models if item.unit != EMBEDDING or item.cost_usd != 0)
+    return [qualified_name(item.provider, item.name) for item in named]
 
 
 class Bar:

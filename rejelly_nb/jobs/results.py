@@ -26,7 +26,10 @@ _DATA_LIBRARIES = ("builtins", "datetime", "uuid", "pathlib", "numpy", "pydantic
 
 
 def result_frame(
-    agent: Agent[..., Any], outcomes: Sequence[Outcome], index: "pd.Index[Any]"
+    agent: Agent[..., Any],
+    outcomes: Sequence[Outcome],
+    index: "pd.Index[Any]",
+    more_columns: Mapping[str, Any],
 ) -> pd.DataFrame:
     about = {
         "run_status": text_column([outcome.status for outcome in outcomes]),
@@ -37,6 +40,7 @@ def result_frame(
         "run_tokens": np.array([outcome.tokens for outcome in outcomes], np.int64),
         "run_seconds": np.array([outcome.seconds for outcome in outcomes], float),
         "run_id": text_column([outcome.run_id for outcome in outcomes]),
+        **more_columns,
     }
     answers = answer_columns(agent, [outcome.value for outcome in outcomes])
     taken = {*about, *index.names}  # Parquet has one namespace for columns and index levels

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import JOB_PROGRESS, JobProgress
 from rejelly_nb.core.values.wording import counted
+from rejelly_nb.render.agreement import AgreementView, agreement_view
 from rejelly_nb.render.batches import batch_gauges
 from rejelly_nb.render.budget import Gauge
 from rejelly_nb.render.format import duration, one_line, printable, waiting_text
@@ -15,6 +16,7 @@ HELD_BACK = "the cap has room for few calls at once: raise it to go faster"
 _SUMMARY_CHARS = 4_000
 _MOST_JOBS = 20
 _NEVER_RAN = {
+    "ok": "The student answered it.",
     "over_budget": "The job reached its cap first. Raise the cap, and run the job again.",
     "cancelled": "The job was stopped first. Run it again.",
 }
@@ -40,6 +42,7 @@ class JobView:
     outcomes: list[OutcomeLine] = field(default_factory=list)
     notes: str = ""
     batches: list[Gauge] = field(default_factory=list)
+    agreement: AgreementView | None = None
 
 
 def reports_in(roots: list[Span]) -> list[Report]:
@@ -56,7 +59,7 @@ def job_views(reports: list[Report], limits: Limits) -> list[JobView]:
     limits.left_out |= len(reports) > _MOST_JOBS
     shown = reports[-_MOST_JOBS:]
     names = ["Rows"] if len(shown) == 1 else fitted_names((span.name for span, _ in shown), 60)
-    return [_job_view(name, report, limits) for name, (_, report) in zip(names, shown, strict=True)]
+    return [_job_view(name, *each, limits) for name, each in zip(names, shown, strict=True)]
 
 
 def why_never_ran(status: str, error: object) -> str:
@@ -64,15 +67,16 @@ def why_never_ran(status: str, error: object) -> str:
     return _NEVER_RAN.get(status) or printable(f"Its values were refused. {error}")
 
 
-def _job_view(label: str, report: JobProgress, limits: Limits) -> JobView:
+def _job_view(label: str, span: Span, report: JobProgress, limits: Limits) -> JobView:
     facts = _counts(report) + ([] if "summary" in report or limits.frozen else _prospects(report))
     gauge = Gauge.of(label, report["done"], report["total"], " · ".join(facts))
     summary = limits.clip(report.get("summary", ""), _SUMMARY_CHARS)
+    agreement = agreement_view(span, report, limits)
     batches = batch_gauges(report.get("batches", []))
     if "notes" not in report:  # it is still running, or an earlier version stored it
-        return JobView(gauge, summary, notes=summary, batches=batches)
+        return JobView(gauge, summary, notes=summary, batches=batches, agreement=agreement)
     notes = limits.clip(report["notes"], _SUMMARY_CHARS)
-    return JobView(gauge, summary, _outcomes(report, limits), notes, batches)
+    return JobView(gauge, summary, _outcomes(report, limits), notes, batches, agreement)
 
 
 def _counts(report: JobProgress) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.types import (
     EMBED_PROGRESS,
+    JOB_AGREEMENT,
     JOB_PROGRESS,
     JOB_ROWS,
     RESOURCE,
@@ -50,6 +51,8 @@ def _kept_data(event: Event) -> dict[str, Any]:
     data: dict[str, Any] = event.data
     if event.type in _KEPT_WHOLE:
         return data
+    if JOB_AGREEMENT.matches(event):  # labels are the agent's answers
+        return {key: value for key, value in data.items() if key != "labels"}
     kept = {key: value for key, value in data.items() if key in _KEPT}
     if error := data.get("error"):
         kept["error"] = _types_only(error)

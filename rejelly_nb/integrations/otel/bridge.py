@@ -10,11 +10,11 @@ from opentelemetry import context, trace
 from rejelly_nb.core.events.bus import Event, get_event_bus
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.tree import Span, SpanTree
-from rejelly_nb.core.events.types import JOB_PROGRESS, JOB_ROWS, RUN, USAGE
+from rejelly_nb.core.events.types import JOB_AGREEMENT, JOB_PROGRESS, JOB_ROWS, RUN, USAGE
 from rejelly_nb.integrations.otel import attributes, content
 
 # Usage becomes attributes of its span, and a job's reports are only for our own views.
-_NOT_SPAN_EVENTS = (USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name)
+_NOT_SPAN_EVENTS = (USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name, JOB_AGREEMENT.name)
 _W3C_IDS = re.compile(r"([0-9a-f]{32}) ([0-9a-f]{16})", re.IGNORECASE)
 
 _bridge: "_Bridge | None" = None

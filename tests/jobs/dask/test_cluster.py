@@ -35,6 +35,7 @@ from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts, with_tool
 from tests.support.openai_server import Fail, Say, server  # noqa: F401
+from tests.support.tickets import map_agreeing, route, team_model, tickets
 
 pytestmark = pytest.mark.xdist_group("dask")
 
@@ -381,6 +382,13 @@ async def test_a_workers_embeddings_are_capped_and_booked_here(client):
     answered = (out.run_status == "ok").sum()
     assert 0 < answered <= 15
     assert usage_frame(history=True).cost_usd.sum() == pytest.approx(answered * 0.001)
+
+
+async def test_a_job_with_a_student_asks_workers_for_the_rows_that_it_would_ask_here(client):
+    there = await map_agreeing(route, tickets(500), 0.9, model=team_model(), client=client)
+    here = await map_agreeing(route, tickets(500), 0.9, model=team_model())
+    assert there.run_source.equals(here.run_source) and "student" in set(there.run_source)
+    assert there.run_cost_usd.sum() > 1 and here.run_cost_usd.sum() == 0
 
 
 async def test_a_rejection_on_a_worker_reaches_the_ledger(client):
