@@ -13,7 +13,7 @@ from rejelly_nb.models.price import STANDARD_TIERS
 
 FAILED, REJECTED, IDENTICAL = "failed attempts", "rejected answers", "identical requests"
 TOOL_RESULTS, PREFIX = "tool results sent again", "uncached prefix"
-REASONING, BATCHES = "reasoning", "jobs that could be batches"
+REASONING, LABELLING, BATCHES = "reasoning", "big labelling jobs", "jobs that could be batches"
 
 ADVICE = {
     FAILED: "These were billed, and gave no answer. If replies were cut off, raise the model's "
@@ -30,11 +30,17 @@ ADVICE = {
     "Put what stays the same first and what changes last, and don't set `prompt_cache=False`.",
     REASONING: "Hidden reasoning is billed as output. Give the model a lower `reasoning_effort`, "
     "or none, and check with `compare` that the answers are as good.",
+    LABELLING: "These jobs have many rows and short answers. If the answers are labels, pass "
+    "`agree=0.95` to `map_agent`, and a local student answers the easy rows. This amount assumes "
+    "half of them; the real share depends on the data.",
     BATCHES: "OpenAI and Anthropic charge half for work that can wait up to a day. Pass "
     "`batch=True` to `map_agent`.",
 }
 _BATCH_PROVIDERS = ("openai", "anthropic")
 _BATCH_DISCOUNT = 0.5
+_STUDENTS_SHARE = 0.5
+_ANSWERS_OF_A_BIG_JOB = 2_000
+_TOKENS_OF_LABELS = 30
 
 
 class Savings:
@@ -58,6 +64,8 @@ class Savings:
         parts = _prompt_savings(usage, tokens, rates, is_needed)
         parts[REASONING] = tokens["reasoning"] * rates["reasoning"]
         left = (cost - parts.sum(axis=1)).clip(lower=0)
+        parts[LABELLING] = left * _STUDENTS_SHARE * _could_have_a_student(usage, is_needed)
+        left -= parts[LABELLING]
         parts[BATCHES] = left * _BATCH_DISCOUNT * _could_be_batched(usage)
         whole = {FAILED: is_failed & ~is_stopped, REJECTED: is_rejected, IDENTICAL: is_repeat}
         return parts.mul(is_needed, axis=0).assign(**{k: cost * rows for k, rows in whole.items()})
@@ -101,8 +109,22 @@ def _after_warming(usage: pd.DataFrame, is_miss: "pd.Series[bool]") -> "pd.Serie
     return (earlier >= 1 + misses["job"].isna()).reindex(usage.index, fill_value=False)
 
 
+def _in_map_agent(usage: pd.DataFrame) -> "pd.Series[bool]":
+    return usage["job"].astype("string").str.startswith("map_agent(", na=False).astype(bool)
+
+
+def _could_have_a_student(usage: pd.DataFrame, is_needed: "pd.Series[bool]") -> "pd.Series[bool]":
+    """A ledger doesn't know an answer's type, so a short answer is taken for a label."""
+    answers = usage[is_needed & _in_map_agent(usage) & usage["outcome"].isin(["accepted"])]
+    lengths = answers["completion_tokens"] - answers["reasoning_tokens"]
+    jobs = lengths.groupby(answers["job"], observed=True).agg(["size", "mean"])
+    fitting = jobs.index[
+        (jobs["size"] >= _ANSWERS_OF_A_BIG_JOB) & (jobs["mean"] <= _TOKENS_OF_LABELS)
+    ]
+    return usage["job"].isin([job for job in fitting if ", agree=" not in job])
+
+
 def _could_be_batched(usage: pd.DataFrame) -> "pd.Series[bool]":
-    in_job = usage["job"].astype("string").str.startswith("map_agent(", na=False).astype(bool)
     at_full_price = usage["tier"].isna() | usage["tier"].isin(STANDARD_TIERS)
     is_chat = ~usage["unit"].isin([EMBEDDING])
-    return in_job & at_full_price & is_chat & usage["provider"].isin(_BATCH_PROVIDERS)
+    return _in_map_agent(usage) & at_full_price & is_chat & usage["provider"].isin(_BATCH_PROVIDERS)
