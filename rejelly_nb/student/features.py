@@ -18,7 +18,7 @@ Ints = NDArray[np.intp]
 _SHARPNESS = 2.0  # how fast likeness falls as two embeddings part
 _WEIGHT_OF_TERMS = 0.15  # for words, and again for letters, where meaning weighs 1
 _TEXTS_FOR_VOCABULARY = 10_000
-_NEIGHBOURS = 10
+_CANDIDATES, _NEIGHBOURS = 40, 10
 _TEXTS_IN_A_GROUP = 25_000  # neighbours are sought only within one, which keeps the work linear
 _MOST_TERMS = 30_000
 _CHARS_FOR_LETTERS = 300
@@ -34,23 +34,33 @@ class Features:
 
     def __init__(self, texts: Sequence[str], vectors: Floats, stop: Event) -> None:
         self._stop = stop
-        self._vectors = self._drawn_together(vectors)
         words = self._count(texts, token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2))
         starts = [text[:_CHARS_FOR_LETTERS] for text in texts]
         letters = self._count(starts, analyzer="char_wb", ngram_range=(3, 3))
         self._terms = sparse.hstack([words, letters], format="csr")
         self._terms.data *= _WEIGHT_OF_TERMS**0.5
+        self._vectors = self._drawn_together(vectors)
 
     def _drawn_together(self, vectors: Floats) -> Floats:
         """Move each vector halfway to its neighbours, which mostly share its label."""
-        moved = []
-        for group in np.array_split(vectors, math.ceil(len(vectors) / _TEXTS_IN_A_GROUP)):
-            count = min(_NEIGHBOURS, len(group))
+        moved, everything = [], np.arange(len(vectors))
+        for group in np.array_split(everything, math.ceil(len(vectors) / _TEXTS_IN_A_GROUP)):
+            members = vectors[group]
             for part in self.parts(len(group)):
-                nearest = np.argpartition(group[part] @ group.T, -count)[:, -count:]
-                moved.append(group[part] + group[nearest].mean(axis=1))
+                nearest = self._neighbours(group[part], group, members[part] @ members.T)
+                moved.append(members[part] + vectors[nearest].mean(axis=1))
         together: Floats = normalize(np.concatenate(moved))
         return together
+
+    def _neighbours(self, texts: Ints, group: Ints, cosines: Floats) -> Ints:
+        """Meaning finds the candidates in the group, and shared terms help to choose among them."""
+        count = min(_CANDIDATES, len(group))
+        places = np.argpartition(cosines, -count)[:, -count:]
+        candidates = group[places]
+        shared = self._terms[texts.repeat(count)].multiply(self._terms[candidates.ravel()])
+        likeness = np.take_along_axis(cosines, places, 1)
+        likeness += 2 * np.asarray(shared.sum(axis=1)).reshape(-1, count)
+        return np.take_along_axis(candidates, likeness.argsort()[:, -_NEIGHBOURS:], 1)
 
     def _count(self, texts: Sequence[str], **options: Any) -> Any:
         counter = TfidfVectorizer(
