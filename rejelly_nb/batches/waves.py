@@ -49,7 +49,8 @@ class Waves:
             raise NoBatchApiError(
                 f"{why}. Leave out batch=True, or use a model of OpenAI or Anthropic."
             )
-        self._journal, self._account, self._salts = journal, account, set(salts.values())
+        self._journal, self._account = journal, account
+        self.salts = set(salts.values())  # a job in rounds narrows them to those of each round
         self._desk, self._model = Desk(journal, account, salts, cancels), model
         self._unclaimed = 0
         self._has_moved, self._reported = True, (0.0, list[str]())
@@ -121,7 +122,7 @@ class Waves:
     def _awaits_a_batch(self) -> bool:
         """A batch with none of these rows is for another round of the job, which will book it."""
         return any(
-            self._desk.cancels or not book.is_own or ticket.stored.salt in self._salts
+            self._desk.cancels or not book.is_own or ticket.stored.salt in self.salts
             for book in self._desk.followed()
             for ticket in book.unbooked()
         )

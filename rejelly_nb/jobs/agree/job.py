@@ -64,6 +64,9 @@ class AgreeingJob(Job):
         await super()._work()
 
     async def _answer(self, call: RowCall) -> None:
+        if self.options.batch == "cancel":  # nothing new is sent, so no round could end
+            await super()._answer(call)
+            return
         if not is_worth_teaching(len(self._usable), self._agree):
             if await self._ask_round(call, Round("rest", np.arange(len(self._usable)))):
                 self._finish(0)
@@ -91,6 +94,7 @@ class AgreeingJob(Job):
                 return
             self._hand_in(course, chosen)
             self._tell("fitting")
+        await self._ask_for(call, [], awaited=self._usable)  # an edit may have left a batch out
         if course.audit and len(course.unasked):
             self._let_student_answer(course, course.audit)
         else:
@@ -100,8 +104,16 @@ class AgreeingJob(Job):
         """Whether the whole round ran. A part of one proves nothing, and is never used."""
         self._state["rounds"].append(AgreementRound(kind=chosen.kind, rows=len(chosen.rows)))
         self._tell("asking")
-        await self._ask(call, self._positions(chosen.rows))
-        return not (self.budget.refusal or self._scheduler.pending)
+        positions = self._positions(chosen.rows)
+        await self._ask_for(call, positions, awaited=positions)
+        was_cancelled = self._waves and self._counts.statuses["cancelled"]
+        return not (self.budget.refusal or self._scheduler.pending or was_cancelled)
+
+    async def _ask_for(self, call: RowCall, positions: list[int], awaited: list[int]) -> None:
+        """A batch that is out is awaited only for these rows, as it may be a later round's."""
+        if self._waves:
+            self._waves.salts = {self.rows.salts[position] for position in awaited}
+        await self._ask(call, positions)
 
     def _positions(self, rows: Ints) -> list[int]:
         return [self._usable[row] for row in rows.tolist()]
@@ -181,9 +193,12 @@ class AgreeingJob(Job):
         return [conclusion(self._state), *super()._remarks(usage)]
 
     def _more_columns(self) -> dict[str, Any]:
-        sources = [
-            "student" if p in self._confidences else self.outcomes[p].run_id and "agent"
-            for p in self.positions
-        ]
+        sources = list(map(self._source_of, self.positions))
         confidences = [self._confidences.get(p, np.nan) for p in self.positions]
         return {"run_source": text_column(sources), "run_confidence": np.array(confidences, float)}
+
+    def _source_of(self, position: int) -> str | None:
+        if position in self._confidences:
+            return "student"
+        outcome = self.outcomes[position]
+        return "agent" if outcome.run_id and outcome.status in ("ok", "error") else None
