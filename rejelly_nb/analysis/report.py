@@ -64,12 +64,21 @@ def cost_report(
     period = "" if since is None else f"since {pd.Timestamp(start, unit='s'):%d %b %Y, %H:%M} UTC"
     if not reads_stores(source, True, since, stores):
         return CostReport([usage_frame(source, since=since)], period)
-    report = CostReport(_stored_parts(start, stores), period)
-    # A script stores only its jobs. If it has run none, its own calls are all there is to show.
-    is_script = stores is None and ledger.count and not recorder.stores_every_run
-    if is_script and report.spend["agent"].empty:
-        return CostReport([usage_frame(usage_frame(), since=since)], f"this process {period}")
-    return report
+    parts = _stored_parts(start, stores)
+    if stores is None and ledger.count and not recorder.stores_every_run:
+        parts = _with_unstored(parts, usage_frame(usage_frame(), since=since))
+    return CostReport(parts, period)
+
+
+def _with_unstored(stored: Iterable[pd.DataFrame], own: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """A script stores only its jobs, so its `own` other calls are added."""
+    identity = ["run_id", "time"]
+    for part in stored:
+        yield part
+        booked = pd.MultiIndex.from_frame(part.loc[part.run_id.isin(own.run_id), identity])
+        own = own[~pd.MultiIndex.from_frame(own[identity]).isin(booked)]
+    if len(own):
+        yield own
 
 
 def _stored_parts(start: float, stores: Stores | None) -> Iterator[pd.DataFrame]:

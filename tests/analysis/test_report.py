@@ -18,11 +18,18 @@ from rejelly_nb import (
 from rejelly_nb.analysis import usage
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.store import history
+from rejelly_nb.store.recorder import recorder
 from rejelly_nb.testing import MockModel
 from tests.jobs.agents import CENT, cent_model, echo, texts
 from tests.support.stores import write_format_1
 
 HOSTILE = "<script>alert(1)</script> `x` <img src=x>"
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_notebook(monkeypatch):
+    """In a script, a report would add the calls of all earlier tests."""
+    monkeypatch.setattr(recorder, "stores_every_run", True)
 
 
 async def test_every_breakdown_adds_up_to_the_total_and_tokens_are_priced_by_kind():
@@ -78,9 +85,12 @@ def test_older_rows_are_split_at_list_prices_and_the_report_says_what_they_lack(
     assert "1 call from an older version" in repr(cost_report())
 
 
-async def test_a_script_with_no_job_gets_a_report_of_its_own_calls():
+async def test_a_scripts_report_counts_its_jobs_and_its_other_calls_once(monkeypatch):
+    monkeypatch.setattr(recorder, "stores_every_run", False)
+    await map_agent(echo.fork(id="stored once"), ["a", "b"], model=cent_model())
     await echo.fork(id="unstored", model=cent_model())("a")
-    assert cost_report().spend["agent"].cost_usd["unstored"] == CENT
+    costs = cost_report().spend["agent"].cost_usd
+    assert (costs["stored once"], costs["unstored"]) == (2 * CENT, CENT)
     for source in last_run().usage, reprice(last_run(), Price(10, 0)):
         assert cost_report(source).cost_usd == CENT
 
