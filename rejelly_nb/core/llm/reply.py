@@ -21,7 +21,7 @@ from rejelly_nb.core.llm.events import (
     ToolCallChunk,
 )
 from rejelly_nb.core.llm.messages import CallDict, Message
-from rejelly_nb.core.values.json import clean_text
+from rejelly_nb.core.values.json import clean_text, copy_json
 from rejelly_nb.errors import OutputTruncatedError
 
 MAX_REPLY_CHARS = 8_000_000
@@ -68,7 +68,7 @@ class Reply:
         elif type(event) is Note:
             self.notes |= event.data
         elif type(event) is Extra:
-            self.extra |= event.data
+            self.extra |= copy_json(event.data, "extra")
         elif type(event) is Queued:
             self.sent_at = None if event.waiting else perf_counter()
         elif type(event) is Sent:
@@ -97,7 +97,7 @@ class Reply:
         call.id = call.id or chunk.id or ""
         call.name = call.name or chunk.name or ""
         if chunk.extra:
-            call.extra = (call.extra or {}) | chunk.extra
+            call.extra = (call.extra or {}) | copy_json(chunk.extra, "extra")
         self._grow(call.arguments, chunk.arguments)
 
     def message(self) -> Message:

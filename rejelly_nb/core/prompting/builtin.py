@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar, overload
 from rejelly_nb.core.llm.messages import Message, to_message
 from rejelly_nb.core.prompting.policy import PromptRuntime, create_agent_policy
 from rejelly_nb.core.prompting.tool_round import execute_tools
-from rejelly_nb.core.prompting.validation import execute_validated_turn
+from rejelly_nb.core.prompting.turn import make_options, to_answer_type
+from rejelly_nb.core.prompting.validation import take_validated_turn
 from rejelly_nb.errors import ToolLoopExceededError
 
 T = TypeVar("T")
@@ -25,8 +26,9 @@ class ChatResult(Generic[T]):
 
 async def _tool_loop(runtime: PromptRuntime, schema: Any) -> ChatResult[Any]:
     delta: list[Message] = []
+    answer = to_answer_type(schema)
     while True:
-        turn = await execute_validated_turn(runtime, schema=schema)
+        turn = await take_validated_turn(runtime, make_options(runtime, answer, None, None), schema)
         if not turn.tool_calls:
             return ChatResult(turn.data, delta + turn.delta)
         if runtime.prompt.used_turn_steps >= runtime.prompt.max_turn_steps:

@@ -21,6 +21,7 @@ from rejelly_nb.core.prompting.snapshot_miss import explain_miss
 from rejelly_nb.core.prompting.stored import behaviour_in, entry_of, find_entry, key_with, serve
 from rejelly_nb.core.prompting.streaming import TurnStream
 from rejelly_nb.core.prompting.tool_reuse import check_tools
+from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import digest, dumps
@@ -59,7 +60,8 @@ async def execute_turn(
     options = make_options(runtime, answer, tool_choice, additional_options)
     options.will_resend = will_resend
     use_step(runtime)
-    return await take_turn(runtime, options, answer)
+    turn = await take_turn(runtime, options, answer)
+    return replace(turn, message=to_message(turn.message))
 
 
 def to_answer_type(schema: Any) -> AnswerType | None:
@@ -99,62 +101,68 @@ def use_step(runtime: PromptRuntime) -> None:
 async def take_turn(
     runtime: PromptRuntime, options: StreamOptions, answer: AnswerType | None
 ) -> Turn:
+    """The trace holds the turn's message too, so a user's code must get a copy."""
     context, prompt, model = runtime.context(), runtime.prompt, runtime.adapter
     number = prompt.turns = prompt.turns + 1
     setup, limit = _setup_of(runtime, options, answer, True), own_limit(model, options)
-    exchange = prompt.exchange
-    history = ((exchange.earlier.digest if exchange else "") + runtime.history.digests[-1]).encode()
-    # A reply is stored under a key without its limit. Older stores have keys with the limit.
     unlimited = _setup_of(runtime, options, answer, False) if limit else setup
-    keys = [context.address_of(history + unlimited)]
-    if unlimited != setup:
-        keys.append(context.address_of(history + setup))
+    keys, behaviour = _keys_of(context, runtime, unlimited, setup), behaviour_in(context.run, model)
     stream = TurnStream(prompt.draft.streams, number - 1, answer) if prompt.draft.streams else None
     attempts = Attempts(context, number)
-    attempts.address = keys[0]
-    start: TurnStart = {"turn": number, "provider": model.provider, "model": model.id}
-    span = OpenSpan(TURN, start)
+    attempts.address, attempts.digests = keys[0], runtime.history.digests
+    attempts.request = attempts.digests[-1][:12] + _short_digest(setup, behaviour)
+    span = OpenSpan(TURN, TurnStart(turn=number, provider=model.provider, model=model.id))
     _describe_request(span, runtime, options, setup)
     with span:
-        if exchange:
-            span.start.earlier = exchange.earlier
-        replay, behaviour, found = context.run.replay, behaviour_in(context.run, model), None
-        digests = attempts.digests = runtime.history.digests
-        attempts.request = digests[-1][:12] + _short_digest(setup, behaviour)
-        if replay:
+        if prompt.exchange:
+            span.start.earlier = prompt.exchange.earlier
+        found = None
+        if replay := context.run.replay:
             check_tools(context, replay, runtime.tools_by_name.values())
             found = find_entry(replay, keys, behaviour, limit)
         if found:
             key, entry = found
             serve(attempts, model, entry, stream)
-            span.result["reused"] = True
+            span.result["reused"], message = True, to_message(entry["message"])
         else:
-            messages, options = _to_send(runtime, options, setup)
-            call = ModelCall(attempts, model, messages, options, stream, prompt.traced)
+            call = ModelCall(
+                attempts, model, *_to_send(runtime, options, setup), stream, prompt.traced
+            )
             try:
                 reply = await call.send()
             except RealModelForbiddenError as error:
-                if miss := explain_miss(context.run, span.trace.span_id):
-                    error.args = (f"{miss} Real models are forbidden. {_AFTER_A_MISS}",)
+                _blame_snapshot(error, context, span.trace.span_id)
                 raise
             key, entry = key_with(keys[0], behaviour), entry_of(reply, model, attempts.records)
-            entry["behaviour"] = behaviour
+            entry["behaviour"], message = behaviour, entry["message"]
             if replay:
                 replay.put(key, entry)
         span.result.update(cast(TurnEnd, entry))
         span.result["key"] = key.partition("~")[0]
         attempts.notify()
-    message = to_message(entry["message"])  # a copy, since the trace keeps the entry
     turn = Turn(
         message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key
     )
-    if exchange:
-        exchange.note_reply(runtime.history.messages, setup, entry["message"], prompt.corrections)
+    if prompt.exchange:
+        prompt.exchange.note_reply(runtime.history.messages, setup, message, prompt.corrections)
     if not turn.tool_calls:
         prompt.answers.append((turn.text, attempts.records))
     if stream:
         stream.finish(turn.text, turn.tool_calls, turn.finish_reason)
     return turn
+
+
+def _keys_of(context: Context, runtime: PromptRuntime, unlimited: bytes, setup: bytes) -> list[str]:
+    """A reply is stored under a key without its limit. Older stores have keys with the limit."""
+    exchange = runtime.prompt.exchange
+    history = ((exchange.earlier.digest if exchange else "") + runtime.history.digests[-1]).encode()
+    key = context.address_of(history + unlimited)
+    return [key] if unlimited == setup else [key, context.address_of(history + setup)]
+
+
+def _blame_snapshot(error: RealModelForbiddenError, context: Context, span_id: str) -> None:
+    if miss := explain_miss(context.run, span_id):
+        error.args = (f"{miss} Real models are forbidden. {_AFTER_A_MISS}",)
 
 
 def _to_send(
@@ -186,6 +194,7 @@ def _setup_of(
     )
 
 
+@lru_cache(maxsize=256)
 @lru_cache(maxsize=256)
 def _short_digest(setup: bytes, behaviour: str) -> str:
     return digest(setup + behaviour.encode())[:8]

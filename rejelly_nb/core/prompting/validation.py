@@ -7,7 +7,8 @@ from typing import Any
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.types import ACCEPTED, REJECTED, AcceptedData, RejectedData
 from rejelly_nb.core.llm.answer import Validation
-from rejelly_nb.core.llm.messages import Message, ToolCall
+from rejelly_nb.core.llm.messages import Message, ToolCall, copy_messages
+from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.middleware import settle
 from rejelly_nb.core.prompting.policy import PromptRuntime, PromptState, check_runtime
 from rejelly_nb.core.prompting.turn import make_options, take_turn, to_answer_type, use_step
@@ -98,9 +99,17 @@ async def execute_validated_turn(
 
     result = await execute_validated_turn(runtime, schema=Plan)
     """
-    answer = to_answer_type(schema)
-    options = make_options(runtime, answer, tool_choice, additional_options)
+    options = make_options(runtime, to_answer_type(schema), tool_choice, additional_options)
     options.will_resend = will_resend
+    turn = await take_validated_turn(runtime, options, schema)
+    return replace(turn, delta=copy_messages(turn.delta))
+
+
+async def take_validated_turn(
+    runtime: PromptRuntime, options: StreamOptions, schema: Any
+) -> ValidatedTurn:
+    """As with `take_turn`, the messages are not copies."""
+    answer = to_answer_type(schema)
     use_step(runtime)
     delta: list[Message] = []
     keys = []
