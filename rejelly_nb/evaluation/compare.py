@@ -42,7 +42,8 @@ async def compare(
 
     `score` names the column of right answers, or is a function of `(row, answer)` that gives a bool
     or a number, where higher is better. A dict of scores, agents or models names them. The other
-    options are those of `map_agent`, and `budget` caps all the runs and their scoring together.
+    options are those of `map_agent`, except `agree` and `batch`. `budget` caps all the runs and
+    their scoring together.
 
         await compare({"old": triage, "new": triage_2}, tickets.sample(200), score="team")
     """

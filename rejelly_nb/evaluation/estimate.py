@@ -117,7 +117,8 @@ async def estimate(
 ) -> Estimate:
     """Run a random sample of the rows, and estimate the cost and time of them all.
 
-    The options are those of `map_agent`, which then reuses the pilot's replies.
+    The options are those of `map_agent`, except `agree` and `batch`. The full job then reuses the
+    pilot's replies.
 
         await estimate(triage, tickets)
     """
