@@ -169,8 +169,8 @@ class BatchRequest(ChatRequest):
             raise self._failure(ServerFault(result.body, result.status), retries)
         else:
             is_lost = result.ending == "lost"
-            what = "has no result for this request" if is_lost else "did not run this request"
-            message = f"The batch of {name} {what}. Run the job again to send it once more."
+            what = "has no result for" if is_lost else "expired before it ran"
+            message = f"The batch of {name} {what} this request. Run the job again to resend it."
             raise ModelError(message, retries=retries, retry_after=0, billable=is_lost)
 
     def _failure(self, fault: ServerFault, retries: int) -> ModelError:

@@ -141,7 +141,7 @@ class Waves:
     def remarks(self) -> Iterator[str]:
         desk, out = self._desk, batches_out(self._journal.store.file)
         ours = [each for each in out if each.token in desk.books]
-        if ended := [each for each in self.progress() if each["has_ended"]]:
+        if ended := [each for each in self.progress() if each["has_ended"] and each["id"]]:
             yield words.used(ended)
         if self._unclaimed:
             yield words.unclaimed(self._unclaimed)

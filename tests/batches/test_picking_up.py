@@ -181,6 +181,25 @@ async def leave_while_creating(server):
     del server.hooks["created"]
 
 
+async def test_a_batch_that_never_arrived_is_not_counted_as_sent(provider):
+    await leave_while_creating(provider)
+    provider.batches.clear()
+    out = await map_agent(echo, ROWS, model=provider.model(), batch=True)
+    assert provider.sizes == [4] and "4 requests went in 1 batch." in out.attrs["summary"]
+
+
+async def test_a_row_whose_batches_all_expire_says_so_and_the_next_run_sends_only_it(provider):
+    async def expire(http):
+        provider.end(ending="expired", answered=1)
+
+    provider.hooks["retrieve"] = expire
+    out = await map_agent(echo, ROWS, model=provider.model(), batch=True)
+    [error] = out["run_error"].dropna()
+    assert "expired before it ran this request" in error
+    out = await map_agent(echo, ROWS, model=provider.model(), batch=True)
+    assert list(out["value"]) == SHOUTED and provider.sizes == [4, 3, 2, 1]
+
+
 async def test_a_batch_with_no_id_is_told_from_others_of_its_size(provider):
     await leave_while_creating(provider)
     for number in range(3):
