@@ -59,17 +59,18 @@ def agreement_view(job: Span, progress: JobProgress, limits: Limits) -> Agreemen
     )
 
 
-def conclusion(state: JobAgreement) -> str:
-    """What the job's summary says of it."""
+def conclusion(state: JobAgreement, has_unfit_rows: bool = False) -> str:
+    """What the job's summary says of it. The promise leaves out rows that can't be run."""
     if (bound := state["bound"]) is None:
         return "It stopped before the proof, so the student answered no row."
     if not (rows := state["student_rows"]):
         return f"The agent was asked every row, as {_why_no_student(state, bound)}."
     asked = state["rows"] - rows
+    covered = f"{state['rows']:,} rows that fit its parameters" if has_unfit_rows else "rows"
     return (
         f"The agent was asked {counted(asked, 'row')} ({asked / state['rows']:.1%}), and the "
-        f"student answered {rows:,}{_saving(state)}. At least {_floored(bound)} of the rows have "
-        "the agent's answer, with 95% confidence."
+        f"student answered {rows:,}{_saving(state)}. At least {_floored(bound)} of the {covered} "
+        "have the agent's answer, with 95% confidence."
     )
 
 

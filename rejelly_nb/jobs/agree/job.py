@@ -190,7 +190,8 @@ class AgreeingJob(Job):
         return frame
 
     def _remarks(self, usage: UsageStats) -> list[str]:
-        return [conclusion(self._state), *super()._remarks(usage)]
+        own = [conclusion(self._state, bool(self.rows.faults))] if self._usable else []
+        return [*own, *super()._remarks(usage)]
 
     def _more_columns(self) -> dict[str, Any]:
         sources = list(map(self._source_of, self.positions))

@@ -15,7 +15,7 @@ from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.errors import JobInputError
 from rejelly_nb.jobs.arguments import typed_signature
 from rejelly_nb.jobs.declared import bare, options_of
-from rejelly_nb.jobs.results import unwrapped
+from rejelly_nb.jobs.results import fields_of, is_record, unwrapped
 
 Path = tuple[str, ...]
 
@@ -37,8 +37,21 @@ class Labels:
         self._paths = list(self._paths_in(declared, ()))
 
     def identify(self, answer: Any) -> tuple[str, ...]:
-        """Two answers agree if this is the same for both."""
-        return tuple(repr(_at(answer, path)) for path in self._paths)
+        """Two answers agree if this is the same for both.
+
+        What an answer has beyond its declared fields counts too, as the student would copy it.
+        """
+        first, *others = (repr(_at(answer, path)) for path in self._paths)
+        return first + "".join(self._undeclared(answer, ())), *others
+
+    def _undeclared(self, value: Any, path: Path) -> Iterator[str]:
+        if path in self._paths:
+            return
+        if is_record(value := unwrapped(value), 0) and len(path) < _MAX_DEPTH:
+            for name, inner in fields_of(value).items():
+                yield from self._undeclared(inner, (*path, name))
+        elif value is not None:
+            yield f" {path} {value!r}"
 
     def describe(self, answer: Any) -> list[str]:
         return [

@@ -174,7 +174,40 @@ async def test_a_record_is_learnt_from_every_column_and_no_tool_runs_for_the_stu
     assert {"team: billing", "speed: fast"} < set(out.attrs["agreement"]["labels"]["label"])
 
 
-@pytest.mark.parametrize(("rows", "agree"), [(0, 0.95), (40, 0.5), (200, 1)])
+async def test_the_summary_claims_nothing_for_rows_that_do_not_fit_the_agent():
+    out = await map_agreeing(route, [None] * 150 + ROWS[:400], model=team_model())
+    assert "of the 400 rows that fit its parameters have" in out.attrs["summary"]
+    for rows in ([], [None] * 150):
+        out = await map_agreeing(route, rows, model=team_model())
+        assert "was asked" not in out.attrs["summary"] and out.run_source.isna().all()
+
+
+class Routed(BaseModel):
+    team: Team
+
+
+class Explained(Routed):
+    reason: str
+
+
+@pytest.mark.parametrize(
+    ("answer", "column"),
+    [
+        (lambda ticket: Explained(team="billing", reason=ticket), "reason"),
+        (lambda ticket: {"team": "billing", "reason": ticket}, "reason"),
+        (lambda ticket: ticket, "value"),
+    ],
+)
+async def test_what_an_answer_has_beyond_its_labels_is_not_copied_to_other_rows(answer, column):
+    @create_agent
+    async def says_more(ticket: str) -> Routed:
+        return answer(ticket)
+
+    out = await map_agreeing(says_more, ROWS[:250])
+    assert out[column].eq(ROWS[:250]).mean() >= 0.95
+
+
+@pytest.mark.parametrize(("rows", "agree"), [(1, 0.95), (40, 0.5), (200, 1)])
 async def test_where_no_sample_could_prove_it_the_agent_answers_all_and_nothing_is_embedded(
     rows, agree
 ):
