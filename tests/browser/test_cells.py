@@ -142,20 +142,23 @@ def test_a_second_click_does_not_approve_the_call_that_moves_under_it(notebook, 
     expect(button(view, "Approve")).to_have_count(2)
     expect(button(view, "Approve").last).to_be_enabled()
     first = json.loads(view.locator(".rj-question .rj-text").first.inner_text())["amount"]
-    button(view, "Approve").first.click()
-    # The second click lands in the same frame in which the other question takes that place.
+    # The second click lands as soon as the other question takes that place.
     view.evaluate(
-        """async (view, detail) => {
+        """(view, detail) => void (window.secondClick = (async () => {
             while (view.querySelectorAll(".rj-question").length > 1) {
-                await new Promise(requestAnimationFrame);
+                await new Promise((changed) =>
+                    new MutationObserver(changed).observe(view, { childList: true, subtree: true })
+                );
             }
             const approve = view.querySelector(".rj-primary");
             if (detail === 1) return approve.click();
             while (approve.disabled) await new Promise(requestAnimationFrame);
             approve.dispatchEvent(new MouseEvent("click", { bubbles: true, detail }));
-        }""",
+        })())""",
         count,
     )
+    button(view, "Approve").first.click()
+    view.evaluate("() => window.secondClick")
     button(view, "Deny").click()
     expect(status(view)).not_to_contain_text("Running")
     assert notebook.value("paid") == f"[{first}]"
@@ -308,6 +311,7 @@ MEASURE = """(view) => {
 
 
 def assert_columns_are_apart_and_aligned(view):
+    view.locator(".rj-cost:visible").last.hover()  # this waits until the view is laid out
     costs, spread, gap = view.evaluate(MEASURE)
     assert costs >= 8 and spread < 1 and gap > 5
 

@@ -110,7 +110,7 @@ async def test_a_date_with_one_meaning_is_read(cell):
         (
             pd.Timestamp,
             "2026-03-25 00:00:00.000000001",
-            pd.Timestamp("2026-03-25").replace(nanosecond=1),
+            pd.Timestamp("2026-03-25") + pd.Timedelta(1, "ns"),
         ),
         (pd.Timestamp | None, date(2026, 3, 25), pd.Timestamp("2026-03-25")),
         (pd.Timedelta, "90 min", pd.Timedelta(minutes=90)),
