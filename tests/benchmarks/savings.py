@@ -22,7 +22,7 @@ from rejelly_nb.student.features import Features
 from tests.support.simulation import Data, Trial, run_trial
 
 AGREE, RISK = 0.95, 0.05
-SEEDS = range(20)
+SEEDS = range(60)
 SEEDS_OF_BARGAIN = range(8)
 LESSONS_OF_BARGAIN = (500, 1_000, 2_000, 3_000)
 
