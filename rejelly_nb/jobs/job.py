@@ -38,9 +38,10 @@ from rejelly_nb.jobs.results import result_frame
 from rejelly_nb.jobs.row import Outcome, RowCall, as_columns, call_agent
 from rejelly_nb.jobs.scheduler import Scheduler, run_pool
 from rejelly_nb.jobs.throttle import Throttle
-from rejelly_nb.store.journal import Journal, RowReplies
+from rejelly_nb.store.journal import Journal
 from rejelly_nb.store.recorder import recorder
 from rejelly_nb.store.redact import privacy
+from rejelly_nb.store.row_replies import RowReplies
 
 if TYPE_CHECKING:
     from rejelly_nb.batches.waves import Waves

@@ -31,7 +31,7 @@ from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import MASK, scrub
 from rejelly_nb.errors import ResumeError
 from rejelly_nb.jobs.arguments import Arguments
-from rejelly_nb.store.journal import RowReplies
+from rejelly_nb.store.row_replies import RowReplies
 
 _KEY = "answer"
 _LOST: Entry = {"value": None, "type": "lost"}

@@ -15,7 +15,7 @@ from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.preview import previews
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.jobs.arguments import Arguments
-from rejelly_nb.store.journal import RowReplies
+from rejelly_nb.store.row_replies import RowReplies
 
 RowCall = Callable[[Arguments, RowReplies], Awaitable[Any]]
 """Gets a row's answer from its arguments. It is called inside the row's own run."""

@@ -23,7 +23,7 @@ from rejelly_nb.jobs.arguments import Arguments
 from rejelly_nb.jobs.dask.link import Link, Plan, on_client, pack
 from rejelly_nb.jobs.dask.relay import Relay
 from rejelly_nb.jobs.dask.worker import serve
-from rejelly_nb.store.journal import RowReplies
+from rejelly_nb.store.row_replies import RowReplies
 
 SECONDS_WITHOUT_WORKERS = 60
 _POLL_SECONDS = 0.25

@@ -18,7 +18,7 @@ from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.errors import BudgetError
 from rejelly_nb.jobs.arguments import Arguments
 from rejelly_nb.jobs.dask.link import Envelope, Link
-from rejelly_nb.store.journal import RowReplies
+from rejelly_nb.store.row_replies import RowReplies
 
 _CANCEL_SECONDS = 0.8
 
