@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from rejelly_nb.store import open_store
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -16,3 +18,6 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name in CHOICES_OF_MODEL:
             monkeypatch.delenv(name)
+    store = open_store()
+    yield
+    store.file.close()  # or else a worker would keep thousands of files open

@@ -22,6 +22,7 @@ from rejelly_nb import (
 from rejelly_nb.errors import ModelError, StoreError
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.store import history
+from rejelly_nb.store.recorder import recorder
 from rejelly_nb.store.store import open_store
 from rejelly_nb.testing import MockModel, streams
 from tests.jobs.agents import CENT, cent_model, echo, texts
@@ -100,7 +101,8 @@ async def test_a_frame_whose_times_were_converted_is_summed_by_that_zones_days()
     assert list(cost_summary(usage, by="week").index.day) == [8, 15]
 
 
-async def test_since_takes_an_age_or_a_time():
+async def test_since_takes_an_age_or_a_time(monkeypatch):
+    monkeypatch.setattr(recorder, "stores_every_run", True)  # a script would add earlier tests
     await map_agent(echo, texts(3), model=cent_model())
     set_times(time.time() - 20 * 86_400, time.time() - 5 * 86_400)
     ago, everything = datetime.now(UTC) - timedelta(days=7), usage_frame(history=True)

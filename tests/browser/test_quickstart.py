@@ -39,7 +39,7 @@ def test_run_all_works_and_the_saved_trace_reads_without_a_kernel(clone, browser
         running = lab.page.locator(".jupyter-widgets .rj-view, .rj-view:has([data-action=stop])")
         expect(running.filter(has_text="survey").first).to_contain_text("turn 1", timeout=240_000)
         expect(lab.page.get_by_text("per 100,000 reviews").last).to_contain_text("$")
-        expect(lab.page.locator(".jp-OutputArea").last).to_contain_text("mini: $", timeout=60_000)
+        expect(lab.page.locator(".jp-OutputArea").last).to_contain_text("luna: $", timeout=60_000)
         lab.wait_until_idle()
         lab.save()
 

@@ -81,7 +81,7 @@ def test_in_a_terminal_magics_run_approval_is_typed_and_ctrl_c_stops(tmp_path):
     arguments = ["-m", "IPython", "--simple-prompt", "--colors=nocolor", "--ext=rejelly_nb"]
     environment = kernel_environment(tmp_path) | {"PROMPT_TOOLKIT_NO_CPR": "1"}
     shell = pexpect.spawn(
-        sys.executable, arguments, cwd=tmp_path, env=environment, encoding="utf-8"
+        sys.executable, arguments, cwd=tmp_path, env=environment, encoding="utf-8", use_poll=True
     )
 
     def enter(line, *expected):

@@ -18,6 +18,7 @@ from rejelly_nb import (
 from rejelly_nb.core.events import types
 from rejelly_nb.errors import RateLimitError
 from rejelly_nb.testing import MockModel, calls_tool
+from tests.support.tickets import map_agreeing, route, team_model, tickets
 
 SPANS = [each for each in vars(types).values() if isinstance(each, types.SpanType)]
 POINTS = [each for each in vars(types).values() if isinstance(each, types.EventType)]
@@ -47,6 +48,7 @@ async def test_every_event_has_the_keys_that_its_type_declares():
     async with run_with(model=model, scope={"user": 7}, budget=1) as run:
         await map_agent(everything, ["a"])
         await embed("a", model)
+        await map_agreeing(route, tickets(3), model=team_model())
     assert {event.type for event in run.events} == set(DECLARED)
     for event in run.events:
         declared = DECLARED[event.type]
