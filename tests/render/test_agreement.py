@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Literal
 
 from bs4 import BeautifulSoup
@@ -7,9 +8,10 @@ from tests.support.kernel import start_kernel
 from tests.support.tickets import map_agreeing, team_of, tickets
 
 HOSTILE = '"><script>alert(1)</script>'
-SETUP = """\
+SETUP = f"""\
 %load_ext rejelly_nb
-import asyncio
+import asyncio, sys
+sys.path.append({str(Path(__file__).parents[2])!r})
 from tests.support.tickets import *
 calls = []
 @create_agent(model=team_model())
