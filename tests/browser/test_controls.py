@@ -80,6 +80,13 @@ for n in range(28):
     assert names.first.bounding_box()["height"] < 25  # one line
 
 
+IS_READ = """(text) => {
+    const { editor } = window.jupyterapp.shell.currentWidget.content.activeCell;
+    const cursor = editor.getOffsetAt(editor.getCursorPosition());
+    return editor.model.sharedModel.getSource() === text && cursor === text.length;
+}"""
+
+
 def test_the_editor_explains_hooks_and_completes_our_names(lab):
     setup = "def find_order(): ...\ndef find_user(): ...\n%equip_scope reviewer='Ada'"
     fill(lab, setup, "")
@@ -89,6 +96,8 @@ def test_the_editor_explains_hooks_and_completes_our_names(lab):
     def press(key, after):
         editor.click()
         editor.fill(after)
+        # The editor reads typed text a moment later, and the key would act on the old text.
+        lab.page.wait_for_function(IS_READ, arg=after)
         editor.press(key)
 
     press("Shift+Tab", after="%%agent f()\nequip_tool(")
