@@ -227,7 +227,8 @@ class Job:
 
     def _end_row(self, run: Run, replies: RowReplies, position: int) -> None:
         if run.status == "ok" and replies.would_repeat and self._journal.reuse:
-            self._answers.keep(replies, run, self.rows.arguments(position))
+            tool_errors = self.outcomes[position].tool_errors
+            self._answers.keep(replies, run, self.rows.arguments(position), tool_errors)
         if self._opened.in_row:
             note_tools_in_outer_row(run)
         if run.status in ("ok", "error"):

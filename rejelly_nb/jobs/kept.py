@@ -54,8 +54,7 @@ class KeptAnswers:
     def __init__(self, agent: Agent[..., Any]) -> None:
         self._agent = agent
 
-    def keep(self, replies: RowReplies, run: Run, arguments: Arguments) -> None:
-        tool_errors = sum(tool["status"] == "error" for tool in TOOL_CALL.end.data_in(run.events))
+    def keep(self, replies: RowReplies, run: Run, arguments: Arguments, tool_errors: int) -> None:
         if tool_errors and replies.resuming.is_pilot:  # the full run tries that tool again
             return
         _learn_secrets(arguments.typed)
