@@ -13,6 +13,7 @@ import pandas as pd
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.totals import UsageStats
+from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.events.bus import EventBus
 from rejelly_nb.core.events.types import (
     JOB_PROGRESS,
@@ -29,7 +30,6 @@ from rejelly_nb.core.tasks import cancel_and_wait, first_in_group
 from rejelly_nb.core.tools.fingerprint import watching_job
 from rejelly_nb.errors import JobInputError, ResumeError
 from rejelly_nb.jobs.budget import JobBudget
-from rejelly_nb.jobs.collector import rare_collections
 from rejelly_nb.jobs.inputs import Rows
 from rejelly_nb.jobs.kept import KeptAnswers, note_tools_in_outer_row
 from rejelly_nb.jobs.options import JobOptions, model_of

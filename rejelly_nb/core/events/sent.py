@@ -30,8 +30,10 @@ def to_pieces(messages: Sequence[Message], sources: Sources) -> list[SentPiece]:
     places: dict[Hashable, _Place] = {}
     position = 0
     while position < len(messages):
+        if place := _among_newest(messages, position, sources):
+            source, start = place
         # A few scans are quicker than building an index, and a request seldom has more pieces.
-        if len(pieces) < _MAX_SCANS:
+        elif len(pieces) < _MAX_SCANS:
             source, start = _scan(messages[position], sources)
         else:
             places = places or _index(sources)
@@ -42,6 +44,14 @@ def to_pieces(messages: Sequence[Message], sources: Sources) -> list[SentPiece]:
             pieces.append(_new_piece(messages[position], position, sources))
         position += equal or 1
     return pieces
+
+
+def _among_newest(messages: Sequence[Message], position: int, sources: Sources) -> _Place | None:
+    """What was added since the earlier request is usually as far from the end as in the turn."""
+    turn = sources["turn"]
+    index = len(turn) - len(messages) + position
+    is_new = position >= len(sources["earlier"]) > 0 and index >= 0
+    return ("turn", index) if is_new and turn[index] == messages[position] else None
 
 
 def _scan(message: Message, sources: Sources) -> _Place:

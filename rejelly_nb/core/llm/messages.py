@@ -1,7 +1,8 @@
 """Messages are plain dicts, so that a history can be kept in memory, in a file or in a trace."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NotRequired, TypedDict
 
 from rejelly_nb.core.llm.content import Content, refuse_coroutine, to_content
@@ -128,11 +129,33 @@ def _to_call(value: Any) -> CallDict:
     return call
 
 
+class FixedMessages(tuple[Message, ...]):
+    """Messages that the runtime holds, and that nobody may change.
+
+    Each turn of a loop sends the messages of the turn before, and a few more. So code that walks
+    through them can leave in `notes` how far it got, and go on from there in the next turn.
+    """
+
+    @cached_property
+    def notes(self) -> dict[Hashable, Any]:
+        return {}
+
+    def followed_by(self, messages: Iterable[Message]) -> "FixedMessages":
+        longer = FixedMessages((*self, *messages))
+        longer.notes = self.notes.copy()
+        return longer
+
+
+def notes_on(messages: Sequence[Message]) -> dict[Hashable, Any]:
+    """Any other messages may be edited, so what is noted of them is thrown away."""
+    return messages.notes if type(messages) is FixedMessages else {}
+
+
 @dataclass(slots=True)
 class History:
     """A checked, immutable conversation. `digests[i]` is the hash of messages 0 to i."""
 
-    messages: tuple[Message, ...] = ()
+    messages: FixedMessages = field(default_factory=FixedMessages)
     digests: tuple[str, ...] = ()
     unanswered: frozenset[str] = frozenset()
 
@@ -148,7 +171,9 @@ class History:
             last = digest(last.encode() + dumps(message))
             digests.append(last)
         return History(
-            self.messages + tuple(messages), self.digests + tuple(digests), frozenset(unanswered)
+            self.messages.followed_by(messages),
+            self.digests + tuple(digests),
+            frozenset(unanswered),
         )
 
     def check_sendable(self) -> None:

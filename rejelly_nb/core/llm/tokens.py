@@ -6,8 +6,8 @@ from io import BytesIO
 from typing import Any
 
 from rejelly_nb.core.budget.usage import Usage
-from rejelly_nb.core.llm.content import documents_in
-from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.content import Part, documents_in
+from rejelly_nb.core.llm.messages import Message, notes_on
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.values.json import dumps
 
@@ -28,22 +28,33 @@ _PAGE_TOKENS = (2_000, 8_000)
 
 def prompt_tokens(messages: Sequence[Message], options: StreamOptions, worst: bool) -> int:
     """Guess a prompt's size. The worst case is a token for every byte."""
-    tokens = _TEMPLATE_TOKENS[worst] + _MESSAGE_TOKENS[worst] * len(messages)
-    pieces: list[Any] = [options.schema or "", options.tools or ""]
-    for message in messages:
+    notes = notes_on(messages)
+    noted: tuple[int, int, int] = notes.get((prompt_tokens, worst), (0, 0, 0))
+    counted, tokens, size = noted
+    pieces: list[Any] = []
+    for message in messages[counted:]:
         content = message["content"]
         if isinstance(content, str):
             pieces.append(content)
         else:
             pieces += [part["text"] for part in content if part["type"] == "text"]
-            for url in (part["image"]["url"] for part in content if part["type"] == "image"):
-                tokens += _most_image_tokens(url) if worst else _TYPICAL_IMAGE_TOKENS
-            tokens += _PAGE_TOKENS[worst] * sum(pdf["pages"] for pdf in documents_in(content))
+            tokens += _file_tokens(content, worst)
         if len(message) > 2:
             pieces += [item for key, item in message.items() if key not in ("role", "content")]
+    if pieces:
+        size += len(dumps(pieces)) - 1  # as if they were more items of the list below
+    notes[prompt_tokens, worst] = len(messages), tokens, size
+    size += len(dumps([options.schema or "", options.tools or ""]))
+    tokens += _TEMPLATE_TOKENS[worst] + _MESSAGE_TOKENS[worst] * len(messages)
     if options.tools:
         tokens += _TOOL_PREAMBLE_TOKENS[worst]
-    return tokens + len(dumps(pieces)) // (1 if worst else _CHARS_PER_TOKEN)
+    return tokens + size // (1 if worst else _CHARS_PER_TOKEN)
+
+
+def _file_tokens(content: list[Part], worst: bool) -> int:
+    urls = [part["image"]["url"] for part in content if part["type"] == "image"]
+    images = sum(map(_most_image_tokens, urls)) if worst else _TYPICAL_IMAGE_TOKENS * len(urls)
+    return images + _PAGE_TOKENS[worst] * sum(pdf["pages"] for pdf in documents_in(content))
 
 
 def message_size(message: Message) -> int:

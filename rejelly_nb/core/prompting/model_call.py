@@ -8,7 +8,7 @@ from typing import Any
 from rejelly_nb.core.budget.usage import Usage
 from rejelly_nb.core.llm.adapter import ModelAdapter, metered_stream
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
-from rejelly_nb.core.llm.messages import Message, copy_messages
+from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.prompting.chat_request import ChatRequest, CutByCapError, request_maker
@@ -80,11 +80,8 @@ class ModelCall:
         meter = _Meter(self.attempts, self._cut_at, reply, self._tracer)
         metered_stream.set(meter.open)
         failure: BaseException | None = None
-        # Middleware gets copies, so that an edit in place reaches only this request.
-        copied = model.shapes_replies
-        messages = tuple(copy_messages(self._messages)) if copied else self._messages
         try:
-            await self._receive(partial(model.stream, messages, self._options), reply)
+            await self._receive(partial(model.stream, self._messages, self._options), reply)
             if fault := (meter.requests or [as_planned])[-1].fault_in(reply):
                 raise fault
             return reply

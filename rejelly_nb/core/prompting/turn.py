@@ -12,7 +12,7 @@ from rejelly_nb.core.llm.adapter import own_limit
 from rejelly_nb.core.llm.answer import AnswerType, answer_type
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.earlier import with_earlier
-from rejelly_nb.core.llm.messages import Message, ToolCall, calls_of, to_message
+from rejelly_nb.core.llm.messages import FixedMessages, Message, ToolCall, calls_of, to_message
 from rejelly_nb.core.llm.options import StreamOptions, without_limit
 from rejelly_nb.core.prompting.model_call import ModelCall
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
@@ -174,7 +174,7 @@ def _to_send(
         return own, options
     if not runtime.prompt.corrections and exchange.will_resend(own, setup):
         options = replace(options, will_resend=True)
-    return tuple(with_earlier(own, exchange.earlier.messages())), options
+    return FixedMessages(with_earlier(own, exchange.earlier.messages())), options
 
 
 def _setup_of(

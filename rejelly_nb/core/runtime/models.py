@@ -7,6 +7,7 @@ from inspect import iscoroutine
 from typing import Any
 
 from rejelly_nb.core import llm
+from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.llm.adapter import (
     ModelAdapter,
     ModelLike,
@@ -15,7 +16,7 @@ from rejelly_nb.core.llm.adapter import (
     metered_stream,
 )
 from rejelly_nb.core.llm.events import ModelEvent, close_stream
-from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.messages import FixedMessages, Message, copy_messages
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.middleware import chain
 from rejelly_nb.core.runtime.host import host
@@ -50,11 +51,24 @@ def to_adapter(model: ModelLike | None) -> ModelAdapter:
 
 @dataclass(slots=True)
 class ModelContext:
-    """What model middleware sees. Replacing any of these changes the request."""
+    """What model middleware sees. Replacing its model, messages or options changes the request."""
 
     model: ModelLike
-    messages: Sequence[Message]
+    _messages: Sequence[Message]
     options: StreamOptions
+    _may_edit: bool = False
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """They are copied when first read, so that an edit in place reaches only this request."""
+        if self._may_edit and type(self._messages) is FixedMessages:
+            with rare_collections():
+                self._messages = tuple(copy_messages(self._messages))
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Sequence[Message]) -> None:
+        self._messages = messages
 
 
 ModelMiddleware = Callable[
@@ -86,7 +100,7 @@ class AugmentedModel(WrappedModel, sends_requests=False):
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions
     ) -> AsyncIterator[ModelEvent]:
-        ctx = ModelContext(as_given(self.model), messages, options)
+        ctx = ModelContext(as_given(self.model), messages, options, bool(self._shaping))
         opened: list[AsyncIterator[ModelEvent]] = []
 
         def tracked(layer: Callable[..., Any]) -> Callable[..., AsyncIterator[ModelEvent]]:
@@ -102,7 +116,7 @@ class AugmentedModel(WrappedModel, sends_requests=False):
 
             return open_and_track
 
-        send = tracked(lambda: open_stream(to_adapter(ctx.model), ctx.messages, ctx.options))
+        send = tracked(lambda: open_stream(to_adapter(ctx.model), ctx._messages, ctx.options))
         try:
             async for event in chain([*map(tracked, self.middleware)], ctx, send)():
                 yield event

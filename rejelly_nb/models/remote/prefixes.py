@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rejelly_nb.core.llm.content import Content, Part
-from rejelly_nb.core.llm.messages import Message
+from rejelly_nb.core.llm.messages import Message, notes_on
 from rejelly_nb.core.values.json import dumps
 
 TOOLS = -1  # in place of a message's index, since the tools come before all messages
@@ -49,7 +49,13 @@ def prefixes_of(
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     opening = replies[0] if replies else len(messages)
     latest = replies[-_TURNS_LOOKED_BACK:][0] if replies else 0
-    for index, message in enumerate(messages):
+    # Nothing before the latest turns changes as a loop goes on, so the walk resumes there.
+    notes, subject = notes_on(messages), (prefixes_of, key, least)
+    start, key, size, in_opening = notes.get(subject, (0, key, size, {}))
+    found |= in_opening
+    for index, message in enumerate(messages[start:], start):
+        if index == latest:
+            notes[subject] = index, key, size, found.copy()
         role, content = message["role"], message["content"]
         for call in message.get("tool_calls", ()):
             key, size = hash((key, call["arguments"])), size + len(call["arguments"])

@@ -1,7 +1,7 @@
-"""Making the garbage collector wait longer while a job runs.
+"""Making the garbage collector wait longer while many objects are made.
 
-Many rows in flight look like a growing heap, and scanning it over and over costs a job a quarter
-of its speed.
+A job's rows in flight, or a trace that is being read, look like a growing heap. Scanning it over
+and over can take longer than the work itself.
 """
 
 import gc
@@ -13,7 +13,7 @@ _NEW_OBJECTS_PER_COLLECTION = 250_000
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """Raise the collector's threshold in this block. If jobs overlap, only the first does."""
+    """Raise the collector's threshold in this block. If blocks overlap, only the first does."""
     youngest, *older = usual = gc.get_threshold()
     raises = 0 < youngest < _NEW_OBJECTS_PER_COLLECTION
     if raises:
