@@ -22,7 +22,9 @@ from rejelly_nb.core.events.types import (
     RebornData,
 )
 from rejelly_nb.core.middleware import run_chain
+from rejelly_nb.core.runtime.connection_queue import holding
 from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
+from rejelly_nb.core.runtime.loop_connections import generations, wait_for_threads
 from rejelly_nb.core.runtime.memory import take_memory_changes
 from rejelly_nb.core.runtime.threads import close_to_threads
 from rejelly_nb.core.tasks import Children, is_time_to_yield
@@ -152,7 +154,10 @@ async def _generations(
         context = base.inside(f"{base.address}#{number}")
         context.draft = draft = Draft(number)
         invocation.account.cap, invocation.account.listeners = NO_CAP, []
+        generations[id(context)] = context
         try:
+            if holding:
+                await wait_for_threads(context)
             result = await _generation(agent, context, invocation, draft, bound)
             if not isinstance(result, Reborn):
                 span.merge(draft.attributes)
@@ -161,6 +166,8 @@ async def _generations(
         except BaseException:
             span.merge(draft.attributes)
             raise
+        finally:
+            generations.pop(id(context), None)
         number += 1
         span.emit(REBORN, RebornData(generation=number, changes=preview(result.changes)))
 

@@ -10,9 +10,10 @@ from typing import Any
 from rejelly_nb.core.forks import Threads
 from rejelly_nb.core.llm.content import MAX_RESULT_CELLS
 from rejelly_nb.core.llm.tables import fetched
-from rejelly_nb.core.prompting.connection_queue import Lease, enclosing_leases
-from rejelly_nb.core.prompting.connections import connections_of, is_connection
+from rejelly_nb.core.runtime.connection_queue import Lease, enclosing_leases
+from rejelly_nb.core.runtime.connections import Search, is_connection
 from rejelly_nb.core.runtime.context import current
+from rejelly_nb.core.runtime.loop_connections import is_used_on_the_loop
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.errors import ToolThreadError
 
@@ -31,7 +32,8 @@ async def run_sync_tool(
         value = definition.handler(*args, **kwargs)
         return fetched(value, MAX_RESULT_CELLS) if for_model else value  # reads a cursor's rows
 
-    connections = connections_of(definition.handler, [*args, *kwargs.values()], current.get())
+    contexts = [context] if (context := current.get()) else []
+    connections = Search(definition.handler).connections([*args, *kwargs.values()], contexts)
     if not connections:
         return await _in_thread(definition, call, _threads.submit) if definition.thread else call()
     lease = Lease(connections)
@@ -49,7 +51,10 @@ async def _with_lease(definition: Tool, call: Callable[[], Any], lease: Lease) -
 
     enclosing_leases.set((*lease.above, lease))
     try:
-        value = await _in_thread(definition, call, submit) if definition.thread else call()
+        if definition.thread and not is_used_on_the_loop(lease.connections, definition):
+            value = await _in_thread(definition, call, submit)
+        else:
+            value = call()
     except BaseException:
         if working:  # a thread that is given up on has the connection until it ends
             working.add_done_callback(lambda _: lease.release())

@@ -26,6 +26,7 @@ class Words(NamedTuple):
 
     `globals` are those that it loads. `read` has the outer variables that it does more than add to.
     `written` has the variables and attributes that it changes, as paths such as `self.calls`.
+    `called` has the names in what it calls, such as `shop` and `query` in `shop.query()`.
     """
 
     names: frozenset[str]
@@ -33,6 +34,7 @@ class Words(NamedTuple):
     globals: tuple[str, ...]
     read: frozenset[str]
     written: frozenset[str]
+    called: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
@@ -54,7 +56,20 @@ def words_in(code: CodeType) -> Words:
         tuple(sorted(loaded.union(*(words.globals for words in inner)))),
         frozenset(read).union(*(words.read for words in inner)),
         frozenset(_written_in(steps, code.co_freevars)).union(*(words.written for words in inner)),
+        frozenset(_called_in(steps)).union(*(words.called for words in inner)),
     )
+
+
+def _start_of(step: dis.Instruction) -> tuple[Any, ...]:
+    """Where the step's expression starts in the source."""
+    return (step.positions.lineno, step.positions.col_offset) if step.positions else ()
+
+
+def _called_in(steps: list[dis.Instruction]) -> Iterator[str]:
+    calls = {_start_of(step) for step in steps if step.opname.startswith("CALL")}
+    for step in steps:
+        if _start_of(step) in calls and step.opname.startswith("LOAD"):
+            yield str(step.argval)
 
 
 def _written_in(steps: list[dis.Instruction], outer: tuple[str, ...]) -> Iterator[str]:
@@ -62,8 +77,7 @@ def _written_in(steps: list[dis.Instruction], outer: tuple[str, ...]) -> Iterato
     named: dict[tuple[Any, ...], str] = {}
     last_local = "?"
     for step in steps:
-        op, name, at = step.opname, step.argval, step.positions
-        start = (at.lineno, at.col_offset) if at else ()
+        op, name, start = step.opname, step.argval, _start_of(step)
         path = named.get(start, last_local)
         if op.startswith("LOAD_FAST") and isinstance(name, tuple):  # from 3.13, two loads in one
             last_local = name[-1]

@@ -13,10 +13,14 @@ import pytest
 from rejelly_nb import (
     augment_tool,
     call_tool,
+    create_agent,
     equip_resource,
+    equip_tool,
     errors,
     expect_resource,
     instrument,
+    map_agent,
+    prompt_chat,
     run_with,
     tool,
 )
@@ -204,3 +208,87 @@ async def test_sub_agents_may_use_the_connections_that_their_callers_hold():
     async with run_with(), asyncio.timeout(30):
         replies = await asyncio.gather(call_tool(delegating(a, b)), call_tool(delegating(b, a)))
     assert replies == [["0", "1", "2"]] * 2
+
+
+async def test_an_async_tool_never_runs_in_the_middle_of_a_sync_one(db, model):
+    async def later(n: int):
+        await asyncio.sleep(0.002 * n)
+        return echo(db, n)
+
+    model.sequence([calls_tool("later" if n % 2 else "by_global", n=n) for n in range(8)])
+    await asker.fork(model=model)(tools=iter([later, by_global]))
+    assert tool_replies(model) == list("01234567")
+
+
+by_another_name = tool(by_global)
+
+
+async def directly(n: int):
+    await asyncio.sleep(0.002 * n)
+    return echo(shared, n), await call_tool(by_global, n=n)
+
+
+async def by_calling_its_tool(n: int):
+    await asyncio.sleep(0.002 * n)
+    return by_global(n), await call_tool(by_global, n=n)
+
+
+async def by_an_alias(n: int):
+    await asyncio.sleep(0.002 * n)
+    return by_another_name(n), await call_tool(by_another_name, n=n)
+
+
+async def by_a_helper(n: int):
+    await asyncio.sleep(0.002 * n)
+    return by_helper(n), await call_tool(by_global, n=n)
+
+
+async def as_a_resource(n: int):
+    await asyncio.sleep(0.002 * n)
+    return echo(expect_resource("db"), n), await call_tool(by_global, n=n)
+
+
+@pytest.mark.parametrize(
+    "handler", [directly, by_calling_its_tool, by_an_alias, by_a_helper, as_a_resource]
+)
+async def test_an_agents_own_code_never_runs_in_the_middle_of_another_rows_tool(db, handler):
+    async with run_with(providers={"db": db}):
+        out = await map_agent(create_agent(handler), range(8), reuse=False)
+    assert list(out.value) == [f"[{n},{n}]" for n in range(8)]
+
+
+async def test_an_agent_that_starts_while_a_tool_has_its_connection_waits(db):
+    began = threading.Event()
+
+    def slow():
+        db.execute("select 1")
+        began.set()
+        time.sleep(0.05)
+        return db.fetchone()[0]
+
+    @create_agent
+    async def report(connection):
+        return echo(connection, 2)
+
+    call = asyncio.create_task(call_tool(slow))
+    await asyncio.to_thread(began.wait, 10)
+    assert (await report(db), await call) == (2, 1)
+
+
+def thread_of_a_query():
+    return echo(shared, threading.get_ident())
+
+
+async def test_tools_stay_in_threads_if_their_agent_only_equips_them(db, model):
+    @create_agent(model=model)
+    async def analyst():
+        def inner():
+            return echo(shared, threading.get_ident())
+
+        for each in (thread_of_a_query, inner, by_global):
+            equip_tool(each)
+        await prompt_chat("Go.")
+
+    model.sequence([calls_tool("thread_of_a_query"), calls_tool("inner")])
+    await analyst()
+    assert threading.get_ident() not in map(int, tool_replies(model))

@@ -1,4 +1,4 @@
-"""Finding the database connections that a tool can reach, without running any of its code."""
+"""Finding the database connections that some code can reach, without running any of it."""
 
 import gc
 import sys
@@ -8,9 +8,9 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.tools.definition import Tool
+from rejelly_nb.core.values.contents import is_agent
 from rejelly_nb.core.values.functions import innermost
 from rejelly_nb.core.values.reach import (
     PLAIN,
@@ -31,34 +31,7 @@ _MAX_NESTED = 8
 _SIGNS = (("cursor", "commit"), ("execute", "commit"), ("execute", "fetchone"))
 
 
-def connections_of(
-    handler: Callable[..., Any], arguments: Iterable[Any], context: Context | None
-) -> frozenset[int]:
-    """The ids of the connections that this call may use."""
-    search = _Search(handler)
-    search.explore([handler, *arguments])
-    if context and "expect_resource" in search.names:
-        resources = _resources_in(context)
-        named = [value for key, value in resources.items() if key in search.texts]
-        search.explore(named or resources.values())  # the key may be computed
-    # DuckDB's functions share a default connection. Code that opens its own has no need of it.
-    if search.uses_duckdb and "connect" not in search.names:
-        search.found.add(id(sys.modules["duckdb"]))
-    return frozenset(search.found)
-
-
-def _resources_in(context: Context) -> dict[str, Any]:
-    exposed: dict[str, Any] = {}
-    invocation = context.invocation
-    while invocation:
-        if invocation.resources:
-            held = list(invocation.resources.by_key.values())
-            exposed = {each.key: each.value for each in held if each.exposed} | exposed
-        invocation = invocation.parent
-    return {**context.run.providers, **exposed}
-
-
-class _Search:
+class Search:
     """Goes from a function to the values that it names, nearest first.
 
     Only the attributes that the code names are followed. So of the methods of one object, those
@@ -67,28 +40,42 @@ class _Search:
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._handler = handler
-        self.found: set[int] = set()
-        self.names = {"__call__", "__enter__", "__getitem__"}  # code uses these without naming them
-        self.texts: set[str] = set()
-        self.uses_duckdb = False
+        self._found: set[int] = set()
+        self._names = {"__call__", "__enter__", "__getitem__"}  # code uses these unnamed
+        self._texts: set[str] = set()
+        self._uses_duckdb = False
         self._seen: dict[int, object] = {}
         self._owners: list[object] = []
 
-    def explore(self, values: Iterable[Any]) -> None:
+    def connections(self, given: Iterable[Any], contexts: Iterable[Context]) -> frozenset[int]:
+        """The ids of those that the function may use, if it gets these values in these contexts."""
+        self._explore([self._handler, *given])
+        if "expect_resource" in self._names:
+            for resources in map(_resources_in, contexts):
+                named = [value for key, value in resources.items() if key in self._texts]
+                self._explore(named or resources.values())  # the key may be computed
+        # DuckDB's functions share a default connection. Code that opens its own has no need of it.
+        if self._uses_duckdb and "connect" not in self._names:
+            self._found.add(id(sys.modules["duckdb"]))
+        return frozenset(self._found)
+
+    def _explore(self, values: Iterable[Any]) -> None:
         level = list(values)
         while level and (room := MAX_OBJECTS - len(self._seen)) > 0:
             found = [inner for value in level[:room] for inner in self._visit(value)]
-            # An object that was met earlier may have attributes that only later code names.
-            for owner in self._owners:
-                found += [value for _, value in named_attributes(owner, self.names)]
-            level = [each for each in found if id(each) not in self._seen]
+            level = [each for each in (*found, *self._newly_named()) if id(each) not in self._seen]
+
+    def _newly_named(self) -> Iterator[Any]:
+        """An object that was met earlier may have attributes that only later code names."""
+        for owner in self._owners:
+            yield from (value for _, value in named_attributes(owner, self._names))
 
     def _visit(self, value: Any) -> list[Any]:
         if id(value) in self._seen:
             return []
         self._seen[id(value)] = value
         if type(value) is str:
-            self.texts.add(value)
+            self._texts.add(value)
         if type(value) in PLAIN:
             return []
         try:
@@ -103,7 +90,7 @@ class _Search:
         if (parts := wrapped_by(value)) is not None:
             return parts
         if is_connection(value):
-            self.found.add(id(_connection_behind(value)))
+            self._found.add(id(_connection_behind(value)))
             return ()
         if issubclass(kind, dict):
             return _worth_a_look(dict.values(value))
@@ -113,28 +100,31 @@ class _Search:
             return gc.get_referents(value)
         if kind is Tool:
             return [value.handler]
-        if issubclass(kind, Agent):  # its own tools take their turns when they are called
+        if is_agent(value):  # it and its tools take their own turns when they are called
             return ()
         return self._open(value)
 
     def _read(self, function: FunctionType) -> Iterator[Any]:
-        self.names.add(function.__name__)  # in case it was imported under another name
+        self._names.add(function.__name__)  # in case it was imported under another name
         yield from (value for _, value in closure_of(function))
         yield vars(function).get("__wrapped__")  # a LangChain tool's own function, for one
         if self._is_library(function.__module__):
             return
         yield from defaults_of(function)
-        words = words_in(function.__code__)
-        self.names |= words.names
-        self.texts |= words.texts
-        yield from (value for _, value in globals_of(function))
-        if "duckdb" in words.names:  # it may be imported inside the function
+        names = self._names_in(function)
+        self._names |= names
+        self._texts |= words_in(function.__code__).texts
+        yield from (value for name, value in globals_of(function) if name in names)
+        if "duckdb" in names:  # it may be imported inside the function
             yield sys.modules.get("duckdb")
+
+    def _names_in(self, function: FunctionType) -> frozenset[str]:
+        return words_in(function.__code__).names
 
     def _open(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, ModuleType):
-            self.uses_duckdb |= value.__name__ == "duckdb"
+            self._uses_duckdb |= value.__name__ == "duckdb"
             if not self._is_library(value.__name__):
                 self._owners.append(value)
             return ()
@@ -151,6 +141,17 @@ class _Search:
             return False
         own = getattr(innermost(self._handler), "__module__", None) or ""
         return module.partition(".")[0] != own.partition(".")[0]
+
+
+def _resources_in(context: Context) -> dict[str, Any]:
+    exposed: dict[str, Any] = {}
+    invocation = context.invocation
+    while invocation:
+        if invocation.resources:
+            held = list(invocation.resources.by_key.values())
+            exposed = {each.key: each.value for each in held if each.exposed} | exposed
+        invocation = invocation.parent
+    return {**context.run.providers, **exposed}
 
 
 def _worth_a_look(items: Iterable[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from rejelly_nb.core.forks import after_fork
 
 # The leases of the tool calls that the current code runs inside.
 enclosing_leases: ContextVar[tuple["Lease", ...]] = ContextVar("rejelly_leases", default=())
+holding: set["Lease"] = set()
 
 
 class Lease:
@@ -41,7 +42,7 @@ class _Queue:
 
     def reset(self) -> None:
         self._lock = RLock()
-        self._holding: set[Lease] = set()
+        holding.clear()
         self._waiting: dict[Lease, None] = {}
 
     def join(self, lease: Lease) -> None:
@@ -52,23 +53,23 @@ class _Queue:
     def leave(self, lease: Lease) -> None:
         with self._lock:
             self._waiting.pop(lease, None)
-            self._holding.discard(lease)
+            holding.discard(lease)
             self._grant(list(self._waiting))
 
     def _grant(self, leases: list[Lease]) -> None:
-        busy = {each for holder in self._holding for each in holder.connections}
+        busy = {each for holder in holding for each in holder.connections}
         for lease in leases:
             if busy.isdisjoint(lease.connections) or (lease.above and self._may_borrow(lease)):
                 del self._waiting[lease]
                 if lease.granted.set_running_or_notify_cancel():
-                    self._holding.add(lease)
+                    holding.add(lease)
                     busy |= lease.connections
                     lease.granted.set_result(None)
 
     def _may_borrow(self, lease: Lease) -> bool:
         """A tool that waits for a sub-agent lends its connections, or neither would ever end."""
         paused = {above for waiting in self._waiting for above in waiting.above}
-        users = self._holding - paused
+        users = holding - paused
         return all(lease.connections.isdisjoint(user.connections) for user in users)
 
 
