@@ -1,5 +1,6 @@
 """A job's cap, and storing what the job spends so that a resumed run still counts it."""
 
+import asyncio
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -72,7 +73,8 @@ class JobBudget:
             call.ledger_row = self._journal.note_sending(record)
         try:
             if self._journal.reuse:
-                await self._journal.commit_with_others()
+                self._journal.commit_soon()
+                await asyncio.sleep(0)
                 self._check_store()
         except BaseException:
             call.release()

@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from threading import RLock
-from time import perf_counter
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -31,7 +30,6 @@ from rejelly_nb.store.store import (
 )
 
 _LOCK_POLL_SECONDS = 0.1
-_SECONDS_TO_GATHER = 0.005
 _TRACES_AT_ONCE = 32  # packing them in a row is twice as fast, as the code stays in the CPU's cache
 _REMOVE_USAGE = "DELETE FROM usage WHERE rowid = ? AND time = ? AND run_id = ? AND estimated"
 
@@ -53,8 +51,7 @@ class Journal:
         self._next_commit: list[Statement] = []
         self._traces: list[tuple[Sequence[Event], bool]] = []
         self._provisional: list[ProvisionalRow] = []
-        self._committed_at = 0.0
-        self._timer: asyncio.TimerHandle | None = None
+        self._commits = 0
         self._spend: Callable[[], Statement] | None = None
         self._deletions = store.file.deletions
         self.resuming = Resuming(keeps=not reuse)
@@ -135,31 +132,22 @@ class Journal:
                 rowids = self.store.file.write(*due, *added)
                 for row, rowid in zip(rows, rowids[len(due) :], strict=True):
                     row.rowid = rowid
-            self._committed_at = perf_counter()
-
-    async def commit_with_others(self) -> None:
-        """Let the other tasks that are ready go first, so that one commit serves them all."""
-        asked_at = perf_counter()
-        await asyncio.sleep(0)
-        with self._lock:
-            if self._committed_at <= asked_at:
-                self.commit()
+            self._commits += 1
 
     def commit_soon(self) -> None:
-        """Commit now, unless commits come so fast that the next is a few milliseconds away."""
-        if perf_counter() - self._committed_at > _SECONDS_TO_GATHER:
-            self.commit()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_SECONDS_TO_GATHER, self._catch_up)
+        """Commit after the tasks that are ready, so that one commit serves them all.
 
-    def _catch_up(self) -> None:
-        self._timer = None
-        if self._next_commit:
-            self.commit()
+        It is done by the time that the caller is back from an `asyncio.sleep(0)`.
+        """
+        asyncio.get_running_loop().call_soon(self._commit_unless_done, self._commits)
+
+    def _commit_unless_done(self, commits: int) -> None:
+        with self._lock:
+            if self._commits == commits:
+                self.commit()
 
     def flush(self) -> None:
         """Commit, with the traces too."""
-        self._timer = None  # its loop may have been a thread's, and be closed
         self._note_traces()
         self.commit()
 

@@ -2,16 +2,19 @@ import asyncio
 import itertools
 import json
 import random
+import sqlite3
 import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 
 import pandas as pd
 import pytest
 from PIL import Image
 
 from rejelly_nb import create_agent, equip_instruction, equip_system, map_agent, prompt_agent, tool
+from rejelly_nb.store.store import open_store
 from rejelly_nb.testing import MockModel
 from tests.jobs.agents import (
     CENT,
@@ -194,3 +197,18 @@ async def test_a_rejected_reply_is_forgotten_even_if_it_was_not_yet_stored():
     for _ in range(2):
         await map_agent(count, texts(5))
     assert len(model.calls) == 10
+
+
+async def test_a_reply_is_on_disk_before_its_agent_gets_it():
+    on_disk = []
+
+    @create_agent(model=cent_model())
+    async def look(text: str) -> None:
+        equip_instruction(text)
+        await prompt_agent()
+        with closing(sqlite3.connect(open_store().file.path)) as store:
+            on_disk.append(store.execute("SELECT count(*) FROM replies").fetchone()[0])
+
+    await map_agent(look, texts(30), concurrency=3)
+    assert len(on_disk) == 30
+    assert all(stored >= received for received, stored in enumerate(on_disk, 1))

@@ -1,5 +1,6 @@
 """One turn: a request, and its reply, which comes from the model or is replayed."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -140,6 +141,10 @@ async def take_turn(
         span.result.update(cast(TurnEnd, entry))
         span.result["key"] = key.partition("~")[0]
         attempts.notify()
+    if (
+        replay and not found
+    ):  # a job commits in the loop's next pass, before the agent has the reply
+        await asyncio.sleep(0)
     turn = Turn(
         message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key
     )
@@ -194,7 +199,6 @@ def _setup_of(
     )
 
 
-@lru_cache(maxsize=256)
 @lru_cache(maxsize=256)
 def _short_digest(setup: bytes, behaviour: str) -> str:
     return digest(setup + behaviour.encode())[:8]
