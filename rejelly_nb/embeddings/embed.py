@@ -78,7 +78,7 @@ async def _traced(context: Context, embedder: Embedder, texts: Texts, reuse: boo
     ):
 
         def report(progress: EmbedProgress) -> None:
-            span.send(EMBED_PROGRESS, progress)
+            span.emit(EMBED_PROGRESS, progress, is_clean=True)
             bar.update(progress["done"] - bar.n)
 
         work = Work(context, embedder, texts, journal, report)

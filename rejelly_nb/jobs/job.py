@@ -287,7 +287,7 @@ class Job:
         notes = [*self._remarks(usage), *self._why_unfinished()]
         summary = " ".join([self._counts.describe_outcomes(), *notes])
         outcomes = [self.outcomes[position] for position in self.positions]
-        self._opened.span.send(JOB_ROWS, as_columns(self.positions, outcomes))
+        self._opened.span.emit(JOB_ROWS, as_columns(self.positions, outcomes), is_clean=True)
         self._report(summary, " ".join(notes))
         index = self.rows.index_of(self.positions)
         frame = result_frame(self.agent, outcomes, index, self._more_columns())

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from functools import lru_cache
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
@@ -130,8 +131,13 @@ def fields_of(record: Any) -> Mapping[str, Any]:
     return {name: getattr(record, name, None) for name in declared_fields(type(record))} | extra
 
 
-def declared_fields(kind: Any) -> dict[str, Any]:
-    if not isinstance(kind, type) or issubclass(kind, RootModel):
+def declared_fields(kind: Any) -> Mapping[str, Any]:
+    return _fields_of_class(kind) if isinstance(kind, type) else {}
+
+
+@lru_cache(maxsize=256)
+def _fields_of_class(kind: Any) -> Mapping[str, Any]:
+    if issubclass(kind, RootModel):
         return {}
     if issubclass(kind, BaseModel):
         computed = {name: field.return_type for name, field in kind.model_computed_fields.items()}
@@ -142,6 +148,8 @@ def declared_fields(kind: Any) -> dict[str, Any]:
 
 
 def unwrapped(value: Any) -> Any:
+    if type(value) in SCALARS:
+        return value
     if isinstance(value, Enum):
         return _shown(value)
     if isinstance(value, RootModel):

@@ -13,7 +13,7 @@ from rejelly_nb.core.budget.admission import Admission, Hold, Reservation, Reser
 from rejelly_nb.core.budget.bounds import Room, choose_bound, least_useful_bound
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.totals import Tally, UsageStats
-from rejelly_nb.core.budget.usage import Amount, UsageRecord, lock, usd_to_nano
+from rejelly_nb.core.budget.usage import NOTHING, Amount, UsageRecord, lock, usd_to_nano
 from rejelly_nb.core.values.wording import NANO_PER_USD, format_usd, qualified_name
 from rejelly_nb.errors import BudgetExceededError, UnpricedModelError
 
@@ -57,8 +57,8 @@ class Account:
     peers, rows_left, nano_usd_to_finish = 1, 0, math.inf
     waited_s = 0.0  # for how long calls booked here were waiting for room under a cap
     _waited_until = 0.0
-    _carried = _carried_unconfirmed = Amount()
-    owed = Amount()  # for batches that are out, and that nothing here is waiting for
+    _carried = _carried_unconfirmed = NOTHING
+    owed = NOTHING  # for batches that are out, and that nothing here is waiting for
     _owed_for: Mapping[str, Amount] = MappingProxyType({})
     _line: WaitingLine | None = None
 
@@ -112,7 +112,7 @@ class Account:
     def owe(self, batch: str, amount: Amount) -> None:
         """Count so much as unconfirmed for this batch, in place of what was counted before."""
         with lock:
-            self.owed = self.owed.minus(self._owed_for.get(batch, Amount())).plus(amount)
+            self.owed = self.owed.minus(self._owed_for.get(batch, NOTHING)).plus(amount)
             self._owed_for = {**self._owed_for, batch: amount}
 
     def hold(self, amount: Amount) -> Reservation:
@@ -178,7 +178,7 @@ class Account:
         if cap.nano_usd < math.inf and highest is None:
             raise self._unpriced(claim)
         # Callers further out keep their room until this call ends. The others may give theirs back.
-        kept = others = Amount()
+        kept = others = NOTHING
         for depth, amount in self._held.items():
             if depth < claim.depth:
                 kept = kept.plus(amount)
@@ -202,7 +202,7 @@ class Account:
         raise self._exceeded(worst.plus(kept))
 
     def _take(self, amount: Amount, depth: int) -> Reservation:
-        self._held[depth] = self._held.get(depth, Amount()).plus(amount)
+        self._held[depth] = self._held.get(depth, NOTHING).plus(amount)
         return Hold(partial(self._give_back, amount, depth))
 
     def _give_back(self, amount: Amount, depth: int) -> None:

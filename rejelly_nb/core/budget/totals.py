@@ -3,12 +3,12 @@
 import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, Literal
 
 from rejelly_nb.core.budget.usage import (
     LONG_WRITES,
     NANO_PER_UNIT,
+    NOTHING,
     PARTLY_PRICED,
     TOKEN_FIELDS,
     Amount,
@@ -25,7 +25,6 @@ from rejelly_nb.core.values.wording import NANO_PER_USD
 _SUMMED = ("count", "call_count", "unpriced", "estimated", "reused", "quantity", "saved_nano_usd")
 _FEW_RECORDS = 64
 _WAITING_RECORDS = 128
-_NOTHING = Amount()
 
 
 def _add_tokens(tokens: Usage, counts: Mapping[str, Any]) -> None:
@@ -60,7 +59,7 @@ class UsageStats:
         self.count = self.call_count = self.unpriced = self.estimated = self.reused = 0
         self.saved_nano_usd = 0
         self.reused_tokens = Usage()
-        self.unconfirmed = self._estimates = _NOTHING
+        self.unconfirmed = self._estimates = NOTHING
         # `items` is computed from `_grouped` and the first `_length` entries of `_records`. Those
         # are never modified, so `copy` can share them and takes constant time.
         self._grouped: Mapping[Hashable, UsageStats] = {}
@@ -150,8 +149,8 @@ class UsageStats:
 
     def copy(self) -> "UsageStats":
         copy = UsageStats.__new__(UsageStats)
-        vars(copy).update(vars(self), tokens=replace(self.tokens), costs=dict(self.costs))
-        copy.reused_tokens = replace(self.reused_tokens)
+        vars(copy).update(vars(self), tokens=self.tokens.copy(), costs=dict(self.costs))
+        copy.reused_tokens = self.reused_tokens.copy()
         if self.details:
             copy.details = deepcopy(self.details)
         return copy

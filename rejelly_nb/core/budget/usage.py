@@ -7,6 +7,7 @@ over some records, and `Amount` what counts against a cap.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from operator import attrgetter
 from threading import RLock
 from typing import Any, ClassVar, Final, Literal, NamedTuple, TypedDict
 
@@ -68,6 +69,12 @@ class Usage:
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+    def copy(self) -> "Usage":
+        return Usage(*_fields_of_usage(self))
+
+
+_fields_of_usage = attrgetter(*Usage.__match_args__)
 
 
 class UsageRecord(TypedDict):
@@ -144,16 +151,21 @@ class Amount(NamedTuple):
     calls: int = 0
 
     def plus(self, other: "Amount") -> "Amount":
+        if other == NOTHING:
+            return self
         return Amount(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
     def minus(self, other: "Amount") -> "Amount":
         return Amount(self[0] - other[0], self[1] - other[1], self[2] - other[2])
 
 
+NOTHING = Amount()
+
+
 def unconfirmed_in(record: UsageRecord) -> Amount:
     """What a cap counts for a call that has no final count. For any other call, nothing."""
     if not record["estimated"]:
-        return Amount()
+        return NOTHING
     nano, tokens = (record["details"] or {}).get("at_most", (0, 0))
     estimated_tokens = record["prompt_tokens"] + record["completion_tokens"]
     return Amount(max(nano, nano_usd(record["costs"] or {})), max(tokens, estimated_tokens))

@@ -94,17 +94,21 @@ class EventBus:
         return unsubscribe
 
     def emit(self, event: Event) -> None:
-        by_type = self._by_type
-        subscribers = by_type.get(event.type)
-        if subscribers is None:
-            wanted = ("*", event.type)
-            subscriptions = list(self._subscriptions.values())
-            subscribers = by_type[event.type] = [fn for on, fn in subscriptions if on in wanted]
+        try:
+            subscribers = self._by_type[event.type]
+        except KeyError:
+            subscribers = self._subscribers_of(event.type)
         for fn in subscribers:
             try:
                 fn(event)
             except Exception:
                 log.exception("A subscriber failed on %s", event.type)
+
+    def _subscribers_of(self, type: str) -> list[Subscriber]:
+        by_type = self._by_type  # taken first, as another thread may subscribe and replace it
+        subscriptions = list(self._subscriptions.values())
+        by_type[type] = [fn for on, fn in subscriptions if on in ("*", type)]
+        return by_type[type]
 
 
 _bus = EventBus()

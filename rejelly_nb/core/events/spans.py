@@ -100,7 +100,7 @@ class OpenSpan(Generic[Start, End]):
     def __init__(self, type: SpanType[Start, End], data: Start) -> None:
         self.type, self.data = type, data
         self.result: End = {}  # type: ignore[assignment]
-        span_id = f"{next(_span_ids):x}"
+        span_id = next(_span_ids).to_bytes(8).hex()
         if parent := current_span.get():
             self.sinks, self.agent_id = parent.sinks, parent.agent_id
             above = parent.trace
@@ -128,22 +128,22 @@ class OpenSpan(Generic[Start, End]):
     def end(self, error: BaseException | None) -> None:
         if error is not None:
             self.fail(error)
-        result = scrub(self.result) if self.result else self.result
-        if result is not self.result and "key" in result:  # so that a snapshot can still serve it
-            result["sealed"] = seal_for_trace(dict(self.result))
+        given = self.result
+        result = scrub(given) if given else given
+        if result is not given and "key" in result:  # so that a snapshot can still serve it
+            result["sealed"] = seal_for_trace(dict(given))
         if "status" not in result:
             result["status"] = "ok"
-        self.send(self.type.end, result)
+        self.emit(self.type.end, result, is_clean=True)
 
     def fail(self, error: BaseException) -> None:
         self.result["status"] = status_of(error)
         self.result["error"] = describe_error(error)
 
-    def emit(self, type: EventType[Data], data: Data) -> Event[Data]:
-        return self.send(type, scrub(data) if type.may_hold_secrets else data)
-
-    def send(self, type: EventType[Data], data: Data) -> Event[Data]:
-        """Emit data that is known to hold no secret."""
+    def emit(self, type: EventType[Data], data: Data, is_clean: bool = False) -> Event[Data]:
+        """Send an event, without its secrets. `is_clean` says that it is known to have none."""
+        if type.may_hold_secrets and not is_clean:
+            data = scrub(data)
         event = Event(type.name, time(), self.agent_id, self.trace, data)
         for sink in self.sinks:
             sink(event)
@@ -199,7 +199,7 @@ def warn(message: str) -> None:
 def note_wait(seconds: float, reason: str) -> None:
     """Put in the trace that a request is about to wait, and what for."""
     if seconds > 0 and (span := current_span.get()):
-        span.send(WAIT, WaitData(seconds=seconds, reason=reason))
+        span.emit(WAIT, WaitData(seconds=seconds, reason=reason), is_clean=True)
 
 
 def custom_span(name: str, attributes: Mapping[str, Any] | None = None) -> AnySpan:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, TypedDict
 
 
@@ -32,6 +33,13 @@ class StreamOptions:
     corrections: frozenset[str] = frozenset()
     will_resend: bool = False
 
+    def with_limit(self, max_tokens: int) -> "StreamOptions":
+        options = StreamOptions(*_fields_of_options(self))  # a fifth of the time of `replace`
+        options.max_tokens = max_tokens
+        return options
+
+
+_fields_of_options = attrgetter(*StreamOptions.__match_args__)
 
 OUTPUT_LIMIT_OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 

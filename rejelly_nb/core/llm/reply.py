@@ -5,6 +5,7 @@ import secrets
 import string
 from dataclasses import dataclass, field, replace
 from numbers import Number
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -27,6 +28,7 @@ from rejelly_nb.errors import OutputTruncatedError
 MAX_REPLY_CHARS = 8_000_000
 MAX_TOOL_CALLS = 1_000
 _COUNTS = (*TOKEN_FIELDS, LONG_WRITES)
+_counts_of = attrgetter(*_COUNTS)
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -123,22 +125,28 @@ class Reply:
 
 def _checked(usage: Usage) -> Usage:
     """Refuse what would spoil every total and cap, and make counts such as 10.0 plain ints."""
-    for name in _COUNTS:
-        count = getattr(usage, name)
+    for count in _counts_of(usage):
         if type(count) is not int or count < 0:
-            if not _is_amount(count) or count != int(count):
-                raise ValueError(
-                    f"A model yielded Usage({name}={count!r:.40}). A count of tokens is a whole "
-                    "number, 0 or more. Leave out one that is not known."
-                )
-            whole: dict[str, Any] = {name: int(count)}
-            usage = replace(usage, **whole)
+            usage = _with_whole_counts(usage)
+            break
     if usage.cost_usd is not None and not _is_amount(usage.cost_usd):
         raise ValueError(
             f"A model yielded Usage(cost_usd={usage.cost_usd!r:.40}). A cost is a number of "
             "dollars, 0 or more, or None if it is not known."
         )
     return usage
+
+
+def _with_whole_counts(usage: Usage) -> Usage:
+    whole: dict[str, Any] = {}
+    for name, count in zip(_COUNTS, _counts_of(usage), strict=True):
+        if not _is_amount(count) or count != int(count):
+            raise ValueError(
+                f"A model yielded Usage({name}={count!r:.40}). A count of tokens is a whole "
+                "number, 0 or more. Leave out one that is not known."
+            )
+        whole[name] = int(count)
+    return replace(usage, **whole)
 
 
 def _is_amount(value: Any) -> bool:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from time import perf_counter
 from typing import Any, cast
 
@@ -61,7 +61,7 @@ class ChatRequest(Request):
             raise self._too_long()
         await self.reserve(partial(self.worst_case, cut_at))
         if self.max_tokens:
-            self.options = replace(self.options, max_tokens=self.max_tokens)
+            self.options = self.options.with_limit(self.max_tokens)
         self.reply = Reply()
         self.span.start.live = self.shown = shown or self.reply
 
@@ -81,12 +81,6 @@ class ChatRequest(Request):
         prompt = model.max_prompt_tokens(self.messages, self.options)
         bound = self._own_limit or max(GENEROUS_BOUND, 4 * (cut_at or 0))
         bound = min(bound, self._highest_bound() or bound)
-
-        @cache
-        def price(output: int) -> int | None:
-            costs = [cost_of(model, usage) for usage in model.possible_usages(prompt, output)]
-            return max([nano_usd(cost) for cost in costs if cost is not None], default=None)
-
         least = max(cut_at + 1 if cut_at else LEAST_BOUND, model.least_max_tokens(self.options))
         record = self.first_record(estimate_usage(self.messages, self.options, 0))
         return Claim(
@@ -94,7 +88,7 @@ class ChatRequest(Request):
             prompt,
             bound,
             min(least, bound),
-            price,
+            _DearestPrices(model, prompt).__getitem__,
             has_own_limit=self._own_limit is not None,
             may_call_others=self._may_call_others,
             offers_tools=bool(self.options.tools),
@@ -185,6 +179,21 @@ class ChatRequest(Request):
             f"The reply of {model_name(self.model)} was cut off by {cause}. "
             "Raise max_tokens, shorten the prompt or ask for less."
         )
+
+
+class _DearestPrices(dict[int, int | None]):
+    """The most that a prompt can cost with a reply of each length. Each is worked out once."""
+
+    def __init__(self, model: ModelAdapter, prompt_tokens: int) -> None:
+        self._model, self._prompt_tokens = model, prompt_tokens
+
+    def __missing__(self, output_tokens: int) -> int | None:
+        dearest = None
+        for usage in self._model.possible_usages(self._prompt_tokens, output_tokens):
+            if (costs := cost_of(self._model, usage)) is not None:
+                dearest = max(dearest or 0, nano_usd(costs))
+        self[output_tokens] = dearest
+        return dearest
 
 
 # A job that sends batches sets this, so that its rows make requests of another kind.

@@ -55,7 +55,7 @@ def new_record(
 def book(context: Context, record: UsageRecord) -> None:
     context.account.book(record)
     (context.invocation or context.run).own.add(record)
-    (current_span.get() or context.run.span).send(USAGE, record)
+    (current_span.get() or context.run.span).emit(USAGE, record, is_clean=True)
     note_usage(record)
 
 

@@ -14,6 +14,7 @@ from rejelly_nb.errors import NotJsonError
 MAX_NESTING = 100
 SCALARS = frozenset({str, int, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
+_EMPTY_HASH = blake2b(digest_size=16)  # copying it is quicker than making one
 _to_json = SchemaSerializer(any_schema(), {"ser_json_inf_nan": "null"}).to_json
 
 
@@ -116,7 +117,9 @@ def dumps(value: Any) -> bytes:
 
 
 def digest(data: bytes) -> str:
-    return blake2b(data, digest_size=16).hexdigest()
+    hasher = _EMPTY_HASH.copy()
+    hasher.update(data)
+    return hasher.hexdigest()
 
 
 def parse_json(data: bytes) -> Any:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus
 
+from rejelly_nb.core.values.environment import raw_environment
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.core.values.recognise import (
     embedded_secrets,
@@ -31,9 +32,7 @@ _seen: tuple[str, ...] = ()  # bounded, as a job may bring a new password with e
 _seen_here: ContextVar[tuple[str, ...]] = ContextVar("rejelly_secrets", default=())
 # How to show each key that is a phrase with a weak password in it.
 _phrases: dict[str, str] = {}
-# Comparing the dict behind `os.environ` with a copy is a hundred times faster than reading it.
-_environment: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
-_environment_read: dict[Any, Any] = {}
+_environment_read: Mapping[Any, Any] = {}
 
 
 def register_secret(key: str) -> None:
@@ -51,7 +50,7 @@ def _add_key(key: str) -> None:
 def _read_environment() -> None:
     """Learn the secrets of the variables that are new or changed."""
     global _environment_read
-    present = dict(_environment)
+    present = raw_environment()
     for name, value in present.items() - _environment_read.items():
         for secret in secrets_in_variable(name := os.fsdecode(name), os.fsdecode(value)):
             if len(secret) >= 20 or is_distinctive(secret) or _MIXED.match(secret):
@@ -117,7 +116,7 @@ def _with_latest(seen: tuple[str, ...], secret: str) -> tuple[str, ...]:
 
 
 def _known() -> Collection[str]:
-    if _environment != _environment_read:
+    if raw_environment() is not _environment_read:
         _read_environment()
     return {*_keys, *_seen, *_seen_here.get()} if _seen else _keys
 
@@ -126,12 +125,11 @@ def _secrets_in(value: Any) -> list[str]:
     """The known secrets in a JSON value, longest first, as one may contain another."""
     if not (known := _known()):
         return []
-    encoded = dumps(value)
+    encoded, found = dumps(value), []
     for secret in known:
-        if encoded.find(_as_in_json(secret)) >= 0:
-            found = [each for each in known if _as_in_json(each) in encoded]
-            return sorted(found, key=len, reverse=True)
-    return []
+        if encoded.find(_as_in_json(secret)) >= 0:  # `in` is slower, as it first tries an int
+            found.append(secret)
+    return sorted(found, key=len, reverse=True) if found else found
 
 
 def scrub(value: T) -> T:

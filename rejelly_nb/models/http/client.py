@@ -16,6 +16,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from rejelly_nb.core.forks import after_fork, set_aside
+from rejelly_nb.core.values.environment import raw_environment
 from rejelly_nb.core.values.json import parse_json
 from rejelly_nb.errors import ServerUnreachableError
 from rejelly_nb.models.http.errors import PROXY_ADVICE, BrokenConnection, ServerFault
@@ -48,6 +49,9 @@ _NETWORK_VARIABLES = (
     "SSL_CERT_DIR",
     *_ADDED_CERTIFICATES,
 )
+
+# The environment as it was last seen, and its values of `_NETWORK_VARIABLES`.
+_network: tuple[object, tuple[str | None, ...]] = None, ()
 
 # One session serves every model on an event loop. With it is the generator that will close it.
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]] = {}
@@ -97,7 +101,10 @@ class _Route(NamedTuple):
 
 
 def route_to(url: str) -> _Route:
-    return _route(url, tuple(map(os.environ.get, _NETWORK_VARIABLES)))
+    global _network
+    if (environment := raw_environment()) is not _network[0]:
+        _network = environment, tuple(map(os.environ.get, _NETWORK_VARIABLES))
+    return _route(url, _network[1])
 
 
 @lru_cache(maxsize=256)
