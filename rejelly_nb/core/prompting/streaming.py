@@ -14,10 +14,11 @@ from rejelly_nb.core.values.convert import to_plain
 from rejelly_nb.core.values.json import clean_text, dumps
 
 # Partial JSON is parsed from its start each time. To keep the total work linear, we parse only when
-# an eighth of the text is new or, while the text is short, on a timer.
-_PARTIAL_GROWTH = 8
-_PARTIAL_SECONDS = 0.05
-_SHORT_CHARS = 100_000
+# enough of the text is new, or after a pause that is long beside the time that parsing takes.
+_SHORT_CHARS = 10_000
+_NEW_PART_IF_SHORT, _NEW_PART_IF_LONG = 1 / 8, 1 / 2
+_LEAST_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS_PER_CHAR = 5e-7
 
 
 class TurnStream:
@@ -72,8 +73,10 @@ class TurnStream:
     def _add_json(self, delta: str) -> None:
         self._pieces.append(delta)
         self._chars += len(delta)
-        grown = (self._chars - self._parsed_chars) * _PARTIAL_GROWTH >= self._chars
-        late = self._chars <= _SHORT_CHARS and monotonic() - self._parsed_at >= _PARTIAL_SECONDS
+        part = _NEW_PART_IF_SHORT if self._chars <= _SHORT_CHARS else _NEW_PART_IF_LONG
+        grown = self._chars - self._parsed_chars >= part * self._chars
+        pause = max(_LEAST_PAUSE_SECONDS, _PAUSE_SECONDS_PER_CHAR * self._chars)
+        late = monotonic() - self._parsed_at >= pause
         if (grown or late) and (data := self._partial()) is not None:
             self._structured(data, "partial")
 
