@@ -175,6 +175,15 @@ class Response:
         except _NETWORK_ERRORS as error:
             raise _broken(error) from None
 
+    async def read_for(self, seconds: float, limit: int) -> bytes:
+        """What arrives in this time. If the connection breaks, the next `read` will say so."""
+        body = bytearray()
+        with suppress(*_NETWORK_ERRORS):  # a TimeoutError is one
+            async with asyncio.timeout(seconds):
+                while len(body) < limit and (block := await self._response.content.readany()):
+                    body += block
+        return bytes(body)
+
     async def read_all(self, limit: int) -> bytes:
         body = bytearray()
         while len(body) < limit and (block := await self.read()):

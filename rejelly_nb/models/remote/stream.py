@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -17,6 +16,11 @@ if TYPE_CHECKING:
 
 MAX_STREAM_BYTES = 256 * 2**20
 _DRAIN_SECONDS = 0.25
+_DRAIN_BYTES = 2**16
+# Passing an event on costs more than reading it, so the blocks of a fast stream are gathered.
+_GATHER_SECONDS = 0.008
+_GATHER_BYTES = 2**14
+_BLOCKS_BEFORE_GATHERING = 32
 
 
 async def read_reply(
@@ -32,11 +36,14 @@ async def read_reply(
             "Give the base URL of the API, which usually ends in /v1."
         )
     decoder, size, deadline = SseDecoder(), 0, monotonic() + timeout
+    pace = _Pace()
     try:
         if response.content_type.startswith("application/json"):
             reader.read([(b"", await _whole_body(response, timeout))])
             yield reader.drain()
         while not reader.done and (block := await response.read()):
+            if pace.is_fast():
+                block += await response.read_for(_GATHER_SECONDS, _GATHER_BYTES - len(block))
             if (size := size + len(block)) > MAX_STREAM_BYTES:
                 raise ModelError(
                     f"The server sent over {MAX_STREAM_BYTES >> 20} MB, and was cut off.",
@@ -59,8 +66,22 @@ async def read_reply(
             raise
         if reader.usage_is_early:
             reader.usage = None
+    # Read to the end so the connection can be reused, but only briefly: some servers never end.
     if reader.done and not response.has_ended:
-        await _drain(response)
+        await response.read_for(_DRAIN_SECONDS, _DRAIN_BYTES)
+
+
+class _Pace:
+    """Tells whether blocks have for a while been coming faster than anyone could watch them."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def is_fast(self) -> bool:
+        now = monotonic()
+        earliest = now - _BLOCKS_BEFORE_GATHERING * _GATHER_SECONDS
+        self._due = min(max(self._due, earliest), now) + _GATHER_SECONDS
+        return self._due > now
 
 
 async def _whole_body(response: "Response", timeout: float) -> bytes:
@@ -69,10 +90,3 @@ async def _whole_body(response: "Response", timeout: float) -> bytes:
             return await response.read_all(MAX_EVENT_BYTES)
     except TimeoutError:
         raise BrokenConnection("stalled", stalled=True) from None
-
-
-async def _drain(response: "Response") -> None:
-    """Read to the end so the connection can be reused, but only briefly: some servers never end."""
-    with suppress(BrokenConnection, TimeoutError):
-        async with asyncio.timeout(_DRAIN_SECONDS):
-            await response.read_all(2**16)
