@@ -28,7 +28,7 @@ from rejelly_nb.core.events.types import (
 from rejelly_nb.core.forks import after_fork
 from rejelly_nb.core.values.json import clean_text, copy_json
 from rejelly_nb.core.values.preview import preview
-from rejelly_nb.core.values.secrets import scrub, seal_for_trace
+from rejelly_nb.core.values.secrets import note_text, scrub, seal_for_trace
 from rejelly_nb.errors import BudgetExceededError, NotJsonError
 
 RESERVED_PREFIX = "rejelly."
@@ -82,7 +82,8 @@ def _causes_of(error: BaseException) -> list[BaseException]:
 
 def _type_and_message(error: BaseException) -> ErrorData:
     try:
-        message = clean_text(scrub(str(error))[:_MAX_ERROR_CHARS])
+        note_text(text := str(error))
+        message = clean_text(scrub(text)[:_MAX_ERROR_CHARS])
     except Exception:  # a broken __str__ must not hide the original error
         message = ""
     return {"type": type(error).__name__, "message": message}

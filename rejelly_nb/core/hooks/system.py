@@ -1,6 +1,5 @@
-from rejelly_nb.core.llm.content import refuse_coroutine
+from rejelly_nb.core.llm.content import plain_text, refuse_coroutine
 from rejelly_nb.core.runtime.context import open_draft
-from rejelly_nb.core.values.json import clean_text
 from rejelly_nb.errors import InvalidContentError
 
 
@@ -16,4 +15,4 @@ def equip_system(text: str) -> None:
             f"equip_system takes text, not {type(text).__name__}. "
             "Use equip_instruction for images and PDFs."
         )
-    draft.systems.append(clean_text(str.__str__(text)))
+    draft.systems.append(plain_text(text))

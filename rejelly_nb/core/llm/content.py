@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 
 from rejelly_nb.core import llm
 from rejelly_nb.core.values.json import clean_text, dumps
+from rejelly_nb.core.values.secrets import note_text
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.errors import InvalidContentError, MissingAwaitError
 
@@ -67,10 +68,16 @@ def tool_content(parts: Iterable[Any]) -> ToolContent:
     return ToolContent(_to_parts([parts] if isinstance(parts, str) else parts))
 
 
+def plain_text(text: str) -> str:
+    """Text as it is sent. For a str enum, that is its value. Traces then mask any key in it."""
+    note_text(text := clean_text(str.__str__(text)))
+    return text
+
+
 def to_content(value: Any) -> Content:
     """Check and copy an instruction, or the content of a message."""
     if isinstance(value, str):
-        return clean_text(str.__str__(value))  # for a str enum, this gives its value
+        return plain_text(value)
     return _to_parts(value if isinstance(value, list | tuple) else [value])
 
 
@@ -91,7 +98,7 @@ def is_file_or_picture(value: Any) -> bool:
 def to_part(value: Any) -> Part:
     """Convert text, a part's dict, a file or a picture."""
     if isinstance(value, str):
-        return {"type": "text", "text": clean_text(str.__str__(value))}
+        return {"type": "text", "text": plain_text(value)}
     if isinstance(value, Mapping):
         return _from_dict(value)
     if isinstance(value, Path):
@@ -207,7 +214,7 @@ def _whole_result(value: Any) -> Content:
     if isinstance(value, Path):
         value = llm.files.read_file(value)
     if isinstance(value, str):
-        return clean_text(str.__str__(value))
+        return plain_text(value)
     if isinstance(value, ToolContent):
         return list(value)
     encoder = llm.data.Encoder(MAX_RESULT_CELLS)
@@ -216,6 +223,7 @@ def _whole_result(value: Any) -> Content:
     except RecursionError:
         raise InvalidContentError("The result contains itself, or is nested too deeply.") from None
     if not encoder.attached:
+        note_text(text)
         return text
     parts = list(map(to_part, encoder.attached))
     return parts if _ONLY_LABELS.fullmatch(text) else [to_part(text), *parts]

@@ -73,7 +73,10 @@ def to_message(value: Any) -> Message:
             "and `content`."
         )
     content = value.get("content")
-    content = clean_text(content) if type(content) is str else _other_content(content)
+    if type(content) is str and value["role"] == "assistant":  # a key that it made up is no secret
+        content = clean_text(content)
+    else:
+        content = "" if content is None else to_content(content) or ""
     message: Message = {"role": value["role"], "content": content}
     if calls := value.get("tool_calls"):
         message["tool_calls"] = list(map(_to_call, calls))
@@ -99,10 +102,6 @@ def copy_messages(messages: Iterable[Message]) -> list[Message]:
             for index, call in enumerate(calls):
                 calls[index] = copy_json(call) if "extra" in call else call.copy()
     return copies
-
-
-def _other_content(content: Any) -> Content:
-    return "" if content is None else to_content(content) or ""
 
 
 def _to_messages(given: Messages) -> list[Message]:

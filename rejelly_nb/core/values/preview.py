@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, plain_key, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
 from rejelly_nb.core.values.recognise import is_hint, is_secret_name
-from rejelly_nb.core.values.secrets import MASK, mask, mask_hinted, note_url, scrub
+from rejelly_nb.core.values.secrets import MASK, mask, mask_hinted, note_text, note_url, scrub
 
 PREVIEW_CHARS = 50_000
 PREVIEW_VALUES = 1_000
@@ -26,6 +26,7 @@ def preview(value: Any) -> Any:
     if value is None:
         return None
     if type(value) is str and len(value) <= PREVIEW_CHARS:
+        note_text(value)
         return clean_text(value)
     return previews(value)[0]
 
@@ -93,6 +94,7 @@ class _Preview:
     def _text(self, text: str) -> str:
         room = max(self.chars, 200)
         self.chars -= len(text)
+        note_text(text[: room + 4096])
         if len(text) > room:  # scrubbed first, as a secret that is cut in two would be missed
             text = f"{scrub(text[: room + 4096])[:room]}… {len(text) - room:,} more characters"
         return clean_text(text)

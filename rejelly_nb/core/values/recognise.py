@@ -39,6 +39,20 @@ _EMBEDDED = re.compile(
     r"://[^\s/:@]*:([^\s/]+)@|(?:password|pwd|accountkey|api_?key|token)=([^\s;&]+)", re.IGNORECASE
 )
 
+# Inside longer text, only these forms are sure enough to be secrets.
+_LONG_RUN = b"x" * 16
+_AS_RUNS = bytes(120 if chr(n).isalnum() and n < 128 else 32 for n in range(256))  # "x" or " "
+_KEY_IN_TEXT = re.compile(
+    r"(?:sk-|[sr]k_(?:live|test)_|hf_|gh[pousr]_|github_pat_|gsk_|xai-|xox.-|AIza)[\w-]{20,300}+"
+    r"|eyJ[\w-]{10,400}+\.eyJ[\w-]{10,3000}+\.[\w-]{20,700}+",
+    re.ASCII,
+)
+_PRIVATE_KEY = re.compile(r"PRIVATE KEY-----\s*+([\w\s+/=\\]{60,4000}+)-----END")
+_ASSIGNED = re.compile(r"""[=:][ "'\\]{0,3}(?:Bearer |Basic )?([\w+/-]{16,300}+=*+)(?![.(\[])""")
+_WORDS_OF_NAMES = ("key", "secret", "token", "pass", "_pw", "credential", "authorization")
+_NAME_BEFORE = re.compile(r"""\b([\w-]++)[ "'\\]{0,3}\Z""")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]{0,100}+:([\w%.~!*+=-]{8,200}+)@")
+
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
@@ -120,6 +134,47 @@ def embedded_secrets(text: str) -> Iterator[str]:
     for found in _EMBEDDED.finditer(text[:4096]):
         yield (password := found[1] or found[2])
         yield unquote(password)
+
+
+def secrets_in_text(text: str) -> Iterator[str]:
+    """The passwords of URLs, and the keys that say what they are, by their start or their name."""
+    if "@" in text:
+        passwords = _URL_PASSWORD.findall(text)
+        yield from (each for each in passwords if re.search(r"\d", each))  # not YOUR_PASSWORD
+    if _LONG_RUN not in text.encode("ascii", "replace").translate(_AS_RUNS):  # as in most text
+        return
+    yield from (body.strip() for body in _PRIVATE_KEY.findall(text))
+    for found in _KEY_IN_TEXT.finditer(text):
+        if not _text_before(found)[-1:].isalnum() and _is_key(found[0]):
+            yield found[0]
+    if any(map(text.lower().__contains__, _WORDS_OF_NAMES)):  # a table of hashes would be slow
+        yield from _assigned_keys(text)
+
+
+def _assigned_keys(text: str) -> Iterator[str]:
+    for found in _ASSIGNED.finditer(text):
+        name = _NAME_BEFORE.search(_text_before(found))
+        if name and _names_a_key(name[1]) and _is_key(found[1]):
+            yield found[1]
+
+
+def _text_before(found: re.Match[str]) -> str:
+    """The text may be JSON, where a line ends with a backslash and a letter."""
+    return found.string[max(0, found.start() - 50) : found.start()].replace("\\n", "\n")
+
+
+def _is_key(text: str) -> bool:
+    """Unlike a name such as `hf_llama3instruct_model`, it has a long stretch that is no word."""
+    return any(map(_looks_random, re.findall("[A-Za-z0-9]{16,}", text)))
+
+
+@lru_cache(maxsize=4096)
+def _names_a_key(name: str) -> bool:
+    """A lower-case `token` in a text is often a cursor, or part of a link."""
+    is_variable = name.isupper() and _VARIABLE.search(name) and not _CURSOR.search(name)
+    return bool(is_variable or _CREDENTIAL.search(name)) and not _ABOUT_A_SECRET.search(
+        name.upper()
+    )
 
 
 def secrets_in_variable(name: str, value: str) -> Iterator[str]:

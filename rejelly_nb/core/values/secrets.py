@@ -16,6 +16,7 @@ from rejelly_nb.core.values.recognise import (
     is_hinted_secret,
     is_named_secret,
     is_secret,
+    secrets_in_text,
     secrets_in_variable,
 )
 from rejelly_nb.core.values.recognise import is_secret_name as is_secret_name
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 MASK = "••••••"
 _MAX_SEEN = 64
+_SHORTEST_WITH_A_SECRET = 20
 _MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{6,}", re.DOTALL)
 
 _keys: tuple[str, ...] = ()
@@ -101,6 +103,13 @@ def note_url(url: str) -> None:
     """Hide the password of a URL or a connection string in later text."""
     if "@" in url or ";" in url:
         for secret in embedded_secrets(url):
+            _remember(secret)
+
+
+def note_text(text: str) -> None:
+    """Hide the keys and passwords that can be told in this text, here and in later text."""
+    if len(text) >= _SHORTEST_WITH_A_SECRET:
+        for secret in secrets_in_text(text):
             _remember(secret)
 
 

@@ -13,15 +13,18 @@ from rejelly_nb import (
     create_agent,
     equip_memory,
     equip_scope,
+    equip_tool,
     equip_trace_attr,
     last_run,
     map_agent,
+    prompt_chat,
     record_tool_usage,
     run_with,
 )
-from rejelly_nb.testing import MockModel
+from rejelly_nb.testing import MockModel, calls_tool
 from rejelly_nb.tracing import load_run, restore_snapshot
 from tests.core.support import ask, asker, events, steps
+from tests.jobs.agents import echo
 
 
 @pytest.fixture
@@ -292,3 +295,57 @@ async def test_a_variable_that_is_only_about_secrets_is_shown(monkeypatch, name,
     monkeypatch.setenv(name, value)
     await connect(text=value)
     assert (value in str(events("agent:start")[0].data)) is is_shown
+
+
+IN_TEXT = [
+    "my key is sk-proj-{}, see",
+    "one\nghp_{}\ntwo",
+    "DEBUG=1\nSTRIPE_TOKEN={}\n",
+    '{{"client_secret": "{}"}}',
+    "curl -H 'Authorization: Bearer {}' …",
+    "It connects to postgres://ada:{}@db/shop.",
+    "cookie eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjMifQ.{}",
+    "-----BEGIN PRIVATE KEY-----\n{0}\n{0}\n-----END PRIVATE KEY-----",
+]
+
+
+@pytest.mark.parametrize("form", IN_TEXT, ids=range(len(IN_TEXT)))
+@pytest.mark.parametrize("way", ["argument", "message", "result", "data", "error"])
+async def test_a_key_inside_a_longer_text_is_masked(form, way):
+    text = form.format(key := f"Zq8{uuid.uuid4().hex}")
+    model = MockModel("Done.").sequence(calls_tool("read"))
+
+    def read():
+        if way == "error":
+            raise OSError(text)
+        return {"result": text, "data": {"file": text}}.get(way)
+
+    @create_agent(model=model)
+    async def reader(given: str):
+        equip_tool(read)
+        await prompt_chat({"role": "user", "content": text if way == "message" else given})
+
+    await reader(text if way == "argument" else "Read it.")
+    assert key not in str([event.data for event in last_run().events])
+    assert way == "error" or key in str(model.calls[-1].messages)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "commit: {}",
+        "task-{}",
+        "https://example.org/list?page_token={0}&token={0}",
+        "NEXT_PAGE_TOKEN={}",
+        "SECRET_ID={}",
+        "{} api_key=YOUR_API_KEY_GOES_HERE at postgres://user:YOUR_PASSWORD@db",
+        "{} hf_llama3instruct_model_name_or_path",
+        "{} password = readPasswordFromTheVault()",
+    ],
+    ids=range(8),  # pytest puts each id in the environment, where it would count as a password
+)
+async def test_text_that_only_resembles_a_key_is_shown(form):
+    await create_agent(echo.handler, model=MockModel("Done."))(
+        text := form.format(uuid.uuid4().hex)
+    )
+    assert last_run().trace.find("turn")[0].messages[0]["content"] == text
