@@ -31,9 +31,10 @@ from rejelly_nb.core.tools.fingerprint import watching_job
 from rejelly_nb.errors import JobInputError, ResumeError
 from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.inputs import Rows
-from rejelly_nb.jobs.kept import KeptAnswers, note_tools_in_outer_row
+from rejelly_nb.jobs.kept import Kept, KeptAnswers, note_tools_in_outer_row
 from rejelly_nb.jobs.options import JobOptions, model_of
 from rejelly_nb.jobs.progress import Bar, RowCounts, models_of
+from rejelly_nb.jobs.rehearsal import Rehearsal, stop_outer_rehearsal
 from rejelly_nb.jobs.results import result_frame
 from rejelly_nb.jobs.row import Outcome, RowCall, as_columns, call_agent
 from rejelly_nb.jobs.scheduler import Scheduler, run_pool
@@ -79,6 +80,7 @@ class Job:
         self._begun = {p for p in usable if rows.salts[p] in salts}
         self._done = {p for p in self._begun if rows.salts[p] in finished}
         self._usable, self._scheduler = usable, Scheduler(())
+        self._stopped: list[int] = []  # the rows whose rehearsal came to something new
         self._throttle, self._answers = Throttle(), KeptAnswers(agent)
         self._bar: Bar | None = None
         self.budget = JobBudget(journal, options.cap, self._throttle)
@@ -94,6 +96,7 @@ class Job:
 
     async def run(self, name: str) -> pd.DataFrame:
         """Return the frame of the rows, which is also the run's value however the run ends."""
+        stop_outer_rehearsal()
         bus = EventBus()
         bus.subscribe(USAGE.name, self.budget.note_usage)
         bus.subscribe(MODEL_CALL.end.name, self._throttle.call_ended)
@@ -155,8 +158,9 @@ class Job:
             pool, run_row = self._waves.run_pool, partial(self._run_row_or_ask, call)
         else:
             pool = run_pool
-            for group in (done, begun):
-                await pool(partial(self._take_from, group), run_row, size)
+            if len(begun) > 1 and not self._journal.resuming.keeps:
+                await self._rehearse(call)
+            await pool(self._take_begun, run_row, size)
         if self._question:
             raise self._question
         await pool(scheduler.take, run_row, size)
@@ -165,9 +169,16 @@ class Job:
             paid = (p for p in list(scheduler.pending) if stored(salts[p]))
             await pool(lambda: next(paid, None), run_row, size)
 
-    def _take_from(self, group: set[int]) -> int | None:
+    async def _rehearse(self, call: RowCall) -> None:
+        """Check the tools of every begun row before any row spends."""
+        rehearse = partial(self._run_row, call, rehearses=True)
+        await run_pool(self._take_begun, rehearse, self.options.concurrency)
+        self._scheduler.give_back(self._stopped)
+        self._stopped.clear()
+
+    def _take_begun(self) -> int | None:
         pending = self._scheduler.pending
-        is_next = pending and pending[0] in group
+        is_next = pending and pending[0] in self._begun
         return self._scheduler.take() if is_next and not self._question else None
 
     @asynccontextmanager
@@ -180,12 +191,13 @@ class Job:
             async with dask.Cluster(client, self.agent, model) as cluster:
                 yield cluster.call
 
-    async def _run_row(self, call: RowCall, position: int) -> None:
+    async def _run_row(self, call: RowCall, position: int, rehearses: bool = False) -> None:
         rows_left = self._counts.to_run - len(self.outcomes)
         self.budget.look_ahead(rows_left, self._counts.paid, self.options.concurrency)
         salt, kept = self.rows.salts[position], None
-        account = Account("this run", self.budget.account)
-        replies = RowReplies(self._journal, salt, self._arm, account)
+        rehearsal = Rehearsal(self._opened) if rehearses else None
+        account = rehearsal.account if rehearsal else Account("this run", self.budget.account)
+        replies = RowReplies(self._journal, salt, self._arm, account, rehearses)
         trace = TraceOptions(name=self._title(position))
         opened = OpenRun(RunOptions(trace=trace, source=replies, account=account, kind="row"))
         try:
@@ -200,18 +212,27 @@ class Job:
                         run.value = await call(arguments, replies)
         finally:
             run = opened.run
-            outcome = Outcome.of(run, replies.seconds)
-            if kept:
-                outcome.tool_errors, outcome.reused = kept.tool_errors, True
-            if isinstance(cause := first_in_group(run.error), ResumeError):
-                self._question = cause
-            else:
-                self._record(position, outcome)
-            self._journal.note_run(run.events, is_row=True)
-        if not isinstance(cause, ResumeError):
+            if is_stopped := rehearsal and not rehearsal.report(run, replies):
+                self._stopped.append(position)
+            has_outcome = not is_stopped and self._note_outcome(position, run, replies, kept)
+        if has_outcome:
             self._end_row(run, replies, position)
             if self._on_row:
                 self._on_row(position, run)
+
+    def _note_outcome(
+        self, position: int, run: Run, replies: RowReplies, kept: Kept | None
+    ) -> bool:
+        """Return False if the row has none, as it ended in a question for the user."""
+        self._journal.note_run(run.events, is_row=True)
+        if isinstance(cause := first_in_group(run.error), ResumeError):
+            self._question = cause
+            return False
+        outcome = Outcome.of(run, replies.seconds)
+        if kept:
+            outcome.tool_errors, outcome.reused = kept.tool_errors, True
+        self._record(position, outcome)
+        return True
 
     def _title(self, position: int) -> str:
         """A run's name is stored even without text, and an index label is the user's data."""

@@ -1,41 +1,36 @@
 """Keeping a finished row's answer, where running the row again would repeat one of its tools."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cached_property
-from operator import attrgetter
 from time import time
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, TypeAdapter
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel
 
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage, nano_usd
+from rejelly_nb.core.budget.usage import TOKEN_FIELDS, Usage
 from rejelly_nb.core.events.types import AGENT, LOG, TOOL_CALL, USAGE, LogData
-from rejelly_nb.core.llm.adapter import cost_of
 from rejelly_nb.core.middleware import Middleware
 from rejelly_nb.core.prompting.tool_reuse import resumed_row
-from rejelly_nb.core.runtime.booking import book_saving, saving_of
+from rejelly_nb.core.runtime.booking import book_saving, saved_today, saving_of
 from rejelly_nb.core.runtime.context import in_run
 from rejelly_nb.core.runtime.replay import Entry, Replay
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.core.runtime.run_with import enclosing_model
 from rejelly_nb.core.tools.fingerprint import Fingerprint, watching_call
+from rejelly_nb.core.tools.returned import restored, whole_entry_for
 from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields
-from rejelly_nb.core.values.functions import cached_by_spelling, innermost
-from rejelly_nb.core.values.json import copy_json, dumps
+from rejelly_nb.core.values.json import dumps, is_numpy_scalar
 from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import MASK, scrub
 from rejelly_nb.errors import ResumeError
 from rejelly_nb.jobs.arguments import Arguments
+from rejelly_nb.jobs.options import model_of, with_model
 from rejelly_nb.store.row_replies import RowReplies
 
 _KEY = "answer"
-_LOST: Entry = {"value": None, "type": "lost"}
-_adapter = cached_by_spelling(TypeAdapter)
+_LOST: Entry = {"value": None, "lost": True}
 
 
 class Kept(NamedTuple):
@@ -60,7 +55,7 @@ class KeptAnswers:
         _learn_secrets(arguments.typed)
         records = [record for record in USAGE.data_in(run.events) if record["status"] == "ok"]
         entry = {
-            **(_LOST if _has_unknown_secret(run) else self._entry_for(run.value)),
+            **self._entry_for(run),
             "run_id": run.id,
             "usage": list(map(saving_of, records)),
             "tool_errors": tool_errors,
@@ -79,7 +74,7 @@ class KeptAnswers:
         entry = Replay(replies, 0).get(_KEY) or sealed | _LOST
         if not replies.tools.holds(_KEY, f"agent {self._agent.id}", self._sees):
             return None
-        if (answer := self._restored(entry)) is None:
+        if "lost" in entry or (answer := restored(self._agent.handler, entry)) is None:
             if replies.resuming.keeps or entry["pilot"]:
                 return None
             raise ResumeError(
@@ -97,46 +92,25 @@ class KeptAnswers:
 
     def _at_todays_price(self, saving: dict[str, Any]) -> dict[str, Any]:
         """We can only ask the agent's own model, as those of its sub-agents aren't known here."""
-        if (chosen := self._agent.config.model or enclosing_model()) is None:
+        model = model_of(self._agent)
+        if model is None or (saving["provider"], saving["model"]) != (model.provider, model.id):
             return saving
-        model = in_run("map_agent").run.resolve(chosen)
-        if (saving["provider"], saving["model"]) != (model.provider, model.id):
-            return saving
-        costs = cost_of(model, Usage(**{name: saving[name] for name in TOKEN_FIELDS}))
-        return saving if costs is None else saving | {"saved_nano_usd": nano_usd(costs)}
+        usage = Usage(**{name: saving[name] for name in TOKEN_FIELDS})
+        return saving | {"saved_nano_usd": saved_today(model, usage, saving["saved_nano_usd"])}
 
     @cached_property
     def _sees(self) -> Fingerprint:
-        context, config = in_run("map_agent"), self._agent.config
-        agent = self._agent.fork(model=config.model or enclosing_model())
+        context, agent = in_run("map_agent"), with_model(self._agent, model_of(self._agent))
         with watching_call(context.run.root, whole=True) as watch:
             return watch.fingerprint(
-                _AgentAsTool(agent, config.middleware), context.scope, context.run.providers
+                _AgentAsTool(agent, agent.config.middleware), context.scope, context.run.providers
             )
 
-    def _entry_for(self, value: Any) -> Entry:
-        """JSON from which the same value can be made again. Failing that, the entry says so."""
-        for entry in _ways_to_store(value):
-            with suppress(Exception):  # `==` may be anything
-                again = self._restored(entry)
-                if again and again[0] == value and repr(again[0]) == repr(value):
-                    return entry
+    def _entry_for(self, run: Run) -> Entry:
+        with suppress(RecursionError):  # the answer contains itself
+            if not (_has_unknown_secret(run) or _holds_iterator(run.value)):
+                return whole_entry_for(self._agent.handler, _without_numpy(run.value)) or _LOST
         return _LOST
-
-    def _restored(self, entry: Entry) -> tuple[Any] | None:
-        """The value in a tuple, since it may be None itself."""
-        with suppress(Exception):  # the type is gone, or the JSON no longer fits it
-            match entry["type"]:
-                case "lost":
-                    return None
-                case "json":
-                    return (copy_json(entry["value"]),)
-                case "declared":
-                    kind = get_type_hints(innermost(self._agent.handler))["return"]
-                case name:
-                    kind = _loaded_class(name)
-            return (_adapter(kind).validate_json(dumps(entry["value"]), by_name=True),)
-        return None
 
 
 def note_tools_in_outer_row(run: Run) -> None:
@@ -170,18 +144,10 @@ def _holds_iterator(value: Any) -> bool:
     return isinstance(value, Iterator)
 
 
-def _ways_to_store(value: Any) -> Iterator[Entry]:
-    try:
-        if _holds_iterator(value):  # encoding it would use it up
-            return
-        plain = to_jsonable_python(value, by_alias=False)
-    except Exception:  # a user's serializer may raise anything
-        return
-    for kind in ("json", "declared", f"{type(value).__module__}:{type(value).__qualname__}"):
-        yield {"value": plain, "type": kind}
-
-
-def _loaded_class(name: str) -> Any:
-    """Nothing is imported, as a store may come from someone else."""
-    module, _, qualified = name.partition(":")
-    return attrgetter(qualified)(sys.modules[module])
+def _without_numpy(value: Any) -> Any:
+    """A result's frame doesn't tell NumPy's numbers from Python's."""
+    if type(value) is dict:
+        return {key: _without_numpy(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_without_numpy, value))
+    return value.item() if is_numpy_scalar(value) else value

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from rejelly_nb.core.tasks import cancel_and_wait
@@ -51,6 +51,11 @@ class Scheduler:
             return None
         self._allowance -= 1
         return self.pending.popleft()
+
+    def give_back(self, positions: Sequence[int]) -> None:
+        """Hand these rows out again next, as if they had not been taken."""
+        self.pending.extendleft(reversed(positions))
+        self._allowance += len(positions)
 
     def report(self, error: BaseException | None, capped: bool) -> None:
         """Say how a row ended. `capped` means that a cap on the whole job refused it."""

@@ -1,13 +1,16 @@
 """What a job keeps in the store for one of its rows."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from time import perf_counter
 
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.runtime.replay import Entry
-from rejelly_nb.core.runtime.resume import FAILED, WOULD_REPEAT, ResumedRow
+from rejelly_nb.core.runtime.resume import FAILED, WOULD_REPEAT, WOULD_SPEND, ResumedRow
 from rejelly_nb.store.journal import Journal
 from rejelly_nb.store.store import StoredReplies, read_entry
+
+_FORGET = "DELETE FROM replies WHERE salt = ? AND key = ? AND job = ?"
 
 
 class RowReplies:
@@ -19,13 +22,17 @@ class RowReplies:
 
     serves_tools = True
 
-    def __init__(self, journal: Journal, salt: str, arm: str, account: Account) -> None:
+    def __init__(
+        self, journal: Journal, salt: str, arm: str, account: Account, rehearses: bool
+    ) -> None:
         self._journal, self._salt, self._job = journal, salt, journal.job + arm
         self._began, self._account = perf_counter(), account
-        self.resuming = journal.resuming
+        resuming = journal.resuming
+        self.resuming = replace(resuming, is_rehearsal=True) if rehearses else resuming
         self.would_repeat: str | None = None  # a tool that ran, and can't be served next time
+        self.would_spend = False  # whether a rehearsal was stopped
         self._has_results = False
-        self._errors: dict[str, Entry] = {}  # kept only if the row ends well despite them
+        self._new_errors: list[str] = []
         self.tools = ResumedRow(self, self.reload(), self.resuming)
 
     def reload(self) -> dict[str, Entry]:
@@ -52,32 +59,39 @@ class RowReplies:
     def put(self, key: str, entry: Entry) -> None:
         if key == WOULD_REPEAT:
             self.would_repeat = entry["tool"]
-            return
-        lasts = self._journal.reuse and ("message" in entry or entry.get("reuse"))
+        elif key == WOULD_SPEND:
+            self.would_spend = True
+        elif not ("error" in entry and self.resuming.is_pilot):  # the full run tries it again
+            self._store(key, entry)
+
+    def _store(self, key: str, entry: Entry) -> None:
         timed = {**entry, "row_seconds": round(self.seconds, 4)}
         if "sees" in entry:
             self._has_results = True
             timed.setdefault("pilot", self.resuming.is_pilot)
-        if "error" in entry:
-            self._errors[key] = timed
-        else:
-            job = "" if lasts else self._job
-            self._journal.note_entry(self._salt, key, timed, job)
-            if "message" in entry:
-                self._journal.commit_soon()
-            else:  # losing a tool's result would repeat what the tool did
-                self._journal.commit()
+        if is_error := "error" in entry:
+            self._new_errors.append(key)
+        lasts = self._journal.reuse and ("message" in entry or entry.get("reuse")) and not is_error
+        self._journal.note_entry(self._salt, key, timed, "" if lasts else self._job)
+        if "message" in entry:
+            self._journal.commit_soon()
+        else:  # losing a tool's result would repeat what the tool did
+            self._journal.commit()
 
     def note_end(self, failed: bool) -> None:
-        """Only a row that failed has its changed tools run again under `resume=True`."""
+        """A row that failed forgets its tools' errors, so that those calls are tried again.
+
+        Only such a row has its changed tools run again under `resume=True`.
+        """
         has_results = self._has_results or any("sees" in e for e, _ in self._stored.values())
-        errors = {} if failed or self.resuming.is_pilot else self._errors
         if has_results:
             self._journal.note_entry(self._salt, FAILED, {FAILED: failed}, self._job)
-        for key, entry in errors.items():
-            self._journal.note_entry(self._salt, key, entry, self._job)
-        if errors or (has_results and failed):
-            self._journal.commit()
+        if failed:
+            earlier = [key for key, (entry, _) in self._stored.items() if "error" in entry]
+            errors = [(_FORGET, (self._salt, key, self._job)) for key in earlier + self._new_errors]
+            self._journal.note_statements(errors)
+            if errors or has_results:
+                self._journal.commit()
 
     def discard(self, keys: Iterable[str]) -> None:
         self._journal.commit()  # or else a reply that is waiting would be stored afterwards

@@ -1,6 +1,8 @@
+import math
 from dataclasses import dataclass
 from datetime import date
 
+import numpy as np
 import pandas as pd
 import pytest
 from pydantic import BaseModel
@@ -277,3 +279,17 @@ async def test_a_pilots_answer_that_rests_on_a_tools_error_is_not_kept():
 
     await estimate(clerk, ROWS)
     assert set((await map_agent(clerk, ROWS)).value) == {"found"}
+
+
+class Reading(BaseModel):
+    to: str
+    mean: float
+
+
+@pytest.mark.parametrize("kind", [dict, Reading])
+@pytest.mark.parametrize("number", [math.nan, -math.inf, np.float64("nan"), np.int64(3)])
+async def test_an_answer_with_a_number_that_json_lacks_is_kept(kind, number):
+    office = Office(answer=lambda to: kind(to=to, mean=number))
+    first, again = [(await map_agent(office.clerk, ROWS[:9])).drop(7) for _ in range(2)]
+    assert len(office.sent) == 9
+    assert again[["to", "mean"]].equals(first[["to", "mean"]])

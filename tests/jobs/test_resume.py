@@ -451,3 +451,76 @@ async def test_another_model_for_an_agent_that_a_tool_calls_is_a_change(option, 
     writer = made("large")
     with pytest.raises(ResumeError, match="in the model of echo"):
         await map_agent(office.clerk, ROWS)
+
+
+class HalfDone:
+    """Each row looks a price up and then takes a next step, before which it fails at first."""
+
+    def __init__(self, step):
+        self.prices, self.sent = prices, sent = dict.fromkeys(ROWS, "10"), []
+        self.broken, self.model = broken, model = [True], cent_model(use_tool)
+
+        def send(text: str):
+            sent.append(text)
+
+        @create_agent
+        async def sender(text: str):
+            await call_tool(send, text=text)
+
+        @create_agent(model=model)
+        async def clerk(text: str) -> str:
+            price = prices[text]
+
+            def look(text: str):
+                return price
+
+            await with_tool(look)(text)
+            if broken:
+                raise OSError("down")
+            if step == "request":
+                await with_tool(send)(text)
+            else:
+                await (sender(text) if step == "tool" else map_agent(sender, [text]))
+            return price
+
+        self.clerk = clerk
+
+
+@pytest.mark.parametrize("step", ["request", "tool", "job"])
+async def test_no_half_done_row_goes_on_before_the_last_one_is_checked(step):
+    job = HalfDone(step)
+    await map_agent(job.clerk, ROWS)
+    job.broken.clear()
+    job.prices["row 39"] = "99"
+    with pytest.raises(ResumeError):
+        await map_agent(job.clerk, ROWS, concurrency=2)
+    assert (len(job.model.calls), job.sent) == (80, [])
+
+    job.prices["row 39"] = "10"
+    async with run_with() as run:
+        out = await map_agent(job.clerk, ROWS)
+    assert (set(out.value), sorted(job.sent)) == ({"10"}, sorted(ROWS))
+    assert run.usage.saved_usd == pytest.approx(0.80) == out.run_saved_usd.sum()
+
+
+async def test_a_tools_error_is_stored_before_its_row_ends():
+    sent, stuck = [], asyncio.Event()
+
+    def send(text: str):
+        sent.append(text)
+        raise OSError("sent, but not filed")
+
+    @create_agent(model=cent_model(use_tool))
+    async def clerk(text: str) -> str:
+        answer = await with_tool(send)(text)
+        if not stuck.is_set():
+            stuck.set()
+            await asyncio.Future()
+        return answer
+
+    job = asyncio.create_task(map_agent(clerk, ["a"]))
+    await stuck.wait()
+    job.cancel()
+    await asyncio.wait([job])
+    assert "not filed" in (await map_agent(clerk, ["a"])).value[0]
+    assert sent == ["a"]

@@ -11,14 +11,14 @@ from rejelly_nb.core.budget.usage import (
     UsageRecord,
     nano_usd,
 )
-from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter, cost_of
+from rejelly_nb.core.llm.adapter import ANY_BEHAVIOUR, ModelAdapter
 from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.events import Reasoning, Text, ToolCallChunk
 from rejelly_nb.core.llm.messages import calls_of
 from rejelly_nb.core.llm.reply import Reply
 from rejelly_nb.core.prompting.chat_request import ChatRequest, request_maker
 from rejelly_nb.core.prompting.streaming import TurnStream
-from rejelly_nb.core.runtime.booking import book, new_record
+from rejelly_nb.core.runtime.booking import book, new_record, saved_today
 from rejelly_nb.core.runtime.replay import Entry, Replay
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.runtime.run_with import OpenRun
@@ -97,11 +97,11 @@ def serve(attempts: Attempts, model: ModelAdapter, entry: Entry, stream: TurnStr
     if usage.tier and BATCH_TIER in usage.tier and request_maker.get() is ChatRequest:
         usage.tier = None  # what is saved here is the usual price
     record = new_record(attempts.context, model, usage, attempts.turn)
-    today = None if entry.get("other_models") else cost_of(model, usage)
     record["reused"], record["request"] = True, attempts.request
     if "tool_calls" in message:
         record["outcome"] = "tool_turn"
-    record["saved_nano_usd"] = entry["nano_usd"] if today is None else nano_usd(today)
+    paid, is_mixed = entry["nano_usd"], entry.get("other_models")
+    record["saved_nano_usd"] = paid if is_mixed else saved_today(model, usage, paid)
     book(attempts.context, record)
     attempts.records.append(record)
     if stream:

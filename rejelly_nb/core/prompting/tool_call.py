@@ -53,7 +53,7 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
         if entry and (raised := restored_error(entry)):
             span.result.update(_served(entry, recording))
             raise raised
-        if entry and (served := restored(definition, entry)):
+        if entry and (served := restored(definition.handler, entry)):
             span.result.update(_served(entry, recording))
             return served[0]
         current.set(context := _tool_context(outer, key))
@@ -69,7 +69,7 @@ async def call_tool(fn: Callable[..., Any] | Tool, /, **arguments: Any) -> Any:
             current.set(outer)
             outer.used_hooks |= context.used_hooks
         span.result["value"] = preview(value)
-        entry = entry_for(definition, value, span.result["value"])
+        entry = entry_for(definition.handler, value, span.result["value"])
         marks = recording.keep(entry, context.used_hooks)
         span.result.update(cast(ToolCallEnd, (entry or {}) | marks))
         return value

@@ -64,7 +64,10 @@ class Recording:
 
     def running(self) -> AbstractContextManager[None]:
         """In a job, collect what the tool does to its agents."""
-        return self._effects.collected() if self._effects else _NO_WATCH
+        if not (self._row and self._effects):
+            return _NO_WATCH
+        self._row.stop_if_rehearsing()
+        return self._effects.collected()
 
     def serve(self, entry: Entry) -> dict[str, str]:
         """Do to the agents what the tool did, and return the marks for its trace."""

@@ -6,7 +6,7 @@ from typing import Any, cast
 from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS, Usage, UsageRecord, nano_usd
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.types import USAGE
-from rejelly_nb.core.llm.adapter import ModelAdapter
+from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of
 from rejelly_nb.core.middleware import mark_fatal
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.effects import note_usage
@@ -65,6 +65,12 @@ def saving_of(record: UsageRecord) -> dict[str, Any]:
     total = None if costs is None or saved is None else nano_usd(costs) + saved
     used = {name: value for name, value in record.items() if name in _WHAT_WAS_USED}
     return {**used, "saved_nano_usd": total}
+
+
+def saved_today(model: ModelAdapter, usage: Usage, saved_then: int | None) -> int | None:
+    """What reused tokens save at the model's present price, or else at the price that they had."""
+    costs = cost_of(model, usage)
+    return saved_then if costs is None else nano_usd(costs)
 
 
 def book_saving(context: Context, saving: dict[str, Any]) -> None:

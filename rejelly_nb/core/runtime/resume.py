@@ -1,5 +1,6 @@
 """Going on with a job: which of a row's stored tool results still hold."""
 
+from asyncio import CancelledError
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import time
@@ -14,14 +15,20 @@ FAILED = "failed"
 """The key of the entry that says whether a row with tool results ended in an error."""
 WOULD_REPEAT = "would repeat"
 """The key under which a row names a tool that would run again if the row did."""
+WOULD_SPEND = "would spend"
+"""The key under which a row says that its rehearsal was stopped."""
 
 
 @dataclass(frozen=True, slots=True)
 class Resuming:
-    """`keeps` is the user's `resume=True`. What a pilot stores is replaced without a question."""
+    """`keeps` is the user's `resume=True`. What a pilot stores is replaced without a question.
+
+    A rehearsal of a row is served what is stored, and is stopped before it does anything new.
+    """
 
     keeps: bool = False
     is_pilot: bool = False
+    is_rehearsal: bool = False
 
 
 class ResumedRow:
@@ -78,6 +85,12 @@ class ResumedRow:
         if holds and entry.get("pilot") and not self._how.is_pilot:  # the job now rests on it
             self._source.put(key, {**entry, "pilot": False})
         return holds
+
+    def stop_if_rehearsing(self) -> None:
+        """Call this before the row runs a tool, sends a request or starts a job."""
+        if self._how.is_rehearsal:
+            self._source.put(WOULD_SPEND, {})
+            raise CancelledError
 
     def note_unservable(self, tool: str) -> None:
         """Tell the job that a call of this tool has no result that could stand in for it."""
