@@ -14,10 +14,12 @@ from rejelly_nb.jobs.options import (
     DEFAULT_CONCURRENCY,
     BatchChoice,
     JobOptions,
+    job_family,
     job_key,
     with_model,
 )
 from rejelly_nb.store.batches import refuse_if_out
+from rejelly_nb.store.edited_jobs import follow_edited_job
 from rejelly_nb.store.journal import open_journal
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ async def map_agent(
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
         if not batch and resume is not False:
             refuse_if_out(journal.store.file, journal.job)
+        follow_edited_job(journal, job_family(agent), rows.salts.values(), options.resume)
         journal.resume(options.resume)
         job = make_job(agent, rows, range(len(rows)), journal, options)
         frame = await job.run(name)

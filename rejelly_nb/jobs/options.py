@@ -77,5 +77,10 @@ def model_label(agent: Agent[..., Any]) -> str:
     return model_name(model) if (model := model_of(agent)) else ""
 
 
+def job_family(agent: Agent[..., Any]) -> str:
+    """What the jobs of an agent have in common, whatever their rows."""
+    return digest(dumps([agent.id, model_label(agent)]))
+
+
 def job_key(parts: Iterable[tuple[Agent[..., Any], Rows]]) -> str:
     return digest(dumps([[agent.id, model_label(agent), rows.digest()] for agent, rows in parts]))

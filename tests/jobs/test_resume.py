@@ -524,3 +524,22 @@ async def test_a_tools_error_is_stored_before_its_row_ends():
     await asyncio.wait([job])
     assert "not filed" in (await map_agent(clerk, ["a"])).value[0]
     assert sent == ["a"]
+
+
+@pytest.mark.parametrize(("resume", "emails"), [(True, 40), (False, 79)])
+async def test_mending_the_row_that_failed_asks_before_it_repeats_the_others(resume, emails):
+    office = Office()
+    await office.begin()
+    mended = [row.replace("row 7", "row seven") for row in ROWS]
+    with pytest.raises(ResumeError, match=r"its rows have changed since.* 39 of these"):
+        await map_agent(office.clerk, mended)
+    assert (await map_agent(office.clerk, mended, resume=resume)).run_status.eq("ok").all()
+    assert len(office.sent) == emails
+    await map_agent(office.clerk, mended)  # it is finished, and the question is settled
+    assert len(office.sent) == emails + 40
+
+
+async def test_a_job_that_shares_few_rows_with_an_open_one_is_another_job():
+    office = Office()
+    await office.begin()
+    assert (await map_agent(office.clerk, ROWS[5:10])).run_status.eq("ok").all()

@@ -34,6 +34,7 @@ from rejelly_nb.store import open_store
 from rejelly_nb.testing import MockModel
 from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT, cent_model, echo, texts, with_tool
+from tests.jobs.test_resume import HalfDone
 from tests.support.openai_server import Fail, Say, server  # noqa: F401
 from tests.support.tickets import map_agreeing, route, team_model, tickets
 
@@ -401,3 +402,18 @@ async def test_a_rejection_on_a_worker_reaches_the_ledger(client):
     for usage in usage_frame(out), usage_frame(history=True):
         assert list(usage.outcome) == ["rejected", "accepted"]
         assert usage.job.str.startswith("map_agent(count)").all()
+
+
+@pytest.mark.parametrize("step", ["request", "tool"])
+async def test_half_done_rows_are_all_checked_before_one_goes_on(client, step):
+    job = HalfDone(step)
+    await map_agent(job.clerk, texts(6), client=client)
+    job.broken.clear()
+    job.prices["row 5"] = "99"
+    with pytest.raises(ResumeError):
+        await map_agent(job.clerk, texts(6), client=client, concurrency=1)
+    assert last_run().usage.call_count == 0
+    job.prices["row 5"] = "10"
+    out = await map_agent(job.clerk, texts(6), client=client)
+    assert set(out.value) == {"10"}
+    assert last_run().usage.saved_usd == pytest.approx(12 * CENT)
