@@ -80,7 +80,11 @@ def _message(message: Message) -> dict[str, Any]:
         {"function": {"name": call["name"], "arguments": _arguments(call["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
-    return {"role": message["role"], "content": text_of(message["content"]), "tool_calls": calls}
+    content = message["content"]
+    parts = [] if isinstance(content, str) else content
+    images = [part["image"]["url"].partition(",")[2] for part in parts if part["type"] == "image"]
+    text = text_of(content)
+    return {"role": message["role"], "content": text, "images": images, "tool_calls": calls}
 
 
 def _arguments(text: str) -> dict[str, Any]:
