@@ -4,7 +4,7 @@ from typing import Any, TypeVar, overload
 from rejelly_nb.core.runtime.context import current, in_agent
 from rejelly_nb.core.runtime.effects import write_memory
 from rejelly_nb.core.values.json import copy_json
-from rejelly_nb.core.values.secrets import mask
+from rejelly_nb.core.values.preview import preview
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def equip_memory(key: str, initial: Any = None) -> tuple[Any, Callable[[Any], No
 
     def write(value: Any) -> None:
         value = copy_json(value, name)
-        mask(str(key), value)  # registers a secret now, before a prompt can quote it
+        preview({key: value})  # registers any secrets now, before a prompt can quote them
         write_memory(invocation, key, value)
 
     def set_value(value: Any) -> None:

@@ -1,9 +1,9 @@
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from rejelly_nb.core.middleware import check_function
-from rejelly_nb.core.runtime.context import Invocation, in_agent, in_run
+from rejelly_nb.core.runtime.context import in_agent, in_run, lineage
 from rejelly_nb.core.runtime.effects import note_unrepeatable
 from rejelly_nb.core.runtime.resources import Resource, Resources
 from rejelly_nb.core.values.json import is_numpy_scalar
@@ -109,7 +109,7 @@ def expect_resource(key: str, optional: bool = False) -> Any:
     db = expect_resource("db")
     """
     context = in_run("expect_resource")
-    held = list(_held_above(context.invocation))
+    held = [(each, each.resources.by_key) for each in lineage(context.invocation) if each.resources]
     for owner, resources in held:
         if (resource := resources.get(key)) and resource.exposed and resource.made:
             context.used_hooks = True  # a replay makes it anew, without what the tool did to it
@@ -125,11 +125,3 @@ def expect_resource(key: str, optional: bool = False) -> Any:
         f"There is no resource {key!r} (available: {known}). Provide it with %equip_resource, "
         "run_with(providers=…), or equip_resource(..., expose=True) before calling this agent."
     )
-
-
-def _held_above(invocation: Invocation | None) -> Iterator[tuple[Invocation, dict[str, Resource]]]:
-    """The resources of this agent and of each ancestor, nearest first."""
-    while invocation:
-        if invocation.resources:
-            yield invocation, invocation.resources.by_key
-        invocation = invocation.parent

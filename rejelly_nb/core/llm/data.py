@@ -11,7 +11,6 @@ import math
 import re
 from collections import UserString
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -37,7 +36,7 @@ from rejelly_nb.core.llm.tables import (
     without_style,
 )
 from rejelly_nb.core.llm.typed import is_numbered
-from rejelly_nb.core.values.convert import dataclass_fields, to_plain
+from rejelly_nb.core.values.convert import dataclass_fields, in_steady_order, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
 from rejelly_nb.errors import InvalidContentError
 
@@ -245,8 +244,7 @@ class Encoder:
         if len(items) > self.limit:
             raise too_large(value, self.limit)
         if isinstance(value, set | frozenset):  # its order, and so the replay key, would vary
-            with suppress(TypeError):
-                items.sort()
+            return in_steady_order(items)
         return items
 
     def _single(self, value: Any) -> Any:

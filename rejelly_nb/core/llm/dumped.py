@@ -1,6 +1,5 @@
 """What pydantic's JSON form of a model loses, or fails on."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,13 +12,22 @@ from pydantic import BaseModel
 
 from rejelly_nb.core.llm.tables import is_pandas
 from rejelly_nb.core.llm.typed import mentions_numbered_enum
-from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields
+from rejelly_nb.core.values.convert import (
+    COLLECTIONS,
+    are_numbers,
+    dataclass_fields,
+    in_steady_order,
+    is_dataclass_object,
+)
 
 
 def with_originals(data: Any, model: BaseModel, exclude: Any = None) -> Any:
-    """Put back the enums that a model's JSON has as numbers, and the infinities that are null."""
-    has_enum, takes_anything = _risks_of(type(model))
-    if not (has_enum or takes_anything):
+    """Put back the enums that a model's JSON has as numbers, and the infinities that are null.
+
+    Its sets are put in a steady order too, or the replay key would differ in each process.
+    """
+    has_enum, may_differ = _risks_of(type(model))
+    if not (has_enum or may_differ):
         return data
     try:
         original = model.model_dump(exclude=exclude, warnings=False)
@@ -34,14 +42,18 @@ def with_originals(data: Any, model: BaseModel, exclude: Any = None) -> Any:
 @lru_cache(maxsize=512)
 def _risks_of(model: type[BaseModel]) -> tuple[bool, bool]:
     schema = model.__pydantic_core_schema__
-    return mentions_numbered_enum(schema), _takes_anything(schema)
+    return mentions_numbered_enum(schema), _has_any_or_set(schema)
 
 
-def _takes_anything(schema: Any) -> bool:
+def _has_any_or_set(schema: Any) -> bool:
     if isinstance(schema, dict):
         is_open = "allow" in (schema.get("extra_behavior"), schema.get("extra_fields_behavior"))
-        return is_open or schema.get("type") == "any" or _takes_anything(list(schema.values()))
-    return isinstance(schema, list | tuple) and any(map(_takes_anything, schema))
+        return (
+            is_open
+            or schema.get("type") in ("any", "set", "frozenset")
+            or _has_any_or_set(list(schema.values()))
+        )
+    return isinstance(schema, list | tuple) and any(map(_has_any_or_set, schema))
 
 
 def _restored(data: Any, original: Any) -> Any:
@@ -58,6 +70,8 @@ def _restored(data: Any, original: Any) -> Any:
         return original
     if isinstance(original, set | frozenset) and all(isinstance(item, Enum) for item in original):
         return sorted(original, key=str)
+    if isinstance(original, set | frozenset) and isinstance(data, list):
+        return data if are_numbers(data) else in_steady_order(data)
     return data
 
 
@@ -73,7 +87,7 @@ def with_stand_ins(value: Any) -> Any:
         return {key: with_stand_ins(item) for key, item in value.items()}
     if type(value) in COLLECTIONS:
         return type(value)(with_stand_ins(item) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if is_dataclass_object(value):
         value = copy(value)
         for name, item in dataclass_fields(value).items():
             object.__setattr__(value, name, with_stand_ins(item))  # it may be frozen

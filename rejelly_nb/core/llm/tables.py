@@ -52,12 +52,12 @@ def read_table(value: Any, limit: int) -> Table | None:
     """
     kind = type(value)
     if kind is Table:
-        return _first(value, value.columns, value.rows, limit)
+        return _whole_table(value, value.columns, value.rows, limit)
     if is_pandas(value, "DataFrame"):
         return _from_pandas(value, limit)
     if kind.__name__ == "DuckDBPyRelation":  # fetching from the relation itself would use it up
         rows = value.limit(_most_rows(value.columns, limit) + 1).fetchall()
-        return _first(value, value.columns, rows, limit)
+        return _whole_table(value, value.columns, rows, limit)
     if hasattr(kind, "fetchone"):
         return _from_cursor(value, limit)
     if library_of(value) == "pyarrow" and hasattr(kind, "column_names"):
@@ -84,12 +84,11 @@ def _most_rows(columns: Sequence[Any], limit: int) -> int:
     return limit // max(len(columns), 1)
 
 
-def _first(value: object, columns: Sequence[Any], rows: Iterable[Any], limit: int) -> Table:
+def _whole_table(value: object, columns: Sequence[Any], rows: Iterable[Any], limit: int) -> Table:
     most = _most_rows(columns, limit)
-    fetched = list(islice(rows, most + 1))
-    if len(fetched) > most:
+    if len(read := list(islice(rows, most + 1))) > most:
         raise too_large(value, limit)
-    return Table(columns, fetched)
+    return Table(columns, read)
 
 
 def _from_pandas(frame: Any, limit: int) -> Table:
@@ -110,7 +109,7 @@ def _from_cursor(cursor: Any, limit: int) -> Table:
         return Table(["rowcount"], [[getattr(cursor, "rowcount", None)]])
     rows = iter(cursor.fetchone, None)
     cells = (row.values() if isinstance(row, Mapping) else row for row in rows)
-    return _first(cursor, columns, cells, limit)
+    return _whole_table(cursor, columns, cells, limit)
 
 
 def load_frame(value: Any, limit: int | None = None) -> Any:

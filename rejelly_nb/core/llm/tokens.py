@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Sequence
+from importlib import import_module
 from io import BytesIO
 from typing import Any
 
@@ -70,17 +71,16 @@ def setup_size(options: StreamOptions) -> int:
 
 
 def _most_image_tokens(url: str) -> int:
-    from PIL import Image  # noqa: PLC0415 (it is slow to import, and most prompts have no image)
-
     if not url.startswith("data:"):
         return _UNMEASURED_IMAGE_TOKENS
+    pillow = import_module("PIL.Image")
     try:
-        width, height = Image.open(BytesIO(b64decode(url.partition(",")[2]))).size
-    except Image.DecompressionBombError:
+        width, height = pillow.open(BytesIO(b64decode(url.partition(",")[2]))).size
+    except pillow.DecompressionBombError:
         return 2**32 // _PIXELS_PER_TOKEN
     except (OSError, ValueError):
         return _UNMEASURED_IMAGE_TOKENS
-    return max(_SMALL_IMAGE_TOKENS, width * height // _PIXELS_PER_TOKEN)
+    return max(_SMALL_IMAGE_TOKENS, int(width * height) // _PIXELS_PER_TOKEN)
 
 
 def embedding_tokens(text: str, worst: bool) -> int:

@@ -145,7 +145,7 @@ class ChatRequest(Request):
         if (choice := self.options.tool_choice) is None or choice == "auto":
             return None
         called = {call.name for call in reply.calls.values()}
-        if {"none": not called, "required": called}.get(choice, called == {choice}):
+        if _obeys(choice, called):
             return None
         return ToolChoiceError(
             f"{model_name(self.model)} ignored tool_choice={choice!r}: it called "
@@ -200,6 +200,12 @@ class _DearestPrices(dict[int, int | None]):
 request_maker: ContextVar[Callable[..., ChatRequest]] = ContextVar(
     "rejelly_request_maker", default=ChatRequest
 )
+
+
+def _obeys(choice: str, called: set[str]) -> bool:
+    if choice == "required":
+        return bool(called)
+    return called == (set() if choice == "none" else {choice})
 
 
 def _failed(reply: Reply, finish: Finish) -> bool:

@@ -75,14 +75,15 @@ def find_entry(
 ) -> tuple[str, Entry] | None:
     """The first stored reply that fits the user's limit, and its key.
 
-    Older entries don't say which `behaviour` made them, and are served to any.
+    The first address leaves the limit out. A second is an older store's, which has it in.
     """
     for address in addresses:
         for key in dict.fromkeys([key_with(address, behaviour), address]):
-            entry = replay.get(key)
-            if not entry or behaviour not in (entry.get("behaviour", behaviour), ANY_BEHAVIOUR):
+            if not (entry := replay.get(key)):
                 continue
-            if not limit or address != addresses[0] or _tokens_written(entry) <= limit:
+            made_by = entry.get("behaviour", behaviour)  # older entries don't say, and serve any
+            fits = not limit or address != addresses[0] or _tokens_written(entry) <= limit
+            if fits and behaviour in (made_by, ANY_BEHAVIOUR):
                 return key, copy_json(entry)
     return None
 

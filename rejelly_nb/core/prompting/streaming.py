@@ -88,7 +88,7 @@ class TurnStream:
             return data.get(WRAPPER_KEY, data or None)
         return data
 
-    def _structured(self, data: Any, status: Any) -> None:
+    def _structured(self, data: Any, status: Literal["partial", "complete", "error"]) -> None:
         valid = status == "complete" or (status == "partial" and self._fits(data))
         event = StreamEvent(
             "structured_data", self._index, data=data, status=status, is_valid=valid

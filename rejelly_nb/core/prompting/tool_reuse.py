@@ -8,7 +8,7 @@ from time import time
 from typing import Any
 
 from rejelly_nb.core.runtime.booking import book_saving, saving_of
-from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.runtime.context import Context, lineage
 from rejelly_nb.core.runtime.effects import Effects, note_unrepeatable
 from rejelly_nb.core.runtime.replay import Entry, Replay, relative_key
 from rejelly_nb.core.runtime.resume import ResumedRow
@@ -20,7 +20,7 @@ from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.errors import UncheckedToolError
 
 _ARGUMENTS = "its arguments"
-_NO_WATCH = nullcontext()
+_NOTHING_TO_DO = nullcontext()
 
 
 class Recording:
@@ -39,17 +39,17 @@ class Recording:
         self._sees: Fingerprint = {}
         self._if_pure = fingerprint_if_pure(definition)
         self._locals = self._agent_locals()
-        self._effects = Effects.around(outer.invocation) if self._row else None
+        self._effects = Effects(lineage(outer.invocation)) if self._row else None
 
     def watched(self, arguments: Mapping[str, Any] | None = None) -> AbstractContextManager[None]:
         """Take the fingerprint, with any `arguments` that the key holds only a preview of."""
         outer, reuse = self._outer, self._definition.reuse
         if reuse is False or (reuse and not arguments):
-            return _NO_WATCH
+            return _NOTHING_TO_DO
         is_given_more = arguments or outer.scope or outer.run.providers
         if self._if_pure and not is_given_more:
             self._sees = self._if_pure
-            return _NO_WATCH
+            return _NOTHING_TO_DO
         return self._watch(arguments)
 
     @contextmanager
@@ -65,7 +65,7 @@ class Recording:
     def running(self) -> AbstractContextManager[None]:
         """In a job, collect what the tool does to its agents."""
         if not (self._row and self._effects):
-            return _NO_WATCH
+            return _NOTHING_TO_DO
         self._row.stop_if_rehearsing()
         return self._effects.collected()
 
@@ -155,7 +155,7 @@ class Recording:
         outer = self._outer
         if self._if_pure or not outer.invocation or self._definition.reuse is not None:
             return []
-        agents = [each.handler for each in Effects.around(outer.invocation).agents]
+        agents = [each.handler for each in lineage(outer.invocation)]
         provided = outer.run.providers.values()
         return state_of_locals(self._definition.handler, agents, _tasks_of(outer), provided)
 

@@ -58,6 +58,7 @@ def _reject_usage(prompt: PromptState, text: str) -> list[list[Any]]:
     """Mark the usage of the reply that had this text, or else of the latest one."""
     if not (answers := prompt.answers):
         return []
+    # An equal text ranks first, then one that holds this text, and then the latest.
     ranks = [(answer == text, text in answer, at) for at, (answer, _) in enumerate(answers)]
     _, records = answers.pop(max(ranks)[-1])
     answered = [record for record in records if record["outcome"] == "accepted"]

@@ -8,7 +8,7 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rejelly_nb.core.runtime.context import Context
+from rejelly_nb.core.runtime.context import Context, lineage
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.values.contents import is_agent
 from rejelly_nb.core.values.functions import innermost
@@ -145,12 +145,10 @@ class Search:
 
 def _resources_in(context: Context) -> dict[str, Any]:
     exposed: dict[str, Any] = {}
-    invocation = context.invocation
-    while invocation:
+    for invocation in lineage(context.invocation):
         if invocation.resources:
             held = list(invocation.resources.by_key.values())
             exposed = {each.key: each.value for each in held if each.exposed} | exposed
-        invocation = invocation.parent
     return {**context.run.providers, **exposed}
 
 

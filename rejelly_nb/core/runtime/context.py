@@ -75,6 +75,15 @@ class Invocation:
     lock: RLock = field(default_factory=RLock)
 
 
+def lineage(invocation: Invocation | None) -> list[Invocation]:
+    """An invocation and those above it, nearest first."""
+    found = []
+    while invocation:
+        found.append(invocation)
+        invocation = invocation.parent
+    return found
+
+
 @dataclass(slots=True)
 class Draft:
     """What one generation has equipped. Reborn starts a new one."""

@@ -25,14 +25,6 @@ class Effects:
     usage: list[UsageRecord] = field(default_factory=list)
     are_whole: bool = True
 
-    @classmethod
-    def around(cls, invocation: Invocation | None) -> "Effects":
-        agents = []
-        while invocation:
-            agents.append(invocation)
-            invocation = invocation.parent
-        return cls(agents)
-
     @contextmanager
     def collected(self) -> Iterator[None]:
         token = _open.set((*_open.get(), self))

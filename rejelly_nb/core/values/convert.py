@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,21 +20,40 @@ def to_plain(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         return {plain_key(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset) and not are_numbers(value):
+        value = in_steady_order(value)
     if isinstance(value, COLLECTIONS):
         return [to_plain(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if library_of(value) in ("numpy", "pandas"):
         return _array_to_plain(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if is_dataclass_object(value):
         return to_plain(dataclass_fields(value))
     if isinstance(value, BaseModel):
         return to_plain(value.model_dump(mode="json", fallback=to_plain))
     return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 
 
+def in_steady_order(items: Collection[Any]) -> list[Any]:
+    """A set's items in an order that is the same in every process, as its own is not."""
+    try:
+        return sorted(items)
+    except TypeError:  # they are of several types, or enums
+        return sorted(items, key=repr)
+
+
+def are_numbers(items: Iterable[Any]) -> bool:
+    """A set of numbers has a steady order of its own, on which stored replay keys rest."""
+    return all(type(item) in (int, float) for item in items)
+
+
 def plain_key(key: Any) -> str:
     return key if type(key) is str else str(to_plain(key))
+
+
+def is_dataclass_object(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def dataclass_fields(value: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Copies of an agent's arguments, which the agent may go on to change."""
 
 import copy
-import dataclasses
 import math
 from collections import deque
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from rejelly_nb.core.values.convert import dataclass_fields
+from rejelly_nb.core.values.convert import dataclass_fields, is_dataclass_object
 from rejelly_nb.core.values.json import SCALARS, library_of
 
 T = TypeVar("T")
@@ -67,9 +66,7 @@ class _Copier:
 
 
 def _is_record(value: Any) -> bool:
-    if isinstance(value, BaseModel | SimpleNamespace):
+    if isinstance(value, BaseModel | SimpleNamespace) or is_dataclass_object(value):
         return True
-    if dataclasses.is_dataclass(value):
-        return not isinstance(value, type)
     is_notebooks = all(kind.__module__ == "__main__" for kind in type(value).__mro__[:-1])
     return is_notebooks and hasattr(value, "__dict__") and not hasattr(value, "__del__")

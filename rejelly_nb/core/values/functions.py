@@ -1,10 +1,9 @@
 """Looking into users' functions: their signatures, names and code."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -12,6 +11,8 @@ from typing_extensions import Format
 
 from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.core.values.preview import previews
+
+T = TypeVar("T")
 
 # From Python 3.14, reading a signature evaluates its annotations, which may name a later class.
 _LENIENT: dict[str, Any] = (
@@ -24,7 +25,7 @@ def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
 
 
 def name_of(fn: object) -> str:
-    if isinstance(fn, functools.partial):
+    if isinstance(fn, partial):
         return name_of(fn.func)
     return str(getattr(fn, "__name__", type(fn).__name__))
 
@@ -40,7 +41,7 @@ def check_options(taker: str, given: Iterable[str], options: type) -> None:
 def innermost(fn: Any) -> Any:
     """The plain function behind decorators, partials, methods, agents and callable objects."""
     fn = inspect.unwrap(fn)
-    if isinstance(fn, functools.partial):
+    if isinstance(fn, partial):
         return innermost(fn.func)
     if inspect.ismethod(fn):
         return innermost(fn.__func__)
@@ -54,14 +55,14 @@ def code_digest(fn: Callable[..., Any]) -> str:
     inner = innermost(fn)
     if not inspect.isfunction(inner):
         return ""
-    bound = (fn.args, fn.keywords) if isinstance(fn, functools.partial) else None
+    bound = (fn.args, fn.keywords) if isinstance(fn, partial) else None
     if not (bound or inner.__defaults__ or inner.__kwdefaults__):
         return digest_code(inner.__code__)
     _, values = previews([bound, inner.__defaults__, inner.__kwdefaults__])
     return digest(dumps([digest_code(inner.__code__), values]))
 
 
-@functools.lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def digest_code(code: CodeType) -> str:
     """Hash the code without its file name or line numbers, which change when a cell is rerun."""
     constants = list(map(_spell, code.co_consts))
@@ -72,9 +73,6 @@ def _spell(constant: object) -> str:
     if isinstance(constant, CodeType):
         return digest_code(constant)
     return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
-
-
-T = TypeVar("T")
 
 
 def cached_by_spelling(build: Callable[[Any], T]) -> Callable[[Any], T]:

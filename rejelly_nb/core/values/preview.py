@@ -1,6 +1,5 @@
 """Any Python value as a bounded preview for a trace."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -10,7 +9,13 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, plain_key, to_plain
+from rejelly_nb.core.values.convert import (
+    COLLECTIONS,
+    dataclass_fields,
+    is_dataclass_object,
+    plain_key,
+    to_plain,
+)
 from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
 from rejelly_nb.core.values.recognise import is_hint, is_secret_name
 from rejelly_nb.core.values.secrets import MASK, mask, mask_hinted, note_text, note_url, scrub
@@ -106,7 +111,7 @@ class _Preview:
             return self._collection(value, depth)
         if isinstance(value, BaseModel):
             return self._mapping(dict(iter(value)), depth)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if is_dataclass_object(value):
             return self._mapping(dataclass_fields(value), depth)
         if isinstance(value, bytes | bytearray):
             return f"<{len(value):,} bytes>"

@@ -19,7 +19,6 @@ from rejelly_nb.core.values.recognise import (
     secrets_in_text,
     secrets_in_variable,
 )
-from rejelly_nb.core.values.recognise import is_secret_name as is_secret_name
 
 T = TypeVar("T")
 

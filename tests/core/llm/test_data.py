@@ -30,6 +30,7 @@ from rejelly_nb import (
     equip_instruction,
     errors,
     prompt_agent,
+    run_with,
     tool,
     tool_content,
 )
@@ -362,3 +363,13 @@ async def test_the_axes_of_one_figure_send_it_once():
 async def test_the_bytes_of_an_image_that_servers_refuse_are_sent_as_an_image(format):
     PICTURE.save(buffer := io.BytesIO(), format)
     assert await told(buffer.getvalue()) == await told(PICTURE)
+
+
+async def test_a_set_is_sent_in_the_same_order_in_every_process():
+    class Tagged(BaseModel):
+        tags: set[str]
+
+    words = list("abcdefghijkl")
+    async with run_with():
+        sent = render_prompt("{{ x }}", {"x": [Tagged(tags=words), {*words, None}]})
+    assert json.loads(sent) == [{"tags": words}, [*words, None]]

@@ -40,6 +40,7 @@ def secret():
         lambda secret: equip_scope(db={"password": secret}),
         lambda secret: equip_scope(credentials={"apiKey": secret}),
         lambda secret: equip_memory("access_token", secret),
+        lambda secret: equip_memory("login", {"password": secret}),
         lambda secret: equip_trace_attr({"db": {"password": secret}}),
         lambda secret: record_tool_usage("search", details={"api_key": secret}),
     ],
