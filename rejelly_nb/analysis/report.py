@@ -14,11 +14,12 @@ from rejelly_nb.analysis.savings import ADVICE, Savings
 from rejelly_nb.analysis.sources import Source, reads_stores, stored_batches
 from rejelly_nb.analysis.token_costs import paid_rates, tokens_by_kind
 from rejelly_nb.analysis.usage import frame_of, in_parts, paid_tokens, requests_in, usage_frame
+from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.values.wording import NANO_PER_USD
 from rejelly_nb.render.format import one_line
 from rejelly_nb.render.page import render_view, save_page
-from rejelly_nb.store.history import Stores
 from rejelly_nb.store.ledger import ledger
+from rejelly_nb.store.others import Stores
 from rejelly_nb.store.recorder import recorder
 
 _NAMED_AGENTS = 3
@@ -33,8 +34,8 @@ class CostReport:
     """
 
     def __init__(self, parts: Iterable[pd.DataFrame], scope: str) -> None:
-        sums = _sums_of(parts)
-        self.savings = _ranked(sums.pop("savings"))
+        sums = _sums_of(parts, savings := Savings())
+        self.savings = _ranked(savings.by_agent())
         totals = sums.pop("totals").sum()
         self.cost_usd = float(totals["nano_usd"] / NANO_PER_USD)
         self.spend = {name: _in_dollars(frame, name) for name, frame in sums.items()}
@@ -72,13 +73,15 @@ def cost_report(
 
 def _with_unstored(stored: Iterable[pd.DataFrame], own: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """A script stores only its jobs, so its `own` other calls are added."""
-    identity = ["run_id", "time"]
+    identity, began, booked = ["run_id", "time"], own["time"].min(), []
     for part in stored:
         yield part
-        booked = pd.MultiIndex.from_frame(part.loc[part.run_id.isin(own.run_id), identity])
-        own = own[~pd.MultiIndex.from_frame(own[identity]).isin(booked)]
-    if len(own):
-        yield own
+        booked.append(part.loc[part["time"] >= began, identity])
+    is_stored = pd.MultiIndex.from_frame(own[identity]).isin(
+        pd.MultiIndex.from_frame(pd.concat(booked))
+    )
+    if not is_stored.all():
+        yield own[~is_stored]
 
 
 def _stored_parts(start: float, stores: Stores | None) -> Iterator[pd.DataFrame]:
@@ -87,12 +90,12 @@ def _stored_parts(start: float, stores: Stores | None) -> Iterator[pd.DataFrame]
         yield frame_of([batch], stores is not None)
 
 
-def _sums_of(parts: Iterable[pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    savings, gathered = Savings(), defaultdict(list)
+@rare_collections()
+def _sums_of(parts: Iterable[pd.DataFrame], savings: Savings) -> dict[str, pd.DataFrame]:
+    gathered = defaultdict(list)
     for part in parts:
-        usage = part.assign(time=times_in(part)).sort_values(
-            "time", ignore_index=True, kind="stable"
-        )
+        usage = part.assign(time=times_in(part))
+        usage = usage.sort_values("time", ignore_index=True, kind="stable")
         for name, sums in _sums_of_part(usage, savings).items():
             gathered[name].append(sums)
     return {name: pd.concat(sums).groupby(level=0).sum() for name, sums in gathered.items()}
@@ -101,6 +104,7 @@ def _sums_of(parts: Iterable[pd.DataFrame]) -> dict[str, pd.DataFrame]:
 def _sums_of_part(usage: pd.DataFrame, savings: Savings) -> dict[str, pd.DataFrame]:
     tokens = tokens_by_kind(usage).mul(~usage["reused"], axis=0)
     rates, keys = paid_rates(usage, tokens), _keys_of(usage)
+    savings.add(usage, tokens, rates, keys["agent"])
     amounts = pd.DataFrame(
         {
             "nano_usd": in_nano_usd(usage["cost_usd"].fillna(0)),
@@ -113,7 +117,6 @@ def _sums_of_part(usage: pd.DataFrame, savings: Savings) -> dict[str, pd.DataFra
         **{name: amounts.groupby(key).sum() for name, key in keys.items()},
         "kind": _by_kind(usage, tokens, tokens * rates),
         "totals": pd.DataFrame([amounts.assign(**_counts_of(usage)).sum()]),
-        "savings": savings.of(usage, tokens, rates).groupby(keys["agent"]).sum(),
     }
 
 

@@ -48,27 +48,43 @@ class Savings:
 
     def __init__(self) -> None:
         self._requests = np.array([], np.uint64)
+        self._sums: list[pd.DataFrame] = []  # of each part, by agent and job
 
-    def of(self, usage: pd.DataFrame, tokens: pd.DataFrame, rates: pd.DataFrame) -> pd.DataFrame:
-        """The dollars of each row, with a column for each cause."""
+    def add(
+        self,
+        usage: pd.DataFrame,
+        tokens: pd.DataFrame,
+        rates: pd.DataFrame,
+        agents: "pd.Series[str]",
+    ) -> None:
         is_paid_call = usage["type"].isin(["model"]) & ~usage["reused"]
         cost = usage["cost_usd"].fillna(0).where(is_paid_call, 0)
-        is_failed, is_rejected = (
-            usage["outcome"].isin(["failed"]),
-            usage["outcome"].isin(["rejected"]),
-        )
+        is_failed = usage["outcome"].isin(["failed"])
+        is_rejected = usage["outcome"].isin(["rejected"])
         is_repeat = self._were_seen(usage, is_paid_call & ~is_failed & ~is_rejected)
+        is_needed = is_paid_call & ~(is_failed | is_rejected | is_repeat)
+        sums = _prompt_savings(usage, tokens, rates, is_needed)
+        sums[REASONING] = tokens["reasoning"] * rates["reasoning"]
+        sums["left"] = (cost - sums.sum(axis=1)).clip(lower=0)
+        sums["left to batch"] = sums["left"] * _could_be_batched(usage)
+        sums["answers"] = is_answer = usage["outcome"].isin(["accepted"]).astype(float)
+        sums["answer tokens"] = is_answer * tokens["output"]
         # No change would have saved a call that the user stopped.
         is_stopped = usage["status"].isin(["cancelled"])
-        is_needed = is_paid_call & ~(is_failed | is_rejected | is_repeat)
-        parts = _prompt_savings(usage, tokens, rates, is_needed)
-        parts[REASONING] = tokens["reasoning"] * rates["reasoning"]
-        left = (cost - parts.sum(axis=1)).clip(lower=0)
-        parts[LABELLING] = left * _STUDENTS_SHARE * _could_have_a_student(usage, is_needed)
-        left -= parts[LABELLING]
-        parts[BATCHES] = left * _BATCH_DISCOUNT * _could_be_batched(usage)
         whole = {FAILED: is_failed & ~is_stopped, REJECTED: is_rejected, IDENTICAL: is_repeat}
-        return parts.mul(is_needed, axis=0).assign(**{k: cost * rows for k, rows in whole.items()})
+        sums = sums.mul(is_needed, axis=0).assign(**{k: cost * rows for k, rows in whole.items()})
+        jobs = usage["job"].astype("string").fillna("")
+        self._sums.append(sums.groupby([agents.rename("agent"), jobs]).sum())
+
+    def by_agent(self) -> pd.DataFrame:
+        """The dollars of each cause. A job may span parts, so it is judged only now."""
+        sums = pd.concat(self._sums)
+        jobs = sums.index.get_level_values("job")
+        is_mapped = np.array([job.startswith("map_agent(") for job in jobs], bool)
+        students_share = _STUDENTS_SHARE * (is_mapped & jobs.isin(_labelling_jobs(sums)))
+        sums[LABELLING] = sums["left"] * students_share
+        sums[BATCHES] = sums["left to batch"] * (1 - students_share) * _BATCH_DISCOUNT * is_mapped
+        return sums[list(ADVICE)].groupby(level="agent").sum()
 
     def _were_seen(self, usage: pd.DataFrame, counts: "pd.Series[bool]") -> "pd.Series[bool]":
         """One store can't reuse another's replies. Middleware may have changed a prompt's size."""
@@ -109,22 +125,15 @@ def _after_warming(usage: pd.DataFrame, is_miss: "pd.Series[bool]") -> "pd.Serie
     return (earlier >= 1 + misses["job"].isna()).reindex(usage.index, fill_value=False)
 
 
-def _in_map_agent(usage: pd.DataFrame) -> "pd.Series[bool]":
-    return usage["job"].astype("string").str.startswith("map_agent(", na=False).astype(bool)
-
-
-def _could_have_a_student(usage: pd.DataFrame, is_needed: "pd.Series[bool]") -> "pd.Series[bool]":
+def _labelling_jobs(sums: pd.DataFrame) -> list[str]:
     """A ledger doesn't know an answer's type, so a short answer is taken for a label."""
-    answers = usage[is_needed & _in_map_agent(usage) & usage["outcome"].isin(["accepted"])]
-    lengths = answers["completion_tokens"] - answers["reasoning_tokens"]
-    jobs = lengths.groupby(answers["job"], observed=True).agg(["size", "mean"])
-    fitting = jobs.index[
-        (jobs["size"] >= _ANSWERS_OF_A_BIG_JOB) & (jobs["mean"] <= _TOKENS_OF_LABELS)
-    ]
-    return usage["job"].isin([job for job in fitting if ", agree=" not in job])
+    jobs = sums.groupby(level="job").sum()
+    is_big = jobs["answers"] >= _ANSWERS_OF_A_BIG_JOB
+    has_labels = jobs["answer tokens"] <= _TOKENS_OF_LABELS * jobs["answers"]
+    return [job for job in jobs.index[is_big & has_labels] if ", agree=" not in job]
 
 
 def _could_be_batched(usage: pd.DataFrame) -> "pd.Series[bool]":
     at_full_price = usage["tier"].isna() | usage["tier"].isin(STANDARD_TIERS)
     is_chat = ~usage["unit"].isin([EMBEDDING])
-    return _in_map_agent(usage) & at_full_price & is_chat & usage["provider"].isin(_BATCH_PROVIDERS)
+    return at_full_price & is_chat & usage["provider"].isin(_BATCH_PROVIDERS)

@@ -10,8 +10,8 @@ from rejelly_nb.analysis.periods import AGE, Since
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS
 from rejelly_nb.core.runtime.run import Run
-from rejelly_nb.store.history import Stores, histories
 from rejelly_nb.store.ledger import ledger
+from rejelly_nb.store.others import Stores, histories
 from rejelly_nb.store.spool import FIELDS, Batch, batch_of
 from rejelly_nb.tracing.load import load_run
 
@@ -40,7 +40,7 @@ def reads_stores(
 def stored_batches(since: float, stores: Stores | None) -> Iterator[Batch]:
     with histories(stores) as found:
         for history in found:
-            yield from history.batches(since)
+            yield from history.batches("time >= :since", since=since)
 
 
 def batches_of(source: Source | None) -> Iterable[Batch]:

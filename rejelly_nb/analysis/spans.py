@@ -1,6 +1,7 @@
 """Traces as a frame, with one row per span."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,15 @@ import pandas as pd
 
 from rejelly_nb.analysis.columns import attribute_columns, text_column, time_column
 from rejelly_nb.analysis.sources import Source, runs_of
+from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.runtime.run_with import last_run
+
+_USAGE = {
+    **dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), "int64"),
+    **dict.fromkeys(("cost_usd", "saved_usd"), "float64"),
+}
 
 
 def span_frame(source: Source | None = None) -> pd.DataFrame:
@@ -20,12 +27,10 @@ def span_frame(source: Source | None = None) -> pd.DataFrame:
 
         span_frame().query("kind == 'tool:call'").groupby("name").duration_s.median()
     """
-    runs = [
-        each
-        for run in runs_of(last_run() if source is None else source)
-        for each in _expand_job(run)
-    ]
-    return _frame([(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)])
+    with rare_collections():
+        named = runs_of(last_run() if source is None else source)
+        runs = [each for run in named for each in _expand_job(run)]
+        return _frame([(run.id, span, depth) for run in runs for span, depth in _walk(run.trace)])
 
 
 def _frame(found: list[tuple[str, Span, int]]) -> pd.DataFrame:
@@ -62,10 +67,14 @@ def _walk(root: Span) -> Iterator[tuple[Span, int]]:
 
 
 def _usage_columns(spans: Sequence[Span]) -> dict[str, Any]:
-    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), "int64")
-    dtypes = counts | {"cost_usd": "float64", "saved_usd": "float64"}
-    usages = [span.usage for span in spans]
-    return {
-        name: np.array([getattr(usage, name) for usage in usages], dtype)
-        for name, dtype in dtypes.items()
-    }
+    figures = np.array(list(_figures_of(spans)), float).reshape(len(spans), len(_USAGE))
+    return {name: figures[:, at].astype(dtype) for at, (name, dtype) in enumerate(_USAGE.items())}
+
+
+def _figures_of(spans: Sequence[Span]) -> Iterator[tuple[float | None, ...]]:
+    """A call's record belongs to every span above it, so most spans repeat their parent's sums."""
+    read, figures = attrgetter(*_USAGE), ()
+    for before, span in zip([None, *spans], spans, strict=False):
+        if not (before and span.parent is before and len(span.records) == len(before.records)):
+            figures = read(span.usage)
+        yield figures

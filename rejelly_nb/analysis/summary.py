@@ -12,7 +12,7 @@ from rejelly_nb.analysis.sources import Source, reads_stores
 from rejelly_nb.analysis.sums import COUNT, can_sum_by, summed_batches
 from rejelly_nb.analysis.usage import frame_of, paid_tokens, requests_in, usage_frame
 from rejelly_nb.core.values.wording import NANO_PER_USD
-from rejelly_nb.store.history import Stores
+from rejelly_nb.store.others import Stores
 
 _TOKENS = ("prompt_tokens", "completion_tokens", "total_tokens")
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")

@@ -7,7 +7,8 @@ from pydantic_core import from_json
 
 from rejelly_nb.analysis.periods import PERIODS
 from rejelly_nb.core.budget.usage import TOKEN_FIELDS
-from rejelly_nb.store.history import History, Stores, histories
+from rejelly_nb.store.history import History
+from rejelly_nb.store.others import Stores, histories
 from rejelly_nb.store.spool import FIELDS, Batch
 
 COUNT = "records"  # how many records a row of sums stands for
@@ -57,13 +58,13 @@ def _sums_of(history: History, keys: Sequence[str], since: float) -> Iterator[Ba
     if PERIODS.keys() & keys:
         groups["time"] = "CAST(time / 86400 AS INTEGER) * 86400"
     names = [key.removeprefix("attr.") for key in keys if key.startswith("attr.")]
-    # With two paths the result is a JSON array, in which true doesn't become 1.
-    groups |= {f"attr.{name}": "json_extract(attributes, ?, ?)" for name in names}
-    paths = [f'$."{name}"' for name in dict.fromkeys(names) for _ in range(2)]
+    paths = {f"path{n}": f'$."{name}"' for n, name in enumerate(names)}
+    for name, path in zip(names, paths, strict=True):
+        # With two paths the result is a JSON array, in which true doesn't become 1.
+        groups[f"attr.{name}"] = f"json_extract(attributes, :{path}, :{path})"
     columns, places = groups | _SUMS, ", ".join(str(n + 1) for n in range(len(groups)))
-    for rows in history.select(
-        ", ".join(columns.values()), since, *paths, rest=f"GROUP BY {places}"
-    ):
+    grouped = f"time >= :since GROUP BY {places}"
+    for rows in history.select(", ".join(columns.values()), grouped, since=since, **paths):
         records = [_record_of(dict(zip(columns, row, strict=True)), names) for row in rows]
         yield {name: [record.get(name) for record in records] for name in (*FIELDS, COUNT)}
 

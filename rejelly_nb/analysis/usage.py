@@ -22,12 +22,13 @@ from rejelly_nb.core.budget.usage import (
     nano_usd,
     unconfirmed_in,
 )
+from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.values.wording import NANO_PER_USD
-from rejelly_nb.store.history import Stores
 from rejelly_nb.store.ledger import row_ids
+from rejelly_nb.store.others import Stores
 from rejelly_nb.store.spool import FIELDS, Batch
 
-_ROWS_AT_ONCE = 40_000
+_ROWS_AT_ONCE = 25_000
 
 
 def usage_frame(
@@ -59,6 +60,7 @@ def usage_frame(
     return usage[times >= pd.Timestamp(start, unit="s", tz="UTC")]
 
 
+@rare_collections()
 def frame_of(batches: Iterable[Batch], names_stores: bool = False) -> pd.DataFrame:
     """Build it in parts, since records take several times the memory of a frame."""
     parts, units, attributes = [], [], _Attributes()

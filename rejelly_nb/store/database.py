@@ -3,8 +3,9 @@
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -61,22 +62,15 @@ class StoreFile:
         """The file's rows, then the fallback's."""
         return [row for source in self._sources() for row in self._fetch(source, query, parameters)]
 
-    def read_pages(self, query: str, *parameters: Any) -> Iterator[list[Any]]:
-        """Like `read`, in parts, with no lock held between them.
-
-        The query's last column is the rowid, and its first parameter the rowid to start after.
-        """
-        for source in self._sources():
-            after = 0
-            while rows := self._fetch(source, query, (after, *parameters)):
-                after = rows[-1][-1]
-                yield rows
+    def readers(self) -> list[Callable[[str, Any], list[Any]]]:
+        """A function that queries the file, and one for the fallback if there is one."""
+        return [partial(self._fetch, source) for source in self._sources()]
 
     def _sources(self) -> list[sqlite3.Connection]:
         with self._lock:
             return [source for source in (self._readable(), self._fallback) if source]
 
-    def _fetch(self, source: sqlite3.Connection, query: str, values: Sequence[Any]) -> list[Any]:
+    def _fetch(self, source: sqlite3.Connection, query: str, values: Any) -> list[Any]:
         with self._lock:
             try:
                 return source.execute(query, values).fetchall()

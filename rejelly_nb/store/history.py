@@ -1,135 +1,79 @@
-"""The ledgers of stores, to be read in parts: this process's own store, or other people's."""
+"""Reading the ledger of one store, in parts so that any size fits in memory."""
 
-import glob
-import os
-import sqlite3
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from rejelly_nb.errors import StoreError
-from rejelly_nb.store.database import explain
-from rejelly_nb.store.formats import add_ledger_view, format_of
-from rejelly_nb.store.spool import Batch
-from rejelly_nb.store.store import COLUMNS, FILE_NAME, open_store, usage_batch
+from pydantic_core import from_json
 
-Place = str | os.PathLike[str]
-Stores = Place | Iterable[Place]
+from rejelly_nb.core.runtime.run import ROW
+from rejelly_nb.store.spool import FIELDS, Batch
+
+JSON_FIELDS = ("details", "costs", "attributes")
+ROW_ID = f"""coalesce(json_extract(attributes, '$."{ROW}"'), run_id)"""
 
 _ROWS_AT_ONCE = 4_000  # SQLite groups so many in memory, which is a third faster
-_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+_IN_PART = "FROM ledger WHERE rowid > :after AND rowid <= :last"
+# Python reads a whole column as JSON far faster than it fetches each value. SQLite rounds a float
+# that it writes as JSON, so those follow as rows. In one statement, both see the same records.
+_FLOATS = ("time", "quantity", "duration_s", "ttft_s")
+_AS_JSON = {
+    name: f"group_concat({name})" if name in JSON_FIELDS else f"json_group_array({name})"
+    for name in FIELDS
+    if name not in _FLOATS
+}
+_LAYOUT = ",".join("[%s]" if name in JSON_FIELDS else "%s" for name in _AS_JSON)
+_READ_BATCH = (
+    f"SELECT printf('[{_LAYOUT}]', {', '.join(_AS_JSON.values())}), NULL, NULL, NULL {{rows}}"
+    f" UNION ALL SELECT {', '.join(_FLOATS)} {{rows}}"
+)
+
+Part = dict[str, int]
+"""The values that `_IN_PART` takes."""
 
 
 @dataclass(slots=True)
 class History:
-    """One store's ledger. The rows up to `after` are left out, as another store has them too."""
+    """One store's ledger. The rows up to `after` are left out, as another store has them too.
+
+    `read` takes a query and its values. A `condition` is SQL, whose parameters are in `values`.
+    """
 
     name: str | None
-    read: Callable[..., list[Any]]
+    read: Callable[[str, Any], list[Any]]
     after: int = 0
 
-    def select(self, columns: str, since: float, *values: Any, rest: str = "") -> Iterator[Any]:
-        """The result of a query for each part of the ledger. `values` are those of `columns`."""
-        query = f"SELECT {columns} FROM ledger WHERE rowid > ? AND rowid <= ? AND time >= ? {rest}"
-        for start in range(self.after, self.last_row(), _ROWS_AT_ONCE):
-            if rows := self.read(query, *values, start, start + _ROWS_AT_ONCE, since):
-                yield rows
+    def batches(self, condition: str = "1", **values: Any) -> Iterator[Batch]:
+        """The records that meet the condition, oldest first."""
+        for part in self._parts():
+            yield from self._batch(condition, part | values)
 
-    def batches(self, since: float) -> Iterator[Batch]:
-        return map(self.named, map(usage_batch, self.select(", ".join(COLUMNS), since)))
+    def batches_around(self, id_sql: str, ids: Set[str]) -> Iterator[Batch]:
+        """The parts of the ledger that have any of these ids. Only the ids of the rest are read."""
+        for part in self._parts():
+            found = self.read(f"SELECT json_group_array({id_sql}) {_IN_PART}", part)
+            if found and not ids.isdisjoint(from_json(found[0][0])):
+                yield from self._batch("1", part)
+
+    def select(self, columns: str, condition: str, **values: Any) -> Iterator[list[Any]]:
+        """The result of a query for each part of the ledger that gives one."""
+        query = f"SELECT {columns} {_IN_PART} AND {condition}"
+        return filter(None, (self.read(query, part | values) for part in self._parts()))
 
     def named(self, batch: Batch) -> Batch:
         return {**batch, "store": [self.name] * len(batch["time"])} if self.name else batch
 
     def last_row(self) -> int:
-        return max((last or 0 for (last,) in self.read("SELECT max(rowid) FROM usage")), default=0)
+        found = self.read("SELECT max(rowid) FROM usage", ())
+        return (found[0][0] or 0) if found else 0
 
-    def row_from(self, rowid: int) -> tuple[Any, ...]:
-        return tuple(self.read("SELECT time, run_id FROM usage WHERE rowid >= ? LIMIT 1", rowid))
+    def _parts(self) -> Iterator[Part]:
+        for after in range(self.after, self.last_row(), _ROWS_AT_ONCE):
+            yield {"after": after, "last": after + _ROWS_AT_ONCE}
 
-
-@contextmanager
-def histories(stores: Stores | None) -> Iterator[Iterable[History]]:
-    """Without `stores`, that of this process. Others are neither migrated nor written to."""
-    if stores is None:
-        yield [History(None, open_store().file.read)]
-        return
-    with ExitStack() as opened:
-        found: list[History] = []
-        for path in _files(stores):
-            with _blaming(path):
-                connection = opened.enter_context(closing(_read_only(path)))
-                if not format_of(connection):
-                    continue
-                add_ledger_view(connection)
-            found.append(History(str(path), partial(_read, path, connection)))
-        _leave_out_copies(found)
-        yield found
-
-
-def _files(stores: Stores) -> Iterable[Path]:
-    places = [stores] if isinstance(stores, str) or not isinstance(stores, Iterable) else stores
-    files = [path for place in places for path in _files_at(place)]
-    return {path.resolve(): path for path in files}.values()
-
-
-def _files_at(place: Place) -> list[Path]:
-    if not isinstance(place, str | os.PathLike):
-        raise TypeError(f"stores takes paths, or a glob such as 'team/*', not {place!r:.60}.")
-    if os.path.isfile(text := os.path.expanduser(place)):
-        return [Path(text)]
-    pattern = glob.escape(text) if os.path.isdir(text) else text
-    matches = sorted(glob.glob(pattern, recursive=True, include_hidden=True))
-    tried = (
-        path
-        for match in map(Path, matches)
-        for path in (match, match / FILE_NAME, match / ".rejelly" / FILE_NAME)
-    )
-    if found := [path for path in tried if path.suffix in _SUFFIXES and os.path.isfile(path)]:
-        return found
-    raise StoreError(
-        f"There is no store at {text!r}. Give a {FILE_NAME} file, its folder, the folder of a "
-        "notebook that has a .rejelly beside it, or a glob of these."
-    )
-
-
-def _read_only(path: Path) -> sqlite3.Connection:
-    # A store with no log is not in use. To lock it we would have to leave files of ours beside it,
-    # which its owner might not be allowed to write to.
-    path = path.resolve()
-    mode = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
-    return sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)
-
-
-def _read(path: Path, connection: sqlite3.Connection, query: str, *values: Any) -> list[Any]:
-    with _blaming(path):
-        return connection.execute(query, values).fetchall()
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        raise StoreError(
-            f"The store {path} can't be read: {explain(error)}. Leave it out of `stores`, or "
-            "get another copy."
-        ) from None
-
-
-def _leave_out_copies(found: list[History]) -> None:
-    """A copied folder brings its store along, and the calls before the copy were paid for once."""
-    by_first_row: dict[tuple[Any, ...], list[History]] = {}
-    for history in found:
-        relatives = by_first_row.setdefault(history.row_from(0), [])
-        history.after = max((_rows_in_common(history, other) for other in relatives), default=0)
-        relatives.append(history)
-
-
-def _rows_in_common(a: History, b: History) -> int:
-    rowids = range(1, a.last_row() + 1)
-    return bisect_left(rowids, True, key=lambda rowid: a.row_from(rowid) != b.row_from(rowid))
+    def _batch(self, condition: str, values: dict[str, Any]) -> Iterator[Batch]:
+        """One batch, or none if it would be empty."""
+        rows = self.read(_READ_BATCH.format(rows=f"{_IN_PART} AND {condition}"), values)
+        if len(rows) > 1:
+            columns = [*from_json(rows[0][0]), *zip(*rows[1:], strict=True)]
+            yield self.named(dict(zip([*_AS_JSON, *_FLOATS], columns, strict=True)))

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 from rejelly_nb import store
@@ -11,10 +12,13 @@ from rejelly_nb.core.budget.totals import Tally, UsageStats
 from rejelly_nb.core.budget.usage import ADDED_IN_FORMAT_2, UsageRecord
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.run import ROW, Run
+from rejelly_nb.store.history import ROW_ID
 from rejelly_nb.store.spool import Batch, Spool, batch_of
 
 UsageByPath = Mapping[str, UsageStats]
 """What each agent used itself, by its path, such as `planner/critic`."""
+
+_IdsIn = Callable[[Batch], Sequence[str]]
 
 
 class Ledger:
@@ -48,32 +52,34 @@ class Ledger:
                 totals[run.name] = usage
         return totals
 
-    def records(self, history: bool = False) -> Iterator[Batch]:
-        """Oldest first: those of this process, or with `history` all that the store has."""
-        return store.open_store().usage_batches() if history else self._spool.batches()
+    def records(self) -> Iterator[Batch]:
+        """Those of this process, oldest first."""
+        return self._spool.batches()
 
     def records_of_runs(self, runs: Sequence[Run]) -> Iterator[Batch]:
         # Deduplicate by identity, since an inner run shares its events with the runs around it.
         events = {id(event): event for run in runs if run.kind != "job" for event in run.events}
         yield batch_of(map(in_format_2, USAGE.data_in(events.values())))
         job_ids = {run.id for run in runs if run.kind == "job"}
-        yield from self._search(job_ids, lambda batch: batch["root_id"])
+        yield from self._search(job_ids, itemgetter("root_id"), "root_id")
 
     def records_of_rows(self, run_ids: Iterable[str]) -> Iterator[Batch]:
-        return self._search(set(run_ids), row_ids)
+        return self._search(set(run_ids), row_ids, ROW_ID)
 
-    def _search(self, ids: set[str], ids_in: Callable[[Batch], Sequence[str]]) -> Iterator[Batch]:
-        """Find the records with these ids, first in this process and then in the store."""
-        for history in (False, True):
-            if not ids:
-                return
-            found: set[str] = set()
-            for batch in self.records(history):
-                present = ids_in(batch)
-                if any(wanted := [id in ids for id in present]):
-                    found.update(present)
-                    yield {name: list(compress(values, wanted)) for name, values in batch.items()}
-            ids = ids - found
+    def _search(self, ids: set[str], ids_in: _IdsIn, id_sql: str) -> Iterator[Batch]:
+        """The records with these ids. The store is asked for those that this process lacks."""
+        missing = set(ids)
+        for batch in _having(ids, ids_in, self._spool.batches() if ids else ()):
+            missing.difference_update(ids_in(batch))
+            yield batch
+        for history in store.open_store().histories() if missing else ():
+            yield from _having(missing, ids_in, history.batches_around(id_sql, missing))
+
+
+def _having(ids: set[str], ids_in: _IdsIn, batches: Iterable[Batch]) -> Iterator[Batch]:
+    for batch in batches:
+        if any(wanted := [id in ids for id in ids_in(batch)]):
+            yield {name: list(compress(values, wanted)) for name, values in batch.items()}
 
 
 def in_format_2(record: UsageRecord) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ from pydantic_core import from_json
 
 from rejelly_nb.core.budget.lengths import WINDOW, ReplyLengths
 from rejelly_nb.core.budget.usage import UsageRecord
+from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.earlier import restore_earlier, to_json
 from rejelly_nb.core.events.types import ChatLink
@@ -25,6 +26,7 @@ from rejelly_nb.core.values.json import clean_text, dumps
 from rejelly_nb.errors import RunNotFoundError
 from rejelly_nb.store.attachments import attach, detach
 from rejelly_nb.store.database import Statement, StoreFile
+from rejelly_nb.store.history import JSON_FIELDS, History
 from rejelly_nb.store.redact import privacy, without_text
 from rejelly_nb.store.spool import FIELDS, Batch
 
@@ -32,19 +34,16 @@ FILE_NAME = "store.sqlite"
 MAX_TRACE_BYTES = 512 * 2**20
 
 _LINK_SALT = "chat"  # the turns of conversations are rows of `replies`
-_JSON_FIELDS = ("details", "costs", "attributes")
-_PLAIN_FIELDS = tuple(field for field in FIELDS if field not in _JSON_FIELDS)
-COLUMNS = (*_PLAIN_FIELDS, *_JSON_FIELDS)
+_PLAIN_FIELDS = tuple(field for field in FIELDS if field not in JSON_FIELDS)
 _plain_values = itemgetter(*_PLAIN_FIELDS)
-_ADD_USAGE = f"INSERT INTO usage ({', '.join(COLUMNS)}) VALUES ({', '.join('?' * len(COLUMNS))})"
+_ADD_USAGE = (
+    f"INSERT INTO usage ({', '.join(_PLAIN_FIELDS + JSON_FIELDS)})"
+    f" VALUES ({', '.join('?' * len(FIELDS))})"
+)
 # The search starts from the newest row, and so is short.
 _REJECT = (
     "UPDATE usage SET outcome = 'rejected' WHERE rowid = (SELECT rowid FROM usage"
     " WHERE time = ? AND request = ? ORDER BY rowid DESC LIMIT 1)"
-)
-_READ_USAGE = (
-    f"SELECT {', '.join(COLUMNS)}, rowid FROM ledger"
-    " WHERE rowid > ? AND (? IS NULL OR root_id = ?) ORDER BY rowid LIMIT 2000"
 )
 # Only recent rows are searched, so that a large ledger doesn't delay a first call.
 _READ_LENGTHS = (
@@ -87,9 +86,13 @@ class Store:
     def reject(self, time: float, request: str) -> None:
         self.file.write(rejection_statement(time, request))
 
+    def histories(self) -> list[History]:
+        return [History(None, read) for read in self.file.readers()]
+
     def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
         """The ledger, oldest first: all of it, or that of one outermost run."""
-        return map(usage_batch, self.file.read_pages(_READ_USAGE, root_id, root_id))
+        for history in self.histories():
+            yield from history.batches("(:root IS NULL OR root_id = :root)", root=root_id)
 
     def save_run(self, run: Run) -> None:
         self.file.write(*run_statements(run.events, is_row=False), pruning_statement())
@@ -105,7 +108,9 @@ class Store:
                 f"There is no run {id!r} in {self.file.path}. Check the id and the working "
                 f"directory. Only the newest {MAX_TRACE_BYTES >> 20} MB of traces are kept."
             )
-        if run := self._unpack(*found.values()):
+        with rare_collections():
+            run = self._unpack(*found.values())
+        if run:
             return run
         raise RunNotFoundError(f"The trace of run {id} in {self.file.path} is damaged.")
 
@@ -174,15 +179,9 @@ def read_entry(text: str) -> Entry | None:
         return None
 
 
-def usage_batch(rows: Sequence[Sequence[Any]]) -> Batch:
-    """Each row begins with the values of `COLUMNS`."""
-    batch = dict(zip(COLUMNS, zip(*rows, strict=True), strict=False))
-    return batch | {name: from_json(f"[{','.join(batch[name])}]") for name in _JSON_FIELDS}
-
-
 def usage_statement(record: Mapping[str, Any]) -> Statement:
     plain = from_json(dumps(_plain_values(record)))  # SQLite refuses a lone surrogate
-    return _ADD_USAGE, [*plain, *(dumps(record[name]).decode() for name in _JSON_FIELDS)]
+    return _ADD_USAGE, [*plain, *(dumps(record[name]).decode() for name in JSON_FIELDS)]
 
 
 def rejection_statement(time: float, request: str) -> Statement:

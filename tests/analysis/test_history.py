@@ -22,7 +22,9 @@ from rejelly_nb import (
 from rejelly_nb.errors import ModelError, StoreError
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.store import history
+from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.recorder import recorder
+from rejelly_nb.store.spool import Spool
 from rejelly_nb.store.store import open_store
 from rejelly_nb.testing import MockModel, streams
 from tests.jobs.agents import CENT, cent_model, echo, texts
@@ -74,6 +76,22 @@ async def test_sums_in_sql_equal_those_of_the_frame(monkeypatch):
         pd.testing.assert_frame_equal(cost_summary(by=by, history=True), cost_summary(usage, by))
     big = cost_summary(by="model", history=True).loc["big"]
     assert (big.calls, big.reused, big.cache_read_tokens, big.reasoning_tokens) == (4, 2, 80, 120)
+
+
+async def test_the_store_gives_back_exactly_the_frame_of_the_process(monkeypatch):
+    monkeypatch.setattr(history, "_ROWS_AT_ONCE", 7)
+    model = MockModel("a", id='"a\\b"\n\0 %s {é}', price=Price(1, 1))
+    outs = [await map_agent(mixed, texts(10)), await map_agent(echo, texts(2), model=model)]
+    own = usage_frame(pd.concat(outs))
+    pd.testing.assert_frame_equal(usage_frame(history=True), own, check_exact=True)
+
+
+async def test_a_few_rows_of_an_earlier_process_are_found_among_many(monkeypatch):
+    monkeypatch.setattr(history, "_ROWS_AT_ONCE", 7)
+    out = (await map_agent(mixed, texts(20))).iloc[[3, 17]]
+    own = usage_frame(out)
+    monkeypatch.setattr(ledger, "_spool", Spool())
+    assert len(own) == 4 and usage_frame(out).equals(own)
 
 
 async def test_periods_are_in_utc_and_in_order_and_weeks_begin_on_monday():

@@ -15,7 +15,7 @@ from rejelly_nb import (
     reprice,
     run_with,
 )
-from rejelly_nb.analysis import usage
+from rejelly_nb.analysis import savings, usage
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.store import history
 from rejelly_nb.store.recorder import recorder
@@ -65,6 +65,18 @@ async def test_a_ledger_that_is_read_in_parts_gives_the_same_report(monkeypatch)
         monkeypatch.setattr(module, "_ROWS_AT_ONCE", 5)
     assert repr(cost_report()) == repr(whole)
     assert whole.savings[["cause", "usd"]].values.tolist() == [["identical requests", 8 * CENT]]
+
+
+async def test_a_labelling_job_is_found_although_no_part_of_the_ledger_has_enough_of_it(
+    monkeypatch,
+):
+    monkeypatch.setattr(savings, "_ANSWERS_OF_A_BIG_JOB", 10)
+    await map_agent(echo, texts(12), model=cent_model())
+    for module in history, usage:
+        monkeypatch.setattr(module, "_ROWS_AT_ONCE", 5)
+    assert cost_report().savings[["cause", "usd"]].values.tolist() == [
+        ["big labelling jobs", 6 * CENT]
+    ]
 
 
 async def test_an_unknown_cost_is_never_shown_as_nothing():

@@ -19,7 +19,7 @@ from rejelly_nb.analysis.plots.canvas import (
 from rejelly_nb.analysis.sources import Source
 from rejelly_nb.analysis.usage import paid_tokens, usage_frame
 from rejelly_nb.core.values.wording import counted
-from rejelly_nb.store.history import Stores
+from rejelly_nb.store.others import Stores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
