@@ -324,3 +324,13 @@ async def test_a_pdf_is_exported_as_its_name_and_pages(collector, tmp_path):
     await read()
     [span] = collector.spans("chat")
     assert "[terms.pdf, 2 pages]" in span.attributes["gen_ai.input.messages"]
+
+
+async def test_every_request_of_a_long_embedding_is_exported_with_its_cost(collector):
+    model = MockModel(price=Price(1, 0))
+    await embed([f"text {n}" for n in range(2_100)], model)
+    spans = collector.spans("embeddings")
+    assert len(spans) == len(model.embedded) > 1
+    cost = sum(span.attributes["rejelly.cost_usd"] for span in spans)
+    assert cost == pytest.approx(last_run().usage.cost_usd)
+    assert not any(span.raw.events for span in collector.spans("embed"))

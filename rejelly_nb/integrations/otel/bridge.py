@@ -3,18 +3,27 @@
 import re
 from collections.abc import Callable
 from contextvars import Token
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opentelemetry import context, trace
 
 from rejelly_nb.core.events.bus import Event, get_event_bus
 from rejelly_nb.core.events.spans import current_span
 from rejelly_nb.core.events.tree import Span, SpanTree
-from rejelly_nb.core.events.types import JOB_AGREEMENT, JOB_PROGRESS, JOB_ROWS, RUN, USAGE
+from rejelly_nb.core.events.types import (
+    EMBED_PROGRESS,
+    JOB_AGREEMENT,
+    JOB_PROGRESS,
+    JOB_ROWS,
+    RUN,
+    USAGE,
+)
 from rejelly_nb.integrations.otel import attributes, content
 
-# Usage becomes attributes of its span, and a job's reports are only for our own views.
-_NOT_SPAN_EVENTS = (USAGE.name, JOB_PROGRESS.name, JOB_ROWS.name, JOB_AGREEMENT.name)
+# Usage becomes attributes of its span, and reports of progress are only for our own views.
+_NOT_SPAN_EVENTS = {
+    kind.name for kind in (USAGE, EMBED_PROGRESS, JOB_PROGRESS, JOB_ROWS, JOB_AGREEMENT)
+}
 _W3C_IDS = re.compile(r"([0-9a-f]{32}) ([0-9a-f]{16})", re.IGNORECASE)
 
 _bridge: "_Bridge | None" = None
@@ -40,12 +49,12 @@ def enable_otel(
 
 @dataclass(slots=True)
 class _Pair:
-    """Our span and its OpenTelemetry span. A turn's `answered` is its successful model call."""
+    """Our span and its OpenTelemetry span. A turn's `answers` are its successful model calls."""
 
     ours: Span
     theirs: trace.Span
     token: Token[context.Context] | None
-    answered: "_Pair | None" = None
+    answers: "list[_Pair]" = field(default_factory=list)
 
 
 class _Bridge:
@@ -92,11 +101,12 @@ class _Bridge:
         del self._open[pair.ours.id]
         if pair.token and _is_current(event):
             context.detach(pair.token)
-        turn = self._open.get(event.trace.parent_span_id or "")
-        if turn and pair.ours.kind == "model:call" and pair.ours.status == "ok":
-            turn.answered = pair  # export it when the turn ends, as only the turn has the reply
+        parent = self._open.get(event.trace.parent_span_id or "")
+        is_answer = pair.ours.kind == "model:call" and pair.ours.status == "ok"
+        if is_answer and parent and parent.ours.kind == "turn":
+            parent.answers.append(pair)  # only the turn has the reply, so this waits for its end
         else:
-            for ended in filter(None, (pair.answered, pair)):
+            for ended in (*pair.answers, pair):
                 self._export(ended.ours, ended.theirs)
         if not self._enabled:
             self.disable()
