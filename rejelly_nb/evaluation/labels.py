@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.agents.agent import Agent, typed_signature
 from rejelly_nb.errors import JobInputError
-from rejelly_nb.jobs.arguments import typed_signature
 from rejelly_nb.jobs.declared import Converter, converter_to
 from rejelly_nb.jobs.inputs import find_column
 from rejelly_nb.jobs.results import answer_columns, declared_fields, fields_of, is_record, unwrapped
@@ -40,7 +39,7 @@ class Labels:
             raise JobInputError(f"score names the column {column!r}, which has no labels in it.")
 
     def field_in(self, agent: Agent[..., Any], values: Sequence[Any] = ()) -> str:
-        """The field to compare, or "" for all. With no values, it goes by the return type."""
+        """The field to compare, or "" for the whole answer. With no values, the type decides."""
         fields = list(answer_columns(agent, values))
         for name in (self._name, self._column):
             if name in fields:
@@ -59,10 +58,10 @@ class Labels:
         label = next((label for label in self._labels if label is not None), None)
         return label.startswith("{") if isinstance(label, str) else is_record(label, 0)
 
-    def beside(self, agent: Agent[..., Any], values: Sequence[Any]) -> Labelled:
-        """The labels are read as the type of the answer, just as a cell is for a parameter.
+    def pair_with(self, agent: Agent[..., Any], values: Sequence[Any]) -> Labelled:
+        """Pair each label with its answer, after converting the label to the answer's type.
 
-        If the answers are text and the labels are numbers or bools, it is the other way round.
+        If the answers are text and the labels are numbers or bools, the answers are converted.
         """
         field, declared = self.field_in(agent, values), typed_signature(agent).return_annotation
         found = [_field_of(value, declared, field) for value in values]

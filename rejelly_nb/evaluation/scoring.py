@@ -43,7 +43,7 @@ def scorers_of(score: Score | None, data: pd.DataFrame) -> dict[str, Scorer]:
 
 def score_by_labels(job: Job, labels: Labels) -> Scored:
     outcomes = [job.outcomes[position] for position in job.positions]
-    labelled = labels.beside(job.agent, [outcome.value for outcome in outcomes])
+    labelled = labels.pair_with(job.agent, [outcome.value for outcome in outcomes])
     rows = zip(outcomes, labelled.labels, labelled.answers, strict=True)
     values = [
         answer == label if outcome.status == "ok" and label is not None else np.nan

@@ -1,6 +1,5 @@
 """Converting one DataFrame cell into an agent's argument, undoing pandas' type coercions."""
 
-import inspect
 from collections.abc import Hashable
 from functools import cache
 from types import NoneType
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
-from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.agents.agent import Agent, typed_signature
 from rejelly_nb.errors import JobInputError
 from rejelly_nb.jobs.declared import converter_to, options_of
 from rejelly_nb.jobs.spellings import read_digits, read_integer, read_whole
@@ -19,14 +18,6 @@ OMITTED: Any = object()
 """Stands for a missing cell whose parameter has a default."""
 
 _adapter = cache(TypeAdapter[Any])
-
-
-def typed_signature(agent: Agent[..., Any]) -> inspect.Signature:
-    """The agent's signature, with string annotations evaluated if that is possible."""
-    try:
-        return inspect.signature(agent.handler, eval_str=True)
-    except (NameError, AttributeError):
-        return agent.signature
 
 
 class Arguments(NamedTuple):

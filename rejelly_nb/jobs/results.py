@@ -12,12 +12,11 @@ import pandas as pd
 from pydantic import BaseModel, RootModel
 
 from rejelly_nb.analysis.columns import text_column, typed_column
-from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.agents.agent import Agent, typed_signature
 from rejelly_nb.core.llm.dumped import with_originals
 from rejelly_nb.core.llm.typed import is_numbered
 from rejelly_nb.core.values.convert import COLLECTIONS, dataclass_fields, to_plain
 from rejelly_nb.core.values.json import SCALARS, clean_text, library_of
-from rejelly_nb.jobs.arguments import typed_signature
 from rejelly_nb.jobs.declared import options_of
 from rejelly_nb.jobs.row import Outcome
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.agents.agent import Agent, typed_signature
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.runtime.exchange import Exchange
 from rejelly_nb.core.runtime.run import AgentCall
 from rejelly_nb.core.runtime.run_with import OpenRun, run_with
-from rejelly_nb.core.values.json import dumps
+from rejelly_nb.core.values.json import SCALARS, dumps
 from rejelly_nb.core.values.secrets import MASK
 from rejelly_nb.errors import SnapshotError
 
@@ -30,19 +30,39 @@ def typed_call(
     agent: Agent[..., Any], recorded: Mapping[str, Any], given: Mapping[str, Any]
 ) -> AgentCall:
     """The call, with recorded JSON made the annotated type again, such as a model or a date."""
-    arguments = dict(given)
+    signature, arguments = typed_signature(agent), dict(given)
+    if unknown := given.keys() - signature.parameters.keys():
+        raise TypeError(f"The agent {agent.id} has no parameter `{min(unknown)}`.")
     for name in recorded.keys() - given.keys():
-        if (parameter := agent.signature.parameters.get(name)) is None:
+        if (parameter := signature.parameters.get(name)) is None:
             raise SnapshotError(f"The agent {agent.id} no longer has the parameter `{name}`.")
         arguments[name] = _typed(parameter, recorded[name])
-    bound = inspect.BoundArguments(agent.signature, arguments)
+    bound = inspect.BoundArguments(signature, arguments)
     return AgentCall(agent, bound.args, bound.kwargs)
 
 
 def _typed(parameter: inspect.Parameter, value: Any) -> Any:
-    plain = parameter.annotation is parameter.empty or value is None
-    many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    return value if plain or many else TypeAdapter(parameter.annotation).validate_python(value)
+    """Python enforces no annotation, so the 3 that a `float` parameter was given stays 3."""
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    if is_variadic or parameter.annotation is parameter.empty:
+        return value
+    try:
+        typed = TypeAdapter(parameter.annotation).validate_python(value)
+    except PydanticUserError:  # pydantic can't make this type
+        return value
+    except ValidationError:
+        if isinstance(value, dict):  # most likely a record whose class has changed since
+            raise
+        return value
+    return value if _is_plain_json(typed) else typed
+
+
+def _is_plain_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_plain_json, value))
+    return type(value) is float or type(value) in SCALARS
 
 
 async def repeat(call: AgentCall, recorded: Span | None, opened: OpenRun) -> Any:

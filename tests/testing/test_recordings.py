@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from collections.abc import Sized
 from datetime import date
 
 import pytest
@@ -93,6 +94,33 @@ async def test_an_argument_that_a_trace_cannot_hold_is_asked_for(tmp_path):
     with pytest.raises(SnapshotError, match=r"assert_replays\(path, support, db=…\)"):
         await assert_replays(path, make())
     assert await assert_replays(path, make(), db=object()) == ["Hi."]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        ("date", date(2026, 1, 2)),  # as under `from __future__ import annotations`
+        (float, 3),
+        (list[float], [1, 2.5]),
+        (int, "7"),
+        (str, 7),
+        (Sized, ["pydantic knows no such type"]),
+    ],
+)
+async def test_an_argument_comes_back_as_it_was_given(annotation, value, tmp_path):
+    @create_agent(model=MockModel("Hi."))
+    async def ask(given: annotation):
+        equip_instruction(repr(given))
+        return await prompt_agent()
+
+    await ask(value)
+    last_run().save(path := tmp_path / "run.jsonl")
+    assert await assert_replays(path, ask) == ["Hi."]
+
+
+async def test_an_argument_that_the_agent_does_not_take_is_refused(path):
+    with pytest.raises(TypeError, match="support has no parameter `dya`"):
+        await assert_replays(path, make(), dya=date(2027, 1, 2))
 
 
 async def test_a_run_of_several_calls_is_refused_with_the_way_to_test_it(tmp_path):

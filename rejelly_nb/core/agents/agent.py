@@ -100,6 +100,14 @@ class Agent(Generic[P, R]):
         return f"<agent {self.id}{self.signature}>".replace("__main__.", "")
 
 
+def typed_signature(agent: Agent[..., Any]) -> inspect.Signature:
+    """The agent's signature, with string annotations evaluated if that is possible."""
+    try:
+        return inspect.signature(agent.handler, eval_str=True)
+    except (NameError, AttributeError):
+        return agent.signature
+
+
 def _refuse_apply(name: str, caller: FrameType | None) -> None:
     """A DataFrame library awaits nothing, so it would fill a column with coroutines."""
     if caller is None or caller.f_code.co_name == "pipe":

@@ -11,9 +11,8 @@ from typing import Any, Literal, get_origin
 from pydantic import BaseModel, RootModel
 from typing_extensions import get_type_hints, is_typeddict
 
-from rejelly_nb.core.agents.agent import Agent
+from rejelly_nb.core.agents.agent import Agent, typed_signature
 from rejelly_nb.errors import JobInputError
-from rejelly_nb.jobs.arguments import typed_signature
 from rejelly_nb.jobs.declared import bare, options_of
 from rejelly_nb.jobs.results import fields_of, is_record, unwrapped
 
