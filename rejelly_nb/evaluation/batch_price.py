@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import cast
 
-from rejelly_nb.core.budget.usage import Usage, UsageRecord, nano_usd
+from rejelly_nb.core.budget.usage import Usage, UsageRecord, nano_usd, tokens_in
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.llm.adapter import ModelAdapter, model_name
 from rejelly_nb.core.runtime.models import to_adapter
@@ -17,7 +17,7 @@ from rejelly_nb.models.remote.model import RemoteModel
 
 
 class BatchPrice:
-    """Adds up the rows that it is shown. Tools, and calls that can't be batched, cost as usual."""
+    """Adds up a pilot's costs. Tools, and calls that can't be batched, cost as usual."""
 
     def __init__(self, model: ModelAdapter | None) -> None:
         self._model, self._batched_model = model, cache(self._find_model)
@@ -39,19 +39,20 @@ class BatchPrice:
         return usual_usd * self._batched / self._usual, usual_usd * self._uncached / self._usual
 
     def _shares_of(self, record: UsageRecord) -> tuple[float, float]:
+        """The part of its usual cost that a call costs in a batch, with the cache and without."""
         name = qualified_name(record["provider"], record["model"] or "")
         is_chat = record["type"] == "model" and not record["unit"]
         if not (is_chat and (model := self._batched_model(name))):
             return 1, 1
-        read, written = record["cache_read_tokens"], record["cache_write_tokens"]
-        usage = Usage(record["prompt_tokens"], record["completion_tokens"], read, written)
-        missed = replace(usage, cache_read_tokens=0, cache_write_tokens=read + written)
+        usage = tokens_in(record)
+        rewritten = usage.cache_read_tokens + usage.cache_write_tokens
+        missed = replace(usage, cache_read_tokens=0, cache_write_tokens=rewritten)
         if not (usual := _cost(model.model, usage)):
             return 1, 1
         return _cost(model, usage) / usual, _cost(model, missed) / usual
 
     def _find_model(self, name: str) -> BatchedModel | None:
-        """Of a sub-agent's model, a record has only the name."""
+        """A sub-agent's model is known only by the name in its record, so it is made anew."""
         with suppress(ModelConfigError):
             model = self._model if self._model and model_name(self._model) == name else None
             if model or name.startswith(("openai:", "anthropic:")):

@@ -22,7 +22,7 @@ from rejelly_nb.evaluation.intervals import (
     Sample,
     draw,
     total_range,
-    total_range_beside,
+    total_range_with_one_offs,
 )
 from rejelly_nb.evaluation.under_cap import calls_at_once, room_for
 from rejelly_nb.evaluation.warming import cached_share, warming_rows
@@ -138,9 +138,7 @@ async def estimate(
         pilot = await job.run(f"estimate({agent.id})")
     outcomes = [job.outcomes[position] for position in positions]
     _check_pilot(job, outcomes)
-    answered = [not outcome.turned_away for outcome in outcomes]
-    outcomes = list(compress(outcomes, answered))
-    drawn = Sample(drawn.places[answered], drawn.chances[answered] * np.mean(answered or [1]))
+    outcomes, drawn = _without_turned_away(outcomes, drawn)
     usual = _extrapolate(job, outcomes, pilot, drawn, sizes)
     batch_usd, uncached = in_batches.of(usual.cost_usd)
     return replace(usual, batch_usd=batch_usd, uncached_batch_usd=uncached)
@@ -160,6 +158,15 @@ def _check_pilot(job: Job, outcomes: Sequence[Outcome]) -> None:
         raise PilotError(f"The pilot failed, so there is no estimate. The first error: {error}")
 
 
+def _without_turned_away(outcomes: list[Outcome], drawn: Sample) -> tuple[list[Outcome], Sample]:
+    """A row that the provider turned away says nothing of cost, so the others stand for it too."""
+    served = [not outcome.turned_away for outcome in outcomes]
+    if all(served):
+        return outcomes, drawn
+    chances = drawn.chances[served] * np.mean(served)
+    return list(compress(outcomes, served)), Sample(drawn.places[served], chances)
+
+
 def _extrapolate(
     job: Job, outcomes: Sequence[Outcome], pilot: pd.DataFrame, drawn: Sample, sizes: Floats
 ) -> Estimate:
@@ -169,7 +176,7 @@ def _extrapolate(
     costs = [outcome.full_usd for outcome in outcomes]
     cold, cost = warming_rows(outcomes), None
     if None not in costs:
-        cost = total_range_beside(np.array(costs, float), drawn, sizes, np.array(cold, bool))
+        cost = total_range_with_one_offs(np.array(costs, float), drawn, sizes, np.array(cold, bool))
     tokens = total([outcome.tokens for outcome in outcomes])
     times = [outcome.full_seconds or 0 for outcome in outcomes]
     room, dollars, rows = room_for(job), cost.value if cost else 0, len(job.rows)

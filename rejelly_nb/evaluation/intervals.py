@@ -64,13 +64,13 @@ def total_range(values: Floats, sample: Sample, sizes: Floats) -> Range:
     return Range(value, low * (1 - _ROUNDING), high * (1 + _ROUNDING))
 
 
-def total_range_beside(
-    values: Floats, sample: Sample, sizes: Floats, unique: NDArray[np.bool_]
+def total_range_with_one_offs(
+    values: Floats, sample: Sample, sizes: Floats, one_off: NDArray[np.bool_]
 ) -> Range:
-    """The same, where the `unique` values of the sample stand for no row but their own."""
-    own, places = float(values[unique].sum()), sample.places[~unique]
-    others = Sample(places - np.cumsum(unique)[~unique], sample.chances[~unique])
-    rest = total_range(values[~unique], others, np.delete(sizes, sample.places[unique]))
+    """`total_range`, where the `one_off` values are added once and predict no other row."""
+    own, places = float(values[one_off].sum()), sample.places[~one_off]
+    others = Sample(places - np.cumsum(one_off)[~one_off], sample.chances[~one_off])
+    rest = total_range(values[~one_off], others, np.delete(sizes, sample.places[one_off]))
     return Range(*(own + each for each in rest))
 
 

@@ -36,7 +36,7 @@ class _Tripwire:
 
 
 def score_plainly(score: RowScore, positions: list[int]) -> dict[int, float]:
-    """Score rows until the function awaits or calls an agent. A job would cost far more time."""
+    """Score rows with no job, which is much quicker, until the function awaits or calls agents."""
     scores: dict[int, float] = {}
     token = current.set(cast(Context, _Tripwire()))
     try:
@@ -65,7 +65,7 @@ def _checked(given: Any) -> float:
         return np.nan
     if not isinstance(given, Real | np.bool_) or np.isinf(float(given)):
         raise TypeError(
-            f"score must give a bool, a finite number or None, not {given!r:.60}. Mend it "
+            f"score must give a bool, a finite number or None, not {given!r:.60}. Fix it "
             "and compare again: stored replies are not paid for twice."
         )
     return float(given)

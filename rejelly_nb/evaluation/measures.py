@@ -66,7 +66,7 @@ def _costs(trial: Trial, uncached: bool) -> dict[str, Any]:
     answered = [outcome for outcome in job.outcomes.values() if outcome.status == "ok"]
     seconds = pd.Series([outcome.full_seconds for outcome in answered], dtype=float)
     costs = _full_nano_usd(job, trial.traffic.cache_savings if uncached else {})
-    # A cap may have stopped a judge, so the rows that it scored stand for all that it was given.
+    # A cap may have stopped a judge, so its mean cost is scaled up to all the rows it was given.
     judged_nano = sum(
         _full_nano_usd(judging, {}).mean(skipna=False) * len(judging.positions)
         for judging in trial.judgings

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rejelly_nb.core.agents.agent import Agent
-from rejelly_nb.core.budget.usage import Usage, UsageRecord, long_writes_in, nano_usd
+from rejelly_nb.core.budget.usage import Usage, UsageRecord, nano_usd, tokens_in
 from rejelly_nb.core.events.types import TURN, USAGE
 from rejelly_nb.core.llm.adapter import ModelAdapter, cost_of
 from rejelly_nb.core.runtime.context import in_run
@@ -76,14 +76,8 @@ def _diverge(ours: Sequence[_Exchange], theirs: Sequence[_Exchange]) -> bool:
 
 def _cache_saving(model: ModelAdapter | None, record: UsageRecord) -> int:
     """What the call would have cost with no cache, less what it did cost."""
-    plain = Usage(record["prompt_tokens"], record["completion_tokens"])
-    cached = Usage(
-        plain.prompt_tokens,
-        plain.completion_tokens,
-        record["cache_read_tokens"],
-        record["cache_write_tokens"],
-        long_cache_write_tokens=long_writes_in(record),
-    )
     if not model:
         return 0
+    cached = tokens_in(record)
+    plain = Usage(cached.prompt_tokens, cached.completion_tokens)
     return nano_usd(cost_of(model, plain) or {}) - nano_usd(cost_of(model, cached) or {})

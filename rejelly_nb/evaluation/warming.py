@@ -9,7 +9,7 @@ def warming_rows(outcomes: Sequence[Outcome]) -> list[bool]:
     """Whether each row is one of a few that found the cache empty, and filled it for the rest."""
     cold = [outcome.wrote_first for outcome in outcomes]
     if any(outcome.cached_tokens for outcome in outcomes):
-        # A first row that goes alone writes nothing, as no other has yet shown what they share.
+        # The first row may write nothing, as it takes a second prompt to show what they share.
         cold[0] |= not outcomes[0].cached_tokens
     is_rare = sum(cold) <= max(2, len(cold) // 10) and sum(cold) * 2 < len(cold)
     return cold if is_rare else [False] * len(cold)

@@ -125,7 +125,8 @@ class MockModel(ModelAdapter):
         self.calls: list[MockCall] = []
         self.embedded: list[list[str]] = []  # the texts of each request that `embed` made
         self.rules: list[_Rule] = []
-        self.script: list[Any] = []  # the rules and sequences as written, which replying uses up
+        # Replying uses up the rules and the sequence, so this keeps them as they were written.
+        self.script: list[Any] = []
         self._sequence: deque[Any] = deque()
 
     def when(self, input: Matcher) -> _Rule:

@@ -96,7 +96,7 @@ def _model_of(recorded: Span, agent: Agent[..., Any]) -> ModelLike | None:
 
 
 def _changed_request(opened: OpenRun) -> str | None:
-    """The trace shows a miss even if a mock answered it, or the agent caught its error."""
+    """Look in the trace, as a mock may have answered the request or the agent hidden its error."""
     for turn in opened.run.trace.find("turn"):
         if not turn.data.get("reused"):
             return explain_miss(opened, turn.id)

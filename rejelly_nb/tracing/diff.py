@@ -12,7 +12,7 @@ from rejelly_nb.core.llm.content import Content, describe_document
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import digest, same_json
-from rejelly_nb.core.values.wording import qualified_name
+from rejelly_nb.core.values.wording import counted, qualified_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class RunDiff:
         return host.show(self)
 
     def __repr__(self) -> str:
-        return f"<RunDiff of {len(self.changes)} changes>"
+        return f"<RunDiff of {counted(len(self.changes), 'change')}>"
 
 
 def diff_runs(before: Run, after: Run) -> RunDiff:

@@ -139,6 +139,17 @@ def long_writes_in(record: Mapping[str, Any]) -> int:
     return int((record["details"] or {}).get(LONG_WRITES, 0)) if record["cache_write_tokens"] else 0
 
 
+def tokens_in(record: UsageRecord) -> Usage:
+    """The counts of a booked call that its price depends on."""
+    return Usage(
+        record["prompt_tokens"],
+        record["completion_tokens"],
+        record["cache_read_tokens"],
+        record["cache_write_tokens"],
+        long_cache_write_tokens=long_writes_in(record),
+    )
+
+
 def usd_to_nano(usd: float | Decimal) -> int:
     return round(Decimal(str(usd)) * NANO_PER_USD)
 

@@ -86,7 +86,7 @@ def _is_repeated(structured: Any, blocks: list[types.ContentBlock]) -> bool:
     values = list(map(_parsed, texts))
     if structured in values:
         return True
-    # The Python SDK wraps a value that is not an object, and gives a list as a block an item.
+    # The Python SDK wraps a value that is not an object, and gives each item of a list a block.
     if not (texts and isinstance(structured, dict) and list(structured) == ["result"]):
         return False
     if structured["result"] == texts and len(texts) > 1 and any("\n" in text for text in texts):
