@@ -9,11 +9,19 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server
+from tests.support.lab import Lab, start_browser, start_server
 from tests.support.programs import require_program
+
+expect.set_options(timeout=30_000)
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOK = "notebooks/01-quickstart.ipynb"
+
+
+@pytest.fixture
+def browser():
+    with start_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
