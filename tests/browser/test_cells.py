@@ -6,9 +6,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server, write_notebook
-
-expect.set_options(timeout=30_000)
+from tests.support.lab import Lab, write_notebook
 
 SETUP = """\
 %load_ext rejelly_nb
@@ -104,14 +102,11 @@ class Notebook:
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory, browser):
-    folder = tmp_path_factory.mktemp("lab")
+def shared(empty_lab, folder):
     write_notebook(folder / "cells.ipynb", SETUP)
-    with start_server(folder) as url:
-        lab = Lab(browser, url)
-        lab.open("cells.ipynb")
-        lab.run_cell(0)
-        yield Notebook(lab, folder)
+    empty_lab.open_another("cells.ipynb")
+    empty_lab.run_cell(0)
+    return Notebook(empty_lab, folder)
 
 
 @pytest.fixture

@@ -2,9 +2,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server, write_notebook
-
-expect.set_options(timeout=30_000)
+from tests.support.lab import Lab, write_notebook
 
 ANSWER = """\
 ## Order A-17
@@ -55,19 +53,11 @@ CELLS = [
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("lab")
-
-
-@pytest.fixture(scope="module")
-def lab(folder, browser):
+def lab(empty_lab, folder):
     write_notebook(folder / "chat.ipynb", *CELLS)
-    with start_server(folder) as url:
-        lab = Lab(browser, url)
-        lab.open("chat.ipynb")
-        lab.run_all()
-        yield lab
-        assert not lab.outside
+    empty_lab.open_another("chat.ipynb")
+    empty_lab.run_all()
+    return empty_lab
 
 
 def assert_reads_as_markdown(view):

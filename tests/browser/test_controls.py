@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.test_panel import SETUP, expect_spend, runs
-from tests.support.lab import Lab, start_server, write_notebook
+from tests.support.lab import write_notebook
 
 RESET = '%unload_ext rejelly_nb\nget_ipython().meta.pop("rejelly", None)\n%reset -f\n'
 SET_CELLS = """sources => {
@@ -15,16 +15,12 @@ SET_CELLS = """sources => {
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, browser):
-    expect.set_options(timeout=30_000)
-    folder = tmp_path_factory.mktemp("lab")
+def lab(empty_lab, folder):
     write_notebook(folder / "controls.ipynb", "")
     (folder / "notes.txt").write_text("Notes")
-    with start_server(folder) as url:
-        lab = Lab(browser, url)
-        lab.open("controls.ipynb")
-        lab.command("rejelly-nb:show-panel")
-        yield lab
+    empty_lab.open_another("controls.ipynb")
+    empty_lab.command("rejelly-nb:show-panel")
+    return empty_lab
 
 
 def fill(lab, *cells):

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server, write_notebook
+from tests.support.lab import write_notebook
 
 SETUP = '''\
 %load_ext rejelly_nb
@@ -32,15 +32,11 @@ EXPLORE = "explorer = TraceWidget(rj.last_run())\nexplorer"
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, browser):
-    expect.set_options(timeout=30_000)
-    folder = tmp_path_factory.mktemp("lab")
+def lab(empty_lab, folder):
     write_notebook(folder / "explore.ipynb", f"{SETUP}None", EXPLORE, "")
-    with start_server(folder) as url:
-        lab = Lab(browser, url)
-        lab.open("explore.ipynb")
-        lab.run_cell(0)
-        yield lab
+    empty_lab.open_another("explore.ipynb")
+    empty_lab.run_cell(0)
+    return empty_lab
 
 
 @pytest.fixture

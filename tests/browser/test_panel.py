@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server, write_notebook
+from tests.support.lab import write_notebook
 
 SETUP = """\
 %load_ext rejelly_nb
@@ -25,29 +25,23 @@ HOSTILE = "<img src=x onerror=alert(1)> $5 to $9"
 LONG = "word " * 2_000 + 'C:\\Needle "quoted"'
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lab")
-    with start_server(folder) as url:
-        yield folder, url
-
-
 @pytest.fixture
-def lab(browser, server):
-    expect.set_options(timeout=30_000)
-    lab = Lab(browser, server[1])
-    lab.folder, errors = server[0], []
-    lab.page.on("pageerror", lambda error: errors.append(error.stack or ""))
-    yield lab
-    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
-    lab.page.close()
-    assert not lab.outside
+def lab(empty_lab, folder):
+    empty_lab.folder, errors = folder, []
+
+    def note(error):
+        errors.append(error.stack or "")
+
+    empty_lab.page.on("pageerror", note)
+    yield empty_lab
+    empty_lab.page.remove_listener("pageerror", note)
+    empty_lab.close_all()
     assert not [stack for stack in errors if "rejelly-nb" in stack]
 
 
 def open_with_panel(lab, name, *cells, kernel=True):
     write_notebook(lab.folder / name, *cells)
-    lab.open(name, kernel)
+    lab.open_another(name, kernel)
     lab.command("rejelly-nb:show-panel")
 
 
@@ -143,6 +137,8 @@ def test_runs_are_searched_and_filtered_and_hostile_text_stays_text(lab):
     reload(lab)
     panel.get_by_label("Search runs").fill("needle")
     expect(runs(lab)).to_contain_text("ZeroDivisionError")
+    panel.get_by_label("Search runs").clear()
+    expect(runs(lab)).to_have_count(3)
 
 
 def test_a_prompt_is_prose_with_tags_and_turns_back_into_python(lab):

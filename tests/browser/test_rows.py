@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server, write_notebook
+from tests.support.lab import write_notebook
 
 SETUP = """\
 %load_ext rejelly_nb
@@ -38,15 +38,14 @@ result
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, browser):
-    expect.set_options(timeout=30_000)
-    folder = tmp_path_factory.mktemp("lab")
+def lab(empty_lab, folder):
     write_notebook(folder / "rows.ipynb", SETUP, "")
-    with start_server(folder) as url:
-        lab = Lab(browser, url, width=1400)
-        lab.open("rows.ipynb")
-        lab.run_cell(0)
-        yield lab
+    empty_lab.open_another("rows.ipynb")
+    empty_lab.run_cell(0)
+    size = empty_lab.page.viewport_size
+    empty_lab.page.set_viewport_size(size | {"width": 1400})
+    yield empty_lab
+    empty_lab.page.set_viewport_size(size)
 
 
 def explore(lab, code):

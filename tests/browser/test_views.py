@@ -6,9 +6,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.lab import Lab, start_server, write_notebook
-
-expect.set_options(timeout=30_000)
+from tests.support.lab import Lab, write_notebook
 
 HOSTILE = (
     "$5 to $9 \\(x\\) <img src=http://127.0.0.1:9/a onerror='document.title=`owned`'>"
@@ -61,19 +59,11 @@ AT = {name: index for index, name in enumerate(CELLS)}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("lab")
-
-
-@pytest.fixture(scope="module")
-def lab(folder, browser):
+def lab(empty_lab, folder):
     write_notebook(folder / "views.ipynb", *CELLS.values())
-    with start_server(folder) as url:
-        lab = Lab(browser, url)
-        lab.open("views.ipynb")
-        lab.run_cell(AT["setup"])
-        yield lab
-        assert not lab.outside
+    empty_lab.open_another("views.ipynb")
+    empty_lab.run_cell(AT["setup"])
+    return empty_lab
 
 
 def assert_hostile_text_is_text(page, view):

@@ -93,7 +93,10 @@ class Lab:
     def __init__(self, browser, url, width=1200, height=900, scale=1):
         viewport = {"width": width, "height": height}
         self.url, self.outside = url, []
-        self.page = browser.new_page(viewport=viewport, device_scale_factor=scale)
+        # With no GPU, a spinner keeps a core busy.
+        self.page = browser.new_page(
+            viewport=viewport, device_scale_factor=scale, reduced_motion="reduce"
+        )
         self.page.set_default_timeout(60_000)
         self.page.on("request", self._note_request)
 
@@ -101,11 +104,26 @@ class Lab:
         if not request.url.startswith((self.url, "data:", "blob:")):
             self.outside.append(request.url)
 
-    def open(self, path, kernel=True, workspace="default"):
+    def load(self, workspace="default"):
         self.page.goto(f"{self.url}/lab/workspaces/{workspace}?token={TOKEN}&reset")
         self.page.wait_for_function("window.jupyterapp")
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+
+    def open(self, path, kernel=True, workspace="default"):
+        self.load(workspace)
         self.open_another(path, kernel)
+
+    def close_all(self):
+        """Close every document and sidebar, and end every kernel."""
+        self.page.evaluate(
+            """async () => {
+                const { shell, serviceManager } = jupyterapp;
+                for (const widget of [...shell.widgets("main")]) widget.dispose();
+                shell.collapseLeft();
+                shell.collapseRight();
+                await serviceManager.sessions.shutdownAll();
+            }"""
+        )
 
     def reload(self):
         """As the user does, and leaving what is not saved."""
