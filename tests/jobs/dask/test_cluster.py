@@ -38,8 +38,6 @@ from tests.jobs.test_resume import HalfDone
 from tests.support.openai_server import Fail, Say, server  # noqa: F401
 from tests.support.tickets import map_agreeing, route, team_model, tickets
 
-pytestmark = pytest.mark.xdist_group("dask")
-
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):

@@ -25,6 +25,8 @@ from tests.models.openai.test_ollama import STORY, narrow, watched, weather_in  
 from tests.support.caching import long_text
 from tests.support.pdfs import save_pdf
 
+pytestmark = pytest.mark.xdist_group("ollama")  # so that one worker starts it
+
 # Enough bytes to be marked for the cache, in few tokens.
 LONG_WORDS = "Demonstrate comprehensive international understanding. " * 30
 

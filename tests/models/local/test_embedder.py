@@ -24,6 +24,7 @@ async def test_a_vector_does_not_depend_on_its_neighbours():
     assert np.allclose(together[0], await embed(TEXTS[0], reuse=False), atol=1e-6)
 
 
+@pytest.mark.xdist_group("ollama")
 async def test_a_real_server_gives_the_same_vectors_and_counts(ollama_url, mini):
     served = await embed(TEXTS, OpenAIModel(f"ollama:{mini}", base_url=ollama_url), budget=0.01)
     usage = last_run().usage

@@ -29,9 +29,6 @@ from rejelly_nb.errors import (
 )
 from rejelly_nb.models import LocalModel, StreamOptions, Text, ToolCallChunk, Usage
 
-# Each process that runs these loads 800 MB of weights.
-pytestmark = pytest.mark.xdist_group("local")
-
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
     {"name": "get_weather", "description": "Get the weather in a city.", "parameters": CITY},

@@ -21,6 +21,8 @@ from rejelly_nb.models import OpenAIModel, Price, Text
 from tests.models.helpers import answer, ask, attempts, chat, rows
 from tests.support.pdfs import save_pdf
 
+pytestmark = pytest.mark.xdist_group("ollama")  # so that one worker starts it
+
 STORY = "Write a very long story about a dragon."
 
 
