@@ -36,8 +36,8 @@ def innermost(model: ModelAdapter) -> ModelAdapter:
 def why_no_batches(model: ModelAdapter) -> str | None:
     """Why the model's requests can't go in a batch, or None if they can."""
     model, name = innermost(model), model_name(model)
-    is_ours = isinstance(model, RemoteModel) and type(model).stream is RemoteModel.stream
-    if not (is_ours and isinstance(model, RemoteModel)):
+    # A batch would bypass the `stream` of a user's subclass.
+    if not isinstance(model, RemoteModel) or type(model).stream is not RemoteModel.stream:
         return f"{name} has no batch API"
     if model.provider not in model._BATCH_PROVIDERS:
         return f"{name} has no batch API that {type(model).__name__} can use"
@@ -90,10 +90,7 @@ class BatchedModel(WrappedModel, sends_requests=False):
         return request
 
     def plan_cache(self, request: WireRequest, options: StreamOptions) -> CachePlan | None:
-        plan = self.model._cache.plan(request, options) if self.model._cache else None
-        if plan:
-            plan.close()  # it stays counted among the prompts, and holds no request back
-        return plan
+        return self.model._cache and self.model._cache.plan(request, options)
 
     def body_of(self, request: WireRequest) -> dict[str, Any]:
         body = self.model._APIS[request.api].make_body(request)
@@ -112,7 +109,8 @@ class BatchedModel(WrappedModel, sends_requests=False):
             failure = self.explain(fault)
             failure.retries = 0  # it was paid for, and the next would probably be no better
         yield from reader.drain()
-        yield from () if failure else reader.close()
+        if not failure:
+            yield from reader.close()
         if usage := reader.counted():
             usage.tier = self._tier_of(usage)
             self.model._surprises.note(usage, self)
@@ -131,7 +129,7 @@ class BatchedModel(WrappedModel, sends_requests=False):
     def explain(
         self, fault: ServerFault | BrokenConnection, request: WireRequest | None = None
     ) -> ModelError:
-        """The error for a fault. One of a single request may teach the model how to mend it."""
+        """The error for a fault. Given the `request` that met it, the model may adjust the next."""
         negotiation = self.model._negotiation()
         if request is None:
             return self.model._to_error(fault, negotiation, self._key())

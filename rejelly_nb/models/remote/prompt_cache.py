@@ -8,6 +8,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 from time import monotonic
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from rejelly_nb.models.remote.prefixes import END, TOOLS, Marks, Place, prefixes
 _BYTES_PER_TOKEN = 3  # on the low side, since a mark on too short a prefix costs nothing
 _USERS_OWN = ("cache_control", "prompt_cache_options", "prompt_cache_retention")
 _MOST_MARKS = 4
-_CHANCE_THAT_REPAYS = 0.25
+_CHANCE_THAT_REPAYS = 0.25  # a write costs 0.25 more than plain input, and a read 0.9 less
 _LONGEST_WAIT_SECONDS = 30
 _PREFIXES_KEPT = 20_000
 
@@ -41,7 +42,7 @@ class _Odds:
     won: int = 0
 
     def are_good(self, is_likely: bool) -> bool:
-        """`is_likely` is what to believe until there is experience."""
+        """A likely guess starts with two wins, and an unlikely one with four losses."""
         chance = (self.won + 2) / (self.made + 2) if is_likely else self.won / (self.made + 4)
         return chance >= _CHANCE_THAT_REPAYS
 
@@ -78,7 +79,6 @@ class PromptCache:
     def __init__(self, rules: CacheRules) -> None:
         self.rules, self.least_size = rules, rules.least_tokens * _BYTES_PER_TOKEN
         self.odds: defaultdict[Hashable, _Odds] = defaultdict(_Odds)
-        self.open_plans = 0
         # When the newer table is full, the older is dropped, with all that wasn't used meanwhile.
         self._newer: dict[int, _Prefix] = {}
         self._older: dict[int, _Prefix] = {}
@@ -109,7 +109,7 @@ class PromptCache:
 class CachePlan:
     """One request's use of the cache: `await choose()`, then `reply_began()`, and always `close()`.
 
-    A prefix is known here by its position in `_places`.
+    A prefix is known here by its position in `_places`. A batch only calls `choose_for_batch`.
     """
 
     def __init__(
@@ -126,7 +126,6 @@ class CachePlan:
         self._guesses: list[tuple[_Prefix, _Odds]] = []
         self._write: _Write | None = None
         self._began = False
-        cache.open_plans += 1
         self._continues = self._note_prompt(next(reversed(places)))
 
     def _note_prompt(self, prompt: int) -> bool:
@@ -157,6 +156,7 @@ class CachePlan:
         splits = [at for at in cached if self._places[at].offset != END]
         whole = self._latest_turns() if self._will_be_continued() else []
         marked = sorted({*cached[:1], *splits, *cached[-1:], *shared, *whole})
+        # If there are too many, the shortest serves most prompts and the longest save most.
         self._marked = marked[:1] + marked[1:][1 - _MOST_MARKS :]
         return self._marks()
 
@@ -164,9 +164,12 @@ class CachePlan:
         """Mark what other prompts share. Nothing waits, and a next turn would come too late."""
         shared = [at for at, prefix in enumerate(self._prefixes) if prefix.prompts > 1]
         if shared:
-            most = max(reversed(shared), key=lambda at: self._prefixes[at].prompts)
-            self._marked = sorted({most, shared[-1]})
+            self._marked = sorted({self._most_shared(shared), shared[-1]})
         return self._marks()
+
+    def _most_shared(self, among: list[int]) -> int:
+        """Of the prefixes that the most prompts begin with, the longest."""
+        return max(reversed(among), key=lambda at: self._prefixes[at].prompts)
 
     def _marks(self) -> Marks:
         marks: dict[int, list[Place]] = {}
@@ -209,31 +212,25 @@ class CachePlan:
         chosen = [at for at, prefix in new if prefix.waiting]
         if not chosen and common and self._guess(common[-1], "shared", is_likely=True):
             chosen = common
-        if not chosen:
-            return []
-        return [max(reversed(chosen), key=lambda at: self._prefixes[at].prompts), chosen[-1]]
+        return [self._most_shared(chosen), chosen[-1]] if chosen else []
 
     def _will_be_continued(self) -> bool:
         request, options = self._request, self._options
         if options.will_resend:
             return True
-        last = request.messages[-1]["content"]
+        turn, last = len(request.messages), request.messages[-1]["content"]
         is_correction = isinstance(last, str) and last in options.corrections
-        may_call = bool(request.tools) and request.tool_choice != "none"
-        is_likely = (may_call or self._continues) and not is_correction
-        if not (is_likely or is_correction) and self._resumes():
-            # One miss is enough, as a system prompt that keeps changing misses on every turn.
-            odds = self._cache.odds[self._agent, "resumed"]
-            return self._guess(-1, "resumed", is_likely=odds.won >= odds.made)
-        return self._guess(-1, len(request.messages), is_likely)
+        is_likely = not is_correction and (self._continues or self._is_in_a_tool_loop(turn))
+        return self._guess(-1, turn, is_likely)
 
-    def _resumes(self) -> bool:
-        """Whether this looks like a conversation that began elsewhere, and not one of a batch."""
-        context = current.get()
-        if context and context.invocation and context.invocation.exchange:
-            return False  # a Chat knows, and says so with `will_resend`
-        is_alone = self._job is None and self._cache.open_plans == 1
-        return is_alone and any(each["role"] == "assistant" for each in self._request.messages)
+    def _is_in_a_tool_loop(self, turn: int) -> bool:
+        """Whether tools were just called, or have been at this turn of the agent before."""
+        request = self._request
+        if not request.tools or request.tool_choice == "none":
+            return False
+        replies = (each for each in reversed(request.messages) if each["role"] == "assistant")
+        has_results = any("tool_calls" in latest for latest in islice(replies, 1))
+        return has_results or self._cache.odds[self._agent, turn].won > 0
 
     def _latest_turns(self) -> list[int]:
         """The whole prompt, and the turn before it, which another process may have cached."""
@@ -263,11 +260,11 @@ class CachePlan:
 
     def close(self) -> None:
         """If no reply began, a request that was waiting takes over the writing."""
-        self._cache.open_plans -= 1
         if self._write:
             self._write.ended.set()
-        for _, odds in self._guesses if self._began else ():
-            odds.made += 1
+        if self._began:
+            for _, odds in self._guesses:
+                odds.made += 1
 
 
 def _is_reborn() -> bool:

@@ -74,7 +74,7 @@ async def test_a_sliding_window_pays_no_more_than_without_a_cache(server, api):
     assert await share_of_the_full_price(server, api, CachingProvider(), window=3) < 1
 
 
-async def test_a_history_kept_by_hand_under_a_changing_prompt_pays_for_one_write(server, api):
+async def test_a_history_kept_by_hand_under_a_changing_prompt_pays_for_no_write(server, api):
     @create_agent(model=caching_model(server, api))
     async def talk(history):
         equip_system(f"It is {next(clock)}. {RULES}")
@@ -84,4 +84,4 @@ async def test_a_history_kept_by_hand_under_a_changing_prompt_pays_for_one_write
     for number in range(TURNS):
         history.append(long_text(200, f"ask {number}"))
         history += await talk(history)
-    assert provider.usd / (sum(sum(counts) + 25 for counts in provider.calls) / 1e6) < 1.02
+    assert not provider.writes

@@ -166,11 +166,50 @@ async def test_calls_that_are_gathered_or_made_in_a_loop_share_their_prefix(mode
     assert (len(provider.writes), len(provider.reads)) == (2, 6)
 
 
-async def test_each_turn_of_a_tool_loop_reads_all_of_the_one_before(server, model):
+async def test_a_lone_call_that_uses_none_of_its_tools_writes_nothing(model, provider):
+    for _ in range(3):
+        await triage.fork(model=model)("Hello", tools=[look_up])
+    assert provider.calls[0][0] > 3_000 and not provider.writes
+
+
+async def test_a_lone_call_with_examples_writes_nothing(model, provider):
+    call = {"id": "call_1", "name": "look_up", "arguments": {}}
+    examples = [
+        "An example",
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "Its result"},
+        {"role": "assistant", "content": "Its answer"},
+    ]
+    await answer(model, [*examples, RULES], tools=[look_up])
+    assert provider.calls[0][0] > 3_000 and not provider.writes
+
+
+async def test_500_rows_that_use_none_of_their_tools_write_only_what_they_share(model, provider):
+    @create_agent
+    async def ask(text):
+        return await triage(text, tools=[look_up])
+
+    await map_agent(ask, TICKETS, model=model, concurrency=50)
+    assert len(provider.writes) == 1 and provider.usd < provider.usd_with_no_cache / 8
+
+
+@pytest.mark.parametrize("system", [RULES, "Be kind."], ids=["long start", "short start"])
+async def test_a_tool_loop_is_cached_from_its_first_result(server, model, system):
+    def look_up():
+        return "RESULT " + long_text(1_500)
+
     server.default = provider = calling_until(4)
-    await triage.fork(model=model)("Hello", tools=[look_up])
+    await triage.fork(model=model)("Hello", system, tools=[look_up])
     sizes = [sum(counts) for counts in provider.calls]
-    assert provider.reads == sizes[:-1] and len(sizes) == 5
+    assert provider.reads == sizes[1:-1] and len(sizes) == 5 and not provider.calls[0][2]
+
+
+async def test_an_agent_that_has_called_its_tools_is_cached_from_its_first_turn(server, model):
+    server.default = provider = calling_until(2)
+    for topic in ("billing", "refunds"):
+        provider.calls.clear()
+        await triage.fork(model=model)("Hello", long_text(3_000, topic), tools=[look_up])
+    assert provider.reads == [sum(counts) for counts in provider.calls[:-1]]
 
 
 async def test_a_job_learns_that_its_last_turn_is_never_continued(server, model):
@@ -192,11 +231,10 @@ async def talk(history, system=RULES):
     return await prompt_chat(history)
 
 
-@pytest.mark.parametrize("is_resumed", [False, True])
-async def test_a_conversation_is_cached_from_its_second_turn(model, provider, is_resumed):
-    history = []
+@pytest.mark.parametrize("earlier", [[], ["Hi", {"role": "assistant", "content": "Hello"}]])
+async def test_a_conversation_is_cached_from_its_second_turn_here(model, provider, earlier):
+    history = [*earlier]
     for number in range(5):
-        model = pickle.loads(pickle.dumps(model)) if is_resumed else model
         history += [f"Question {number}"]
         history += (await talk.fork(model=model)(history)).delta
     assert provider.reads == [sum(counts) for counts in provider.calls[1:-1]]
