@@ -105,6 +105,7 @@ def check_body(body):
     for each in body["messages"]:
         assert each["role"] != "system" and each["content"]
         blocks = [] if isinstance(each["content"], str) else each["content"]
+        assert not any(last["type"].endswith("thinking") for last in blocks[-1:])
         assert all(block["text"].strip() for block in blocks if block["type"] == "text")
         assert [block["tool_use_id"] for block in blocks if "tool_use_id" in block] == waiting
         waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]

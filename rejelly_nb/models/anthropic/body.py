@@ -8,7 +8,8 @@ from typing import Any
 
 from rejelly_nb.core.llm.content import FAILURE_REPORT_START, Part, text_of
 from rejelly_nb.core.llm.messages import Message
-from rejelly_nb.core.values.json import digest, dumps, parse_json
+from rejelly_nb.core.values.json import digest, dumps
+from rejelly_nb.models.remote.arguments import as_object
 from rejelly_nb.models.remote.negotiation import WireRequest
 from rejelly_nb.models.remote.prefixes import TOOLS, Place, marked_blocks
 
@@ -19,8 +20,10 @@ _MARK = {"cache_control": {"type": "ephemeral"}}
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 # OpenAI's names for settings that are nested here.
 _NESTED = {"reasoning_effort": ("output_config", "effort"), "user": ("metadata", "user_id")}
+_THOUGHTS = ("thinking", "redacted_thinking")
 _MOST_CHARS_KEPT = 2_000
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")
+_parse_once = lru_cache(maxsize=1_024)(as_object)
 
 
 def make_body(request: WireRequest) -> dict[str, Any]:
@@ -139,13 +142,16 @@ def _reply(message: Message, origin: str, ids: dict[str, str]) -> list[Block]:
     calls = []
     for call in message.get("tool_calls", ()):
         # Every turn sends all earlier calls again, so short arguments are parsed only once.
-        parse = _parse if len(call["arguments"]) <= _MOST_CHARS_KEPT else _parse.__wrapped__
+        parse = _parse_once if len(call["arguments"]) <= _MOST_CHARS_KEPT else as_object
         call_id, arguments = _new_id(call["id"], ids), parse(call["arguments"])
         calls.append({"type": "tool_use", "id": call_id, "name": call["name"], "input": arguments})
     if not (message["content"] or "extra" in message):
         return calls
     text, layout = text_of(message["content"]), layout_of(message, origin)
-    return list(filter(_says_something, _laid_out(layout, text, iter(calls))))
+    blocks = list(filter(_says_something, _laid_out(layout, text, iter(calls))))
+    while blocks and blocks[-1]["type"] in _THOUGHTS:  # the API refuses a reply that ends so
+        blocks.pop()
+    return blocks
 
 
 def _laid_out(layout: Sequence[Block], text: str, calls: Iterator[Block]) -> Iterator[Block]:
@@ -162,12 +168,3 @@ def _laid_out(layout: Sequence[Block], text: str, calls: Iterator[Block]) -> Ite
             yield kept
     yield {"type": "text", "text": text}
     yield from calls
-
-
-@lru_cache(maxsize=1_024)
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        arguments = parse_json(text.encode(errors="replace"))
-    except (ValueError, RecursionError):
-        arguments = None
-    return arguments if isinstance(arguments, dict) else {"invalid_json": text}

@@ -11,10 +11,11 @@ from rejelly_nb.core.llm.content import text_of
 from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import StreamOptions
 from rejelly_nb.core.llm.tokens import prompt_tokens
-from rejelly_nb.core.values.json import dumps, parse_json
+from rejelly_nb.core.values.json import dumps
 from rejelly_nb.models.http.client import fetch_json
 from rejelly_nb.models.http.errors import BrokenConnection, ServerFault
 from rejelly_nb.models.http.wording import OVERFLOW
+from rejelly_nb.models.remote.arguments import as_object
 from rejelly_nb.models.remote.negotiation import WireRequest
 
 _SMALLEST_WINDOW = 1_000  # its defaults are far larger, so short prompts are not checked
@@ -77,7 +78,7 @@ async def _is_refused_whole(
 
 def _message(message: Message) -> dict[str, Any]:
     calls = [
-        {"function": {"name": call["name"], "arguments": _arguments(call["arguments"])}}
+        {"function": {"name": call["name"], "arguments": as_object(call["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
     content = message["content"]
@@ -85,10 +86,3 @@ def _message(message: Message) -> dict[str, Any]:
     images = [part["image"]["url"].partition(",")[2] for part in parts if part["type"] == "image"]
     text = text_of(content)
     return {"role": message["role"], "content": text, "images": images, "tool_calls": calls}
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(arguments := parse_json(text.encode(errors="replace")), dict):
-            return arguments
-    return {"invalid_json": text}

@@ -174,7 +174,17 @@ async def test_an_edited_reply_is_sent_as_it_was_edited(claude):
     [reply] = (await ask(claude.model())).value.delta
     await ask(claude.model(), ["Hello", reply | {"content": "Something longer."}, "Go on."])
     edited = {"type": "text", "text": "Something longer."}
-    assert claude.requests[1].messages[1]["content"] == [thinking("Hm."), edited, thinking("So.")]
+    assert claude.requests[1].messages[1]["content"] == [thinking("Hm."), edited]
+
+
+@pytest.mark.parametrize("blocks", [[], [thinking("Hm.")], [thinking("Hm."), " ", REDACTED]])
+async def test_a_reply_with_no_answer_is_as_openais_and_the_talk_goes_on(claude, server, blocks):
+    claude.script(message(*blocks), message(*blocks), '{"value": 3}')
+    server.script(Say(""))
+    said = (await ask(claude.model())).value
+    assert said.data.strip() == await answer(server.model()) == ""
+    assert await answer(claude.model(), ["Hello", *said.delta, "How many?"], int) == 3
+    assert [each["role"] for each in claude.requests[-1].messages] == ["user"] * 3
 
 
 async def test_thinking_that_is_bound_to_another_history_is_left_out_from_then_on(claude):
