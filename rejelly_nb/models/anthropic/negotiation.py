@@ -66,11 +66,11 @@ class MessagesNegotiation(Negotiation):
             messages = super()._arrange(messages)
         if self.stale_thoughts:
             messages = list(self._without_stale_thoughts(messages))
-        if "system" not in [message["role"] for message in messages[1:] or messages]:
+        if all(message["role"] != "system" for message in messages[1:] or messages):
             return messages
         system = join_content([m["content"] for m in messages if m["role"] == "system"])
         others = [message for message in messages if message["role"] != "system"]
-        # There is one system prompt, and it can't be sent alone.
+        # The API takes one system prompt, and only beside other messages.
         return [{"role": "system" if others else "user", "content": system}, *others]
 
     def _without_stale_thoughts(self, messages: Sequence[Message]) -> Iterator[Message]:

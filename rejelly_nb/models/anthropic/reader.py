@@ -101,7 +101,8 @@ class MessagesReader(Reader):
         elif block["type"] == "text" and block.get("text"):
             self._grow(index, {"type": "text_delta", "text": block["text"]})
         elif block["type"] == "thinking":
-            self._think("\n\n" * self._has_thought + (block.get("thinking") or ""))
+            gap = "\n\n" if self._has_thought else ""
+            self._think(gap + (block.get("thinking") or ""))
 
     def _grow(self, index: int, delta: dict[str, Any]) -> None:
         block, kind = self._blocks[index], delta["type"]
@@ -139,7 +140,8 @@ class MessagesReader(Reader):
     def to_send_back(self) -> dict[str, Any]:
         """Nothing, if the reply is one text and then its calls, which the message alone gives."""
         kinds = [block.start["type"] for block in self._blocks.values()]
-        if set(kinds[kinds[:1] == ["text"] :]) <= {"tool_use"}:
+        after_text = kinds[1:] if kinds[:1] == ["text"] else kinds
+        if all(kind == "tool_use" for kind in after_text):
             return {}
         return {"blocks": [block.kept() for block in self._blocks.values()]}
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from math import ceil
 from time import time
 
 from limits import RateLimitItem, RateLimitItemPerSecond
@@ -72,10 +73,8 @@ class _Limit:
             async for event in next():
                 yield event
             return
-        limiter, holder = (
-            _limiter(self, self.name or model_name(to_adapter(ctx.model))),
-            os.urandom(8).hex(),
-        )
+        limiter = _limiter(self, self.name or model_name(to_adapter(ctx.model)))
+        holder = os.urandom(8).hex()
         usage = renewal = None
         try:
             expected = await limiter.enter(holder, ctx)
@@ -99,7 +98,7 @@ class _Limiter:
     def __init__(self, limit: _Limit, name: str) -> None:
         self._limit, self._name, self._counters = limit, name, open_counters(limit.store)
         self._slots = f"slots/{name}/{limit.concurrency}"
-        self._unit = -(-(limit.tpm or 1) // _MAX_TOKEN_UNITS)
+        self._unit = ceil((limit.tpm or 1) / _MAX_TOKEN_UNITS)
         self._owed = 0  # tokens used but not yet counted; negative after rounding up to a bundle
         self._usual_output = 0
         self._lines: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
@@ -112,11 +111,12 @@ class _Limiter:
                 self._raise_unless_waiting(f"{self._limit.concurrency:,} calls at once")
                 await self._wait_for_slot()
             tokens = self._expect(ctx)
-            while full := await self._counters.run(self._take_rates, tokens):
-                self._raise_unless_waiting(full[0])
-                note_wait(full[1], f"the limit of {full[0]}")
-                await asyncio.sleep(min(full[1], LEASE_SECONDS / 3))
-                await self._take_slot(holder)
+            while in_the_way := await self._counters.run(self._take_rates, tokens):
+                limit, seconds = in_the_way
+                self._raise_unless_waiting(limit)
+                note_wait(seconds, f"the limit of {limit}")
+                await asyncio.sleep(min(seconds, LEASE_SECONDS / 3))
+                await self._take_slot(holder)  # renews its lease
             return tokens
 
     def _line(self) -> asyncio.Lock:
@@ -186,7 +186,7 @@ class _Limiter:
             wanted.append((_window(rpm, "requests"), 1, f"{rpm:,} requests a minute"))
         if tpm := self._limit.tpm:
             window = _window(tpm // self._unit, "tokens")
-            if units := min(-(-(tokens + self._owed) // self._unit), window.amount):
+            if units := min(ceil((tokens + self._owed) / self._unit), window.amount):
                 wanted.append((window, units, f"{tpm:,} tokens a minute"))
         for attempt in (rates.test, rates.hit):  # neither is spent while the other is full
             for window, cost, label in wanted:

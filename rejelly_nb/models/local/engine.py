@@ -80,7 +80,8 @@ class Engine:
     def _explain(self, message: str) -> ModelError:
         if message.startswith("Prompt sequence length"):
             return self._overflow("The prompt is")
-        return ModelError(f"{self.name} could not answer: {message.splitlines()[0]:.500}")
+        first_line = message.partition("\n")[0]
+        return ModelError(f"{self.name} could not answer: {first_line:.500}")
 
     def _overflow(self, subject: str) -> ContextOverflowError:
         return ContextOverflowError(

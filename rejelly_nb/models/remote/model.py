@@ -307,8 +307,8 @@ class RemoteModel(ModelAdapter):
                 retries=_MAX_ADJUSTMENTS,
                 retry_after=0,
             )
-        was_sent_there = request.api == "responses" != negotiation.endpoint.dialect.api
-        if was_sent_there and fault.status in (404, 405):
+        was_moved = request.api == "responses" and negotiation.endpoint.dialect.api != "responses"
+        if was_moved and fault.status in (404, 405):
             negotiation.api = None  # requests that don't need it may still work
             return ServerUnreachableError(
                 f"{name} needs the Responses API for this request, but {negotiation.endpoint.url} "

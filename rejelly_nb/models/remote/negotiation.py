@@ -162,8 +162,7 @@ class Negotiation:
         request.schema_json, request.schema_mode = schema, mode
         if mode == "json_schema":
             request.json_schema = enforceable(schema, dialect.refused_keywords)
-        # After an answer that missed the schema, assume that the server ignores the response
-        # format.
+        # After an answer that missed the schema, assume that the server ignores the format.
         if mode != "json_schema" or not self._shows_schema() or options.answer_now:
             request.messages = _with_schema(request.messages, schema, bool(request.tools))
 
@@ -171,7 +170,10 @@ class Negotiation:
         return self.forced_mode or self.schema_modes.get(schema, self.endpoint.dialect.schema_mode)
 
     def _shows_schema(self) -> bool:
-        """Choosing the mode vouches for a server, unless we know that it only enforces schemas."""
+        """Whether the model sees the schema. A user who chose the mode is trusted to know.
+
+        Self-hosted servers are the exception, as they enforce a schema and never show it.
+        """
         vouched = self.forced_mode == "json_schema" and not self.endpoint.preset.self_hosted
         return vouched or self.endpoint.dialect.shows_schema
 
@@ -240,21 +242,21 @@ def _with_schema(messages: Sequence[Message], schema: bytes, has_tools: bool) ->
 
 
 def _with_text_only_tools(messages: Sequence[Message]) -> Iterator[Message]:
-    """Move tools' images and PDFs to a user message, after all the replies of their batch."""
-    images: list[Part] = []
+    """Move tools' images and PDFs to a user message, after all the results of that turn."""
+    moved: list[Part] = []
     for message in messages:
         is_tool = message["role"] == "tool"
-        if images and not is_tool:
-            yield {"role": "user", "content": images}
-            images = []
+        if moved and not is_tool:
+            yield {"role": "user", "content": moved}
+            moved = []
         if is_tool and not isinstance(content := message["content"], str):
             text = text_of(content)
             if shown := [part for part in content if part["type"] != "text"]:
                 label = f"From the tool call {message['tool_call_id']}:"
-                images += [{"type": "text", "text": label}, *shown]
+                moved += [{"type": "text", "text": label}, *shown]
                 what = "files" if documents_in(content) else "images"
                 text = f"{text}\n[Its {what} follow in the next user message.]".lstrip()
             message = {**message, "content": text}
         yield message
-    if images:
-        yield {"role": "user", "content": images}
+    if moved:
+        yield {"role": "user", "content": moved}
