@@ -1,34 +1,63 @@
 """The texts that are being embedded now, so that calls made together don't each pay for them."""
 
 import asyncio
-from collections.abc import Hashable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Hashable, Set
+from concurrent.futures import Future
+from contextlib import suppress
+from threading import RLock
+from time import monotonic
 
-# A call can wait only for one on its own event loop, so the loop is a part of each key.
-_calls: dict[Hashable, dict[asyncio.Event, Set[str]]] = {}
+from rejelly_nb.core.forks import hold_across_forks
+
+_STALLED_SECONDS = 10.0
+_BEATS_BEFORE_STALLED = 10
+
+_claims: set["TextClaim"] = set()
+_lock = RLock()
+hold_across_forks(_lock)
 
 
-class UnderWay:
-    """The calls whose vectors go to one place in one store."""
+class TextClaim:
+    """One call's claim to embed some texts, whose vectors go to one `place` in one store.
 
-    def __init__(self, place: Hashable) -> None:
-        self._key = asyncio.get_running_loop(), place
+    Calls in any thread respect it, from when `take` succeeds until `release`.
+    """
 
-    async def wait_for_any(self, texts: Set[str]) -> bool:
-        """Wait for a call that has some of these texts to end. Returns whether there was one."""
-        for ended, theirs in _calls.get(self._key, {}).items():
-            if not texts.isdisjoint(theirs):
-                return await ended.wait()
-        return False
+    def __init__(self, place: Hashable, texts: Set[str]) -> None:
+        self._place, self._texts = place, texts
+        self._loop = asyncio.get_running_loop()
+        self._released: Future[None] = Future()
+        self._released.set_running_or_notify_cancel()  # so that no waiter can cancel it
 
-    @contextmanager
-    def working_on(self, texts: Set[str]) -> Iterator[None]:
-        calls, ended = _calls.setdefault(self._key, {}), asyncio.Event()
-        calls[ended] = texts
-        try:
-            yield
-        finally:
-            ended.set()
-            del calls[ended]
-            if not calls:
-                del _calls[self._key]
+    def take(self) -> "TextClaim | None":
+        """Take the claim, or else return another that has some of its texts."""
+        with _lock:
+            for other in _claims:
+                is_rival = other._place == self._place and not other._is_stalled()
+                if is_rival and not self._texts.isdisjoint(other._texts):
+                    return other
+            self._beat()
+            _claims.add(self)
+        return None
+
+    def release(self) -> None:
+        with _lock:
+            _claims.remove(self)
+        self._next_beat.cancel()
+        self._released.set_result(None)
+
+    async def wait(self) -> None:
+        """Wait until it is released, or has stalled."""
+        while not (self._released.done() or self._is_stalled()):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(self._released), _STALLED_SECONDS)
+
+    def _beat(self) -> None:
+        self._alive_at = monotonic()
+        pause = _STALLED_SECONDS / _BEATS_BEFORE_STALLED
+        self._next_beat = self._loop.call_later(pause, self._beat)
+
+    def _is_stalled(self) -> bool:
+        """Its event loop may be blocked on the very thread that would wait for it."""
+        is_elsewhere = self._loop is not asyncio.get_running_loop()
+        return is_elsewhere and monotonic() - self._alive_at > _STALLED_SECONDS

@@ -18,7 +18,7 @@ from rejelly_nb.embeddings.batches import Batches, is_refusal_of_input, may_pass
 from rejelly_nb.embeddings.model import Embedder
 from rejelly_nb.embeddings.request import EmbeddingRequest, Vectors
 from rejelly_nb.embeddings.texts import Texts
-from rejelly_nb.embeddings.under_way import UnderWay
+from rejelly_nb.embeddings.under_way import TextClaim
 from rejelly_nb.errors import ModelError
 from rejelly_nb.store.journal import Journal
 from rejelly_nb.store.redact import privacy
@@ -56,18 +56,23 @@ class Work:
 
     async def _reuse_or_ask(self, stored: StoredVectors) -> None:
         """The rows of a job often embed one corpus, so wait for what another call is storing."""
-        missing, under_way = self._texts.firsts, UnderWay(stored.place)
+        missing = self._texts.firsts
         while True:
             missing = await self._reuse(stored, missing)
-            wanted = {self._texts.all[position] for position in missing}
-            if not (privacy.keep_text and await under_way.wait_for_any(wanted)):
+            # If no text is kept, no vector is stored, and there would be nothing to wait for.
+            wanted = {self._texts.all[each] for each in missing if privacy.keep_text}
+            claim = TextClaim(stored.place, wanted)
+            if (other := claim.take()) is None:
                 break
-        if self.reused:
-            self._book_saving(Usage(round(self._reused_tokens)))
-        with under_way.working_on(wanted):
-            await self._ask(missing)
+            await other.wait()
+        try:  # a call may have stored some of them, and ended, since we looked
+            await self._ask(await self._reuse(stored, missing))
+        finally:
+            claim.release()
 
     async def _ask(self, positions: list[int]) -> None:
+        if self.reused:
+            self._book_saving(Usage(round(self._reused_tokens)))
         texts, limits = self._texts, self._embedder.limits
         batches = Batches(texts.all, positions, limits)
         self._advance(self.reused + len(texts.repeats))

@@ -2,6 +2,8 @@ import asyncio
 import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Barrier
 
 import numpy as np
 import pandas as pd
@@ -28,6 +30,7 @@ from rejelly_nb import (
     span_frame,
     usage_frame,
 )
+from rejelly_nb.embeddings import under_way
 from rejelly_nb.models import BatchLimits, Embeddings, ModelAdapter, Price, Usage, with_limit
 from rejelly_nb.store.redact import privacy
 from rejelly_nb.testing import MockModel, calls_tool, forbid_real_models
@@ -293,6 +296,33 @@ async def test_rows_that_embed_one_corpus_at_once_pay_for_it_once(server, model)
     sent = [text for request in server.requests for text in request.body["input"]]
     assert sorted(sent) == sorted([*texts(30), *queries])
     assert out.value.all() and out.run_saved_usd.gt(0).sum() == 7
+
+
+async def test_calls_in_several_threads_pay_for_a_text_once(server, model):
+    def search(query):
+        together.wait()
+        return np.array_equal(
+            asyncio.run(embed(both := [*texts(30), query], model)), vectors_of(both)
+        )
+
+    queries, together = [f"query {number}" for number in range(4)], Barrier(4)
+    server.default = lambda request: replace(embeddings(request), pace=0.05)
+    assert all(await asyncio.gather(*(asyncio.to_thread(search, query) for query in queries)))
+    sent = [text for request in server.requests for text in request.body["input"]]
+    assert sorted(sent) == sorted([*texts(30), *queries])
+
+
+async def test_a_thread_does_not_wait_for_a_loop_that_is_waiting_for_it(server, model, monkeypatch):
+    monkeypatch.setattr(under_way, "_STALLED_SECONDS", 0.1)
+    server.script(Raw(then="hang"))
+    first = asyncio.create_task(embed("a text", model))
+    await until(lambda: server.requests)
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.submit(asyncio.run, embed("a text", model)).result()) == vector_of(
+            "a text"
+        )
+    first.cancel()
+    await asyncio.wait([first])
 
 
 async def test_a_call_that_waits_for_one_that_is_stopped_goes_on_by_itself():
