@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from shutil import copyfile, rmtree
 
+import httpx2
 import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -117,6 +118,15 @@ def ollama_url(ollama_home):
         subprocess.run([ollama, "create", "smol"], cwd=home, env=env, check=True)
         yield f"http://127.0.0.1:{port}/v1"
     rmtree(home)
+
+
+@pytest.fixture(scope="session")
+def narrow(ollama_url):
+    """The name of the same model with a context window of 400 tokens."""
+    body = {"model": "narrow", "from": "smol", "parameters": {"num_ctx": 400}}
+    create = f"{ollama_url.removesuffix('/v1')}/api/create"
+    httpx2.post(create, json=body, trust_env=False).raise_for_status()
+    return "narrow"
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
-"""The adapter's contract, against a real model on llama-server and on Ollama."""
+"""The adapters against a real model on Ollama and on llama-server."""
 
+import asyncio
 from typing import Literal
 
 import pytest
 
 from rejelly_nb import (
+    augment_model,
     create_agent,
     equip_instruction,
     equip_system,
@@ -19,22 +21,46 @@ from rejelly_nb.errors import (
     ModelError,
     OutputTruncatedError,
 )
-from rejelly_nb.models import AnthropicModel, Price
+from rejelly_nb.models import AnthropicModel, OpenAIModel, Price, Text
 from tests.models.helpers import answer, ask, chat, rows
-from tests.models.openai.test_ollama import STORY, narrow, watched, weather_in  # noqa: F401
 from tests.support.caching import long_text
 from tests.support.pdfs import save_pdf
 
 pytestmark = pytest.mark.xdist_group("ollama")  # so that one worker starts it
 
+STORY = "Write a very long story about a dragon."
 # Enough bytes to be marked for the cache, in few tokens.
 LONG_WORDS = "Demonstrate comprehensive international understanding. " * 30
 
 
-@pytest.fixture(params=["llama_url", "ollama_url"])
+@pytest.fixture(params=["ollama chat", "ollama responses", "ollama messages", "llama messages"])
 def smol(request):
-    url = request.getfixturevalue(request.param)
-    return lambda **options: AnthropicModel("smol", base_url=url, temperature=0, **options)
+    server, api = request.param.split()
+    adapter = AnthropicModel if api == "messages" else OpenAIModel
+    name = "ollama:smol" if server == "ollama" else "smol"
+    url = request.getfixturevalue(f"{server}_url")
+    return lambda **options: adapter(name, base_url=url, api=api, temperature=0, **options)
+
+
+def watched(model, on_text):
+    async def watch(ctx, next):
+        async for event in next():
+            yield event
+            if isinstance(event, Text):
+                on_text(event.delta)
+
+    return augment_model(model, [watch])
+
+
+def weather_in(city):
+    """An example round trip, which a model this small needs before it calls a tool."""
+    call = {"id": f"call_{city}", "name": "weather", "arguments": {"city": city}}
+    return [
+        {"role": "user", "content": f"Weather in {city}?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Result: cloudy"},
+        {"role": "assistant", "content": "It is cloudy."},
+    ]
 
 
 async def test_a_reply_streams_in_pieces_with_the_servers_own_count(smol):
@@ -77,9 +103,18 @@ async def test_a_dollar_cap_ends_the_run_and_never_shortens_its_answer(smol):
     assert run.usage.cost_usd == 0.00002
 
 
-async def test_a_pdf_that_the_server_would_ignore_is_an_error(smol, tmp_path):
+async def test_a_cancelled_call_is_booked_and_frees_the_server(smol):
+    with pytest.raises(asyncio.CancelledError):
+        async with run_with(model=watched(smol(), lambda _: task.cancel())) as run:
+            await (task := asyncio.create_task(chat(STORY)))
+    [row] = rows(run)
+    assert (row["status"], row["estimated"]) == ("cancelled", True)
+    assert "Paris" in await answer(smol(stop="."), "What is the capital of France?")
+
+
+async def test_a_pdf_that_the_server_cannot_read_is_an_error_that_names_it(smol, tmp_path):
     question = {"role": "user", "content": ["Say hi.", save_pdf(tmp_path / "report.pdf")]}
-    with pytest.raises(ModelError, match=r"report\.pdf"):
+    with pytest.raises(ModelError, match=r"PDF \(report.pdf, 1 page\)"):
         await ask(smol(max_tokens=60), question)
 
 
@@ -101,7 +136,7 @@ async def test_a_prompt_that_is_too_long_is_named_as_that(llama_url):
         await ask(AnthropicModel("smol", base_url=llama_url), long_text(10_000))
 
 
-async def test_a_prompt_that_ollama_cuts_in_silence_is_an_overflow(ollama_url, narrow):  # noqa: F811
+async def test_a_prompt_that_ollama_cuts_in_silence_is_an_overflow(ollama_url, narrow):
     model = AnthropicModel("ollama:narrow", base_url=ollama_url, temperature=0, stop=".")
     with pytest.raises(ContextOverflowError, match="Ollama cut the prompt"):
         await ask(model, long_text(600) + "What is the capital of France?")
