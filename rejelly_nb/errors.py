@@ -347,7 +347,7 @@ class NoBatchApiError(ModelConfigError):
 
 
 class BatchError(RejellyError):
-    """A job has a batch out that must be picked up or cancelled first, or that can't be found."""
+    """Rows are in a batch that must be picked up or cancelled first, or that can't be found."""
 
 
 class PilotError(RejellyError):

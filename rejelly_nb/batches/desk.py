@@ -23,7 +23,7 @@ from rejelly_nb.core.runtime.models import to_adapter
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.tasks import cancel_and_wait
 from rejelly_nb.core.values.json import digest, dumps
-from rejelly_nb.errors import ModelConfigError
+from rejelly_nb.errors import BatchError, ModelConfigError
 from rejelly_nb.models.remote.batched import BatchedModel, why_no_batches
 from rejelly_nb.models.remote.model import RemoteModel
 from rejelly_nb.store.batches import (
@@ -40,7 +40,7 @@ _LOCK_POLL_SECONDS = 0.1
 
 
 class Desk:
-    """`books` has the tickets of each batch that this run has sent or picked up, by its token.
+    """`tickets_of` has the tickets of each batch that this run has sent or picked up, by its token.
 
     Rows may call it from any thread. It starts tasks only in `advance` and `send_wave`.
     """
@@ -51,7 +51,7 @@ class Desk:
         check_store(journal)
         self._journal, self._account, self._salts = journal, account, salts
         self.cancels = cancels
-        self.books: dict[str, Tickets] = {}
+        self.tickets_of: dict[str, Tickets] = {}
         self.unbatched: set[str] = set()  # the names of models that were called as usual
         self.on_change: Callable[[], None] = lambda: None
         self._models: dict[int, BatchedModel] = {}
@@ -88,33 +88,44 @@ class Desk:
             return batched
 
     def _match(self, model: BatchedModel) -> None:
-        for book in self.books.values():
-            if (book.batch.stored.model, book.batch.stored.url) == _address(model):
-                self._follow_with(model, book)
+        for tickets in self.tickets_of.values():
+            if (tickets.batch.stored.model, tickets.batch.stored.url) == _address(model):
+                self._follow_with(model, tickets)
 
-    def _follow_with(self, model: BatchedModel, book: Tickets) -> None:
-        if book.model is None:
-            book.model = model
-            if book.is_own:
-                book.take_room()
-            self._to_follow.append(book)
+    def _follow_with(self, model: BatchedModel, tickets: Tickets) -> None:
+        if tickets.model is None:
+            tickets.model = model
+            if tickets.is_own:
+                tickets.take_room()
+            self._to_follow.append(tickets)
 
     async def pick_up(self) -> None:
         """Take over the batches that earlier runs of this job left out."""
-        for stored in batches_out(self._journal.store.file):
-            if stored.job == self._journal.job and not self._take_over(stored):
-                log.warning("Another job is following this one's batch. Waiting for it.")
-                while not self._take_over(stored):
-                    await asyncio.sleep(_LOCK_POLL_SECONDS)
+        if not self._take_over_own():
+            log.warning("Another job is following this one's batch. Waiting for it.")
+            while not self._take_over_own():
+                await asyncio.sleep(_LOCK_POLL_SECONDS)
         for model in list(self._models.values()):
             self._match(model)
-        for book in list(self.books.values()):
-            self._meet_by_name(book)
+        for tickets in list(self.tickets_of.values()):
+            if tickets.model is None:
+                self._meet_by_name(tickets)
 
-    def _meet_by_name(self, book: Tickets) -> None:
-        """After an edit, no row may use its model. A key never goes to a URL from the store."""
+    def _take_over_own(self) -> bool:
+        """Whether it has them all. They are read afresh, as their follower may have found an id."""
+        return all(
+            stored.token in self.tickets_of or self._take_over(stored)
+            for stored in batches_out(self._journal.store.file)
+            if stored.job == self._journal.job
+        )
+
+    def _meet_by_name(self, tickets: Tickets) -> None:
+        """Find a batch's model by its name, in case an edit has left no row that uses it.
+
+        The stored URL is only compared with that model's, so that no key is ever sent to it.
+        """
         with suppress(ModelConfigError):
-            if not (book.model or why_no_batches(model := to_adapter(book.batch.stored.model))):
+            if not why_no_batches(model := to_adapter(tickets.batch.stored.model)):
                 self.meet(model)
 
     def _take_over(self, stored: StoredBatch) -> Tickets | None:
@@ -123,10 +134,10 @@ class Desk:
         if not (held := BatchLock(file.path, stored.token)).take():
             return None
         batch = Batch(stored, self._journal, self.cancels)
-        book = self.books[stored.token] = Tickets(batch, self._journal, self._account, held)
+        tickets = self.tickets_of[stored.token] = Tickets(batch, self._journal, self._account, held)
         for request in requests_of(file, stored.token):
-            book.add(request)
-        return book
+            tickets.add(request)
+        return tickets
 
     def claim_key(self, request: BatchRequest, identity: bytes) -> Ticket | None:
         """Identical requests, as when middleware samples twice, are told apart by their number."""
@@ -135,17 +146,22 @@ class Desk:
             used = self._keys.setdefault(request.position, {})
             keys = (digest(b"%b %b %d" % (salt.encode(), identity, n)) for n in count())
             request.key = key = next(key for key in keys if key not in used)
-            used[key] = None
             if ticket := self._ticket_for(key):
                 self._follow_with(request.model, ticket.tickets)
+            used[key] = None
             return ticket
 
     def _ticket_for(self, key: str) -> Ticket | None:
         """It may be in the batch of another job, such as this one with a row more."""
         for stored in batches_with(self._journal.store.file, key):
-            book = self.books.get(stored.token) or self._take_over(stored)
-            if book and key in book.by_key:
-                return book.by_key[key]
+            tickets = self.tickets_of.get(stored.token) or self._take_over(stored)
+            if not tickets:
+                raise BatchError(
+                    f"This row is in a batch of {stored.name} that another job is following, so it "
+                    "is not sent twice. Run this job again once that one has ended or is stopped."
+                )
+            if key in tickets.by_key:
+                return tickets.by_key[key]
         return None
 
     def gather(self, request: BatchRequest) -> None:
@@ -161,7 +177,7 @@ class Desk:
                 used.pop(request.key, None)
 
     def note_row_end(self, position: int, is_whole: bool) -> None:
-        """A row that ran to an end has stored its replies, or rejected them."""
+        """A row that ran to an end has stored or rejected its replies, so its tickets can go."""
         for key, ticket in self._keys.pop(position, {}).items():
             if is_whole and ticket and key in ticket.tickets.by_key:
                 ticket.forget()
@@ -184,37 +200,37 @@ class Desk:
         journal, model, token = self._journal, sender.api.model, os.urandom(8).hex()
         name = in_run("map_agent").run.run.name
         stored = StoredBatch(token, journal.job, name, *_address(model), api, size=0)
-        book = self._take_over(stored)
-        assert book
-        book.model, lines = model, []
-        for request, line in sender.fill(book.batch):
-            request.put_in(book.add(request.as_stored(token)))
+        tickets = self._take_over(stored)
+        assert tickets
+        tickets.model, lines = model, []
+        for request, line in sender.fill(tickets.batch):
+            request.put_in(tickets.add(request.as_stored(token)))
             lines.append(line)
         if lines:
-            self._start(self._send(book, sender, lines))
+            self._start(self._send(tickets, sender, lines))
         else:
-            self.books.pop(token).close()
+            self.tickets_of.pop(token).close()
 
-    async def _send(self, book: Tickets, sender: Sender, lines: list[bytes]) -> None:
+    async def _send(self, tickets: Tickets, sender: Sender, lines: list[bytes]) -> None:
         async with sender.one_upload:
-            requests = [ticket.stored for ticket in book.by_key.values()]
-            await book.batch.send(sender.api, lines, requests)
+            requests = [ticket.stored for ticket in tickets.by_key.values()]
+            await tickets.batch.send(sender.api, lines, requests)
         lines.clear()
-        await self._follow(book)
+        await self._follow(tickets)
 
-    async def _follow(self, book: Tickets) -> None:
-        assert book.model
-        sender = self._sender_of[book.model]
-        await book.batch.follow(sender.api)
-        sender.note_end(book.batch)
-        book.wake_rows()
+    async def _follow(self, tickets: Tickets) -> None:
+        assert tickets.model
+        sender = self._sender_of[tickets.model]
+        await tickets.batch.follow(sender.api)
+        sender.note_end(tickets.batch)
+        tickets.wake_rows()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(lambda _: self.on_change())
 
     def followed(self) -> Iterator[Tickets]:
-        return (book for book in list(self.books.values()) if book.model)
+        return (tickets for tickets in list(self.tickets_of.values()) if tickets.model)
 
     async def close(self) -> None:
         try:
@@ -222,8 +238,8 @@ class Desk:
         finally:
             self._journal.note_statements(tidying())
             self._journal.commit()  # before the locks go, so that no other run books these again
-            for book in self.books.values():
-                book.close()
+            for tickets in self.tickets_of.values():
+                tickets.close()
         for sender in self._senders.values():
             await sender.api.close()
 

@@ -14,7 +14,7 @@ from rejelly_nb.core.budget.usage import lock
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.tasks import cancel_and_wait
 
-MOST_ROWS = 100_000  # that may be begun and not ended, since each takes memory
+MOST_ROWS = 25_000  # begun and not ended; at about 35 KB each, they stay under 1 GB
 
 current_row: ContextVar["Row"] = ContextVar("rejelly_batch_row")
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from rejelly_nb.batches.api import Result
 from rejelly_nb.batches.pool import Signal, current_row
-from rejelly_nb.batches.tickets import Ticket, origin_of
+from rejelly_nb.batches.tickets import Ticket
 from rejelly_nb.core.budget.admission import Reservation, Reservations
 from rejelly_nb.core.budget.claim import Claim
 from rejelly_nb.core.budget.usage import Usage, nano_usd, unconfirmed_in
@@ -29,7 +29,7 @@ from rejelly_nb.models.http.errors import ServerFault
 from rejelly_nb.models.remote.batched import BatchedModel
 from rejelly_nb.models.remote.negotiation import WireRequest
 from rejelly_nb.models.remote.prompt_cache import CachePlan
-from rejelly_nb.store.batches import StoredRequest
+from rejelly_nb.store.batches import StoredRequest, origin_of
 
 RETRIES = 2  # fewer than usual, since each may take a day
 QUEUE_IS_FULL = "token_limit_exceeded"

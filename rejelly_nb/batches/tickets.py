@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 from rejelly_nb.batches.api import Result
 from rejelly_nb.batches.batch import Batch
@@ -13,7 +13,6 @@ from rejelly_nb.core.events.types import BatchProgress
 from rejelly_nb.core.llm.adapter import cost_of
 from rejelly_nb.core.runtime.booking import book, new_record
 from rejelly_nb.core.runtime.context import in_run
-from rejelly_nb.core.values.json import dumps, parse_json
 from rejelly_nb.models.remote.batched import BatchedModel
 from rejelly_nb.store.batches import (
     BatchLock,
@@ -21,15 +20,10 @@ from rejelly_nb.store.batches import (
     charging,
     forgetting,
     marking_booked,
+    read_origin,
 )
 from rejelly_nb.store.journal import Journal
 from rejelly_nb.store.ledger import ledger
-
-_ORIGIN = ("agent", "path", "generation", "turn", "prompt_version", "prompt_tokens")
-
-
-def origin_of(record: UsageRecord) -> str:
-    return dumps([cast(dict[str, Any], record)[name] for name in _ORIGIN]).decode()
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +67,10 @@ class Ticket:
 
 @dataclass(slots=True, eq=False)
 class Tickets:
-    """Those of one batch, which this run has locked. `model` is set once it is being followed."""
+    """The tickets of one batch, which this run has locked.
+
+    `model` is set once it is being followed.
+    """
 
     batch: Batch
     journal: Journal
@@ -103,7 +100,7 @@ class Tickets:
         return (ticket for ticket in list(self.by_key.values()) if not ticket.is_booked)
 
     def take_room(self) -> None:
-        """From now on, calls can wait for the room that the batch has, as it will be given back."""
+        """Turn what the batch owes into reservations. Calls can wait for these to be given back."""
         with lock:
             for account in self.account.chain:
                 account.owe(self.batch.stored.token, Amount())
@@ -130,7 +127,7 @@ class Tickets:
 
     def _record_of(self, request: StoredRequest, result: Result) -> UsageRecord:
         assert self.model
-        origin = dict(zip(_ORIGIN, parse_json(request.origin.encode()), strict=True))
+        origin = read_origin(request.origin)
         estimate = Usage(origin.pop("prompt_tokens"))
         counted = self.model.usage_in(self.batch.api, result.body)
         record = new_record(in_run("map_agent"), self.model, counted or estimate)
@@ -161,6 +158,7 @@ class Tickets:
         with lock:
             for ticket in self.unbooked() if self.batch.is_recorded else ():
                 owed = owed.plus(ticket.stored.held)
+            # Another job's batch counts only against the accounts above this job's.
             for account in self.account.chain[0 if self.is_own else 1 :]:
                 account.owe(self.batch.stored.token, owed)
             for ticket in list(self.by_key.values()):

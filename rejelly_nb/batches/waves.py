@@ -115,16 +115,16 @@ class Waves:
                 pool.unblock()
 
     def _book_unclaimed(self) -> None:
-        for book in self._desk.followed():
-            if book.batch.has_ended and not book.is_swept:
-                self._unclaimed += book.book_unclaimed()
+        for tickets in self._desk.followed():
+            if tickets.batch.has_ended and not tickets.is_swept:
+                self._unclaimed += tickets.book_unclaimed()
 
     def _awaits_a_batch(self) -> bool:
         """A batch with none of these rows is for another round of the job, which will book it."""
         return any(
-            self._desk.cancels or not book.is_own or ticket.stored.salt in self.salts
-            for book in self._desk.followed()
-            for ticket in book.unbooked()
+            self._desk.cancels or not tickets.is_own or ticket.stored.salt in self.salts
+            for tickets in self._desk.followed()
+            for ticket in tickets.unbooked()
         )
 
     def has_news(self) -> bool:
@@ -136,18 +136,18 @@ class Waves:
         return is_due
 
     def progress(self) -> list[BatchProgress]:
-        return [book.progress() for book in self._desk.followed()]
+        return [tickets.progress() for tickets in self._desk.followed()]
 
     def remarks(self) -> Iterator[str]:
         desk, out = self._desk, batches_out(self._journal.store.file)
-        ours = [each for each in out if each.token in desk.books]
+        ours = [each for each in out if each.token in desk.tickets_of]
         if ended := [each for each in self.progress() if each["has_ended"] and each["id"]]:
             yield words.used(ended)
         if self._unclaimed:
             yield words.unclaimed(self._unclaimed)
         if desk.unbatched and not desk.cancels:
             yield words.unbatched(sorted(desk.unbatched))
-        if running := [each for each in ours if desk.books[each.token].model]:
+        if running := [each for each in ours if desk.tickets_of[each.token].model]:
             yield words.left_running(running)
         elif desk.cancels and not ours:
             yield words.cancelled(bool(ended))

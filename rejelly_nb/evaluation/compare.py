@@ -15,6 +15,7 @@ from rejelly_nb.evaluation.measures import summary_table
 from rejelly_nb.evaluation.scored_rows import scored_rows
 from rejelly_nb.evaluation.scoring import Score, score_failures, scorers_of
 from rejelly_nb.evaluation.trial import run_trial
+from rejelly_nb.jobs.in_batches import refuse_if_in_a_batch
 from rejelly_nb.jobs.inputs import Columns
 from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key
 from rejelly_nb.jobs.tables import as_pandas
@@ -58,6 +59,8 @@ async def compare(
             labels.field_in(arm.agent)  # a wrong name is found before anything is spent
     key = "compare" + job_key((arm.agent, arm.rows) for arm in arms)
     async with open_journal(key, reuse) as journal:
+        for arm in arms:
+            refuse_if_in_a_batch(journal, arm.agent, arm.rows.salts.values())
         journal.resume(options.resume)
         trials = [
             await run_trial(number, arm, scorers, table, journal, options)

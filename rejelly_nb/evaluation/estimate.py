@@ -26,6 +26,7 @@ from rejelly_nb.evaluation.intervals import (
 )
 from rejelly_nb.evaluation.under_cap import calls_at_once, room_for
 from rejelly_nb.evaluation.warming import cached_share, warming_rows
+from rejelly_nb.jobs.in_batches import refuse_if_in_a_batch
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import DEFAULT_CONCURRENCY, JobOptions, job_key, model_of, with_model
@@ -132,6 +133,7 @@ async def estimate(
     drawn = draw(sizes, _uniforms(rows.salts.values(), seed), sample)
     positions = np.array(list(rows.salts), int)[drawn.places].tolist()
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
+        refuse_if_in_a_batch(journal, agent, (rows.salts[position] for position in positions))
         journal.resume(options.resume, is_pilot=True)
         in_batches = BatchPrice(model_of(agent))
         job = Job(agent, rows, positions, journal, options, on_row=in_batches.add_row)

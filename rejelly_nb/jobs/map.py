@@ -8,6 +8,7 @@ import pandas as pd
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.jobs.agree.checks import agreeing_job
+from rejelly_nb.jobs.in_batches import refuse_if_in_a_batch
 from rejelly_nb.jobs.inputs import Columns, Rows
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.options import (
@@ -18,7 +19,6 @@ from rejelly_nb.jobs.options import (
     job_key,
     with_model,
 )
-from rejelly_nb.store.batches import refuse_if_out
 from rejelly_nb.store.edited_jobs import follow_edited_job
 from rejelly_nb.store.journal import open_journal
 
@@ -59,7 +59,7 @@ async def map_agent(
     name = f"map_agent({agent.id})" if agree is None else f"map_agent({agent.id}, agree={agree})"
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
         if not batch and resume is not False:
-            refuse_if_out(journal.store.file, journal.job)
+            refuse_if_in_a_batch(journal, agent, rows.salts.values())
         follow_edited_job(journal, job_family(agent), rows.salts.values(), options.resume)
         journal.resume(options.resume)
         job = make_job(agent, rows, range(len(rows)), journal, options)

@@ -74,8 +74,8 @@ def cancelled(any_was_out: bool) -> str:
 def unreached(batches: Sequence[SentBatch]) -> str:
     return (
         f"An earlier run left {_named(batches)} with {batches[0].model}, which no row uses now. "
-        "Run the job with that model and URL to book it. Until then, a run without batch= needs "
-        "resume=False."
+        "Run the job with that model and URL to book it. Until then, map_agent without batch= "
+        "needs resume=False."
     )
 
 

@@ -1,21 +1,21 @@
 """What the store knows of the batches that were sent, so that another process can pick them up."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from time import time
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from filelock import FileLock, Timeout
 
-from rejelly_nb.core.budget.usage import Amount
-from rejelly_nb.core.values.wording import counted
-from rejelly_nb.errors import BatchError
+from rejelly_nb.core.budget.usage import Amount, UsageRecord
+from rejelly_nb.core.values.json import dumps, parse_json
 from rejelly_nb.store.database import Statement, StoreFile
 
 KEPT_SECONDS = 29 * 24 * 3600  # how long both providers keep a batch's results
 
+_ORIGIN = ("agent", "path", "generation", "turn", "prompt_version", "prompt_tokens")
 _UNBOOKED = "FROM batch_requests r WHERE r.token = batches.token AND NOT is_booked"
 
 
@@ -57,6 +57,14 @@ class StoredRequest(NamedTuple):
         return Amount(self.held_nano_usd, self.held_tokens, 1)
 
 
+def origin_of(record: UsageRecord) -> str:
+    return dumps([cast(dict[str, Any], record)[name] for name in _ORIGIN]).decode()
+
+
+def read_origin(origin: str) -> dict[str, Any]:
+    return dict(zip(_ORIGIN, parse_json(origin.encode()), strict=True))
+
+
 def batches_out(file: StoreFile) -> list[StoredBatch]:
     """The batches of all jobs that have requests which are not yet booked, oldest first."""
     query = f"SELECT * FROM batches WHERE EXISTS (SELECT 1 {_UNBOOKED}) ORDER BY sent_at"
@@ -84,12 +92,13 @@ def owed_by(file: StoreFile, job: str) -> dict[str, Amount]:
     return {token: Amount(*amount) for token, *amount in found}
 
 
-def refuse_if_out(file: StoreFile, job: str) -> None:
-    if requests := sum(amount.calls for amount in owed_by(file, job).values()):
-        raise BatchError(
-            f"This job has {counted(requests, 'request')} in a batch, which would be paid for "
-            'twice. Pass batch=True to pick it up, or batch="cancel" to cancel it first.'
-        )
+def rows_out(
+    file: StoreFile, batch: StoredBatch, salts: Container[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The salt and origin of each request that the batch still has out for these rows."""
+    query = "SELECT salt, origin FROM batch_requests WHERE token = ? AND NOT is_booked"
+    found = file.read(query, batch.token)
+    return ((salt, read_origin(origin)) for salt, origin in found if salt in salts)
 
 
 def saving(batch: StoredBatch, requests: Iterable[StoredRequest] = ()) -> list[Statement]:

@@ -11,10 +11,14 @@ from aiohttp import web
 
 from rejelly_nb import (
     augment_model,
+    compare,
+    create_agent,
+    estimate,
     last_run,
     map_agent,
     usage_frame,
 )
+from rejelly_nb.batches import pool
 from rejelly_nb.core.runtime import resume
 from rejelly_nb.errors import BatchError, ResumeError, UnrecordedSpendError
 from tests.batches.jobs import BATCH_RATES, PRICE, edited, interrupted, ledger_usd
@@ -97,11 +101,79 @@ async def test_cancelling_with_nothing_out_says_so(openai):
     assert "no batch to cancel" in out.attrs["summary"] and not openai.calls
 
 
-async def test_an_ordinary_run_does_not_pay_again_for_a_batch_that_is_out(openai):
-    await interrupted(openai, echo, ROWS, model=openai.model())
-    with pytest.raises(BatchError, match="4 requests in a batch"):
-        await map_agent(echo, ROWS, model=openai.model())
+@create_agent
+async def manager(text: str) -> str:
+    return await echo(text)
+
+
+@pytest.mark.parametrize("agent", [echo, manager], ids=["agent", "sub-agent"])
+@pytest.mark.parametrize("run", [map_agent, estimate, compare])
+@pytest.mark.parametrize("rows", [ROWS, [*ROWS, "new"]], ids=["same rows", "a row more"])
+async def test_no_other_job_pays_again_for_rows_in_a_batch(openai, agent, run, rows):
+    await interrupted(openai, agent, ROWS, model=openai.model())
+    with pytest.raises(BatchError, match=rf"map_agent\({agent.id}\) has 4 of these rows"):
+        await run(agent, rows, model=openai.model())
     assert not openai.requests
+    await run(agent, rows, model=openai.model(), reuse=False)
+    await map_agent(agent, ROWS, model=openai.model(), batch=True)
+    assert len(openai.requests) == len(rows) and openai.sizes == [4]
+
+
+async def test_other_rows_agents_and_models_run_while_a_batch_is_out(openai):
+    await interrupted(openai, echo, ROWS, model=openai.model())
+    await map_agent(echo, ["new"], model=openai.model())
+    await map_agent(manager, ROWS, model=openai.model())
+    await map_agent(echo, ROWS, model=openai.model("gpt-6-sol"))
+    assert len(openai.requests) == 9
+
+
+async def test_a_cell_that_estimates_and_then_sends_a_batch_can_be_run_again(openai):
+    rows, model = texts(12), openai.model()
+    await estimate(echo, rows, 5, model=model)
+    await interrupted(openai, echo, rows, model=model)
+    await estimate(echo, rows, 5, model=model)
+    await map_agent(echo, rows, model=model, batch=True)
+    assert len(openai.requests) == 5 and openai.sizes == [7]
+
+
+async def test_rows_in_a_batch_that_a_running_job_follows_are_not_sent_again(openai):
+    openai.holds, model, rows = True, openai.model(), [*ROWS, "new"]
+    first = asyncio.create_task(map_agent(echo, ROWS, model=model, batch=True))
+    await until(lambda: openai.batches)
+    second = asyncio.create_task(map_agent(echo, rows, model=model, batch=True))
+    await until(lambda: len(openai.batches) == 2)
+    openai.end()
+    await first
+    assert openai.sizes == [4, 1]
+    assert (await second)["run_error"].str.contains("another job is following").sum() == 4
+    out = await map_agent(echo, rows, model=model, batch=True)
+    assert list(out["value"]) == [*SHOUTED, "NEW"] and openai.sizes == [4, 1]
+
+
+async def test_a_batch_that_another_job_found_while_we_waited_is_not_sent_again(openai, caplog):
+    async def wait_for_owner(http):
+        await until(lambda: "Waiting for it" in caplog.text)
+
+    await leave_while_creating(openai)
+    openai.holds, openai.hooks["list"], openai.calls = True, wait_for_owner, []
+    other = asyncio.create_task(map_agent(echo, ROWS[1:], model=openai.model(), batch=True))
+    await until(lambda: openai.calls)
+    owner = asyncio.create_task(map_agent(echo, ROWS, model=openai.model(), batch=True))
+    await until(lambda: any(step == "retrieve" for step, *_ in openai.calls))
+    other.cancel()
+    await asyncio.wait([other])
+    openai.holds = False
+    assert list((await owner)["value"]) == SHOUTED and openai.sizes == [4]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["same order", "reversed"])
+async def test_more_rows_than_may_wait_go_in_turn_and_are_picked_up(openai, monkeypatch, order):
+    monkeypatch.setattr(pool, "MOST_ROWS", 4)
+    rows, model = texts(10), openai.model(price=PRICE)
+    await interrupted(openai, echo, rows, batches=2, model=model)
+    out = await map_agent(echo, rows[::order], model=model, batch=True)
+    assert list(out["value"]) == [row.upper() for row in rows[::order]]
+    assert openai.sizes == [4, 4, 2] and openai.usd(*BATCH_RATES) == ledger_usd()
 
 
 async def test_a_batch_on_a_server_that_the_job_has_left_is_named(openai, monkeypatch):
