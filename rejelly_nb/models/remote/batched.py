@@ -90,7 +90,7 @@ class BatchedModel(WrappedModel, sends_requests=False):
         return request
 
     def plan_cache(self, request: WireRequest, options: StreamOptions) -> CachePlan | None:
-        return self.model._cache and self.model._cache.plan(request, options)
+        return self.model._cache.plan(request, options) if self.model._cache else None
 
     def body_of(self, request: WireRequest) -> dict[str, Any]:
         body = self.model._APIS[request.api].make_body(request)
