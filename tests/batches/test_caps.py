@@ -87,8 +87,8 @@ async def test_after_an_edit_the_cap_counts_the_old_batch(provider):
 async def test_a_pilot_counts_the_batch_of_its_job(openai):
     options = {"model": openai.model(price=BY_THE_WORD, max_tokens=100), "budget": 0.05}
     await interrupted(openai, echo, texts(100), **options)
-    with pytest.raises(BudgetExceededError):  # its two rows are not among the batch's five
-        await estimate(echo, texts(100), 2, **options)
+    with pytest.raises(BudgetExceededError):  # none of its five rows is in the batch
+        await estimate(echo, texts(100), 5, **options)
 
 
 async def test_an_outer_cap_counts_a_batch_that_was_left_until_it_is_booked(openai):
