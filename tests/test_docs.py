@@ -1,40 +1,24 @@
-"""Every ```python block of the README and the docs runs. A ```py block is a fragment, and doesn't.
+"""Every ```python block of the README and the docs runs. A ```py block is only a fragment."""
 
-Run as a script, this file runs one page's blocks in the current folder.
-"""
-
-import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
+
+from tests.support import doc_page
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
     for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text("utf-8"))
+    if doc_page.BLOCK.search(page.read_text("utf-8"))
 ]
-
-
-def run_blocks(page):
-    config = Config({"HistoryManager": {"enabled": False}})
-    shell = InteractiveShell.instance(config=config, colors="nocolor")
-    text = page.read_text("utf-8")
-    for block in BLOCK.finditer(text):
-        if not shell.run_cell(textwrap.dedent(block[2]), store_history=True).success:
-            line = text.count("\n", 0, block.start()) + 1
-            sys.exit(f"The block at {page.name}:{line} failed.")
 
 
 def run_page(page, folder):
     return subprocess.run(
-        [sys.executable, __file__, page],
+        [sys.executable, "-P", doc_page.__file__, page],
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -62,7 +46,3 @@ def test_blocks_share_a_shell_and_the_one_that_fails_is_named(tmp_path):
         "```python\nassert x == 2\n```\n"
     )
     assert "The block at page.md:9 failed." in run_page(page, tmp_path).stderr
-
-
-if __name__ == "__main__":
-    run_blocks(Path(sys.argv[1]))

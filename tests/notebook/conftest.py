@@ -21,6 +21,7 @@ echo = MockModel(lambda call: call.input, usage=Usage(100, 10), price=Price(1, 1
 RESET = """\
 %unload_ext rejelly_nb
 del get_ipython().meta["rejelly"]
+__import__("gc").freeze()  # or the reset would scan every object, which takes longer than a test
 %reset -f
 """
 
