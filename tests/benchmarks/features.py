@@ -6,6 +6,7 @@ A case takes a size, does its set-up, and returns the async function to time.
 import asyncio
 import gc
 import os
+import sqlite3
 import sys
 import tempfile
 from functools import partial
@@ -119,6 +120,18 @@ async def tool_loop_under_model_middleware(n):
 async def parallel_sync_tools(n):
     def double(a: int):
         return 2 * a
+
+    calls = [calls_tool("double", a=i) for i in range(n)]
+    model = mock(lambda call: calls if len(call.messages) == 1 else "Done.")
+    return asking(model, lambda: rj.equip_tool(double))
+
+
+@case(50, "calls")
+async def tools_on_one_connection(n):
+    database = sqlite3.connect("", check_same_thread=False)
+
+    def double(a: int):
+        return database.execute("select 2 * ?", [a]).fetchone()[0]
 
     calls = [calls_tool("double", a=i) for i in range(n)]
     model = mock(lambda call: calls if len(call.messages) == 1 else "Done.")

@@ -20,7 +20,8 @@ from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.values.functions import innermost
 from rejelly_nb.core.values.reach import PLAIN, closure_of, globals_of, words_in
 
-MAX_GENERATIONS = 200  # the rows of a job are alike, so its oldest stand for the rest
+MAX_GENERATIONS = 200
+MAX_OF_ONE_AGENT = 8  # the rows of a job are alike, so its oldest stand for the rest
 
 # The context of each generation that is running, by its id.
 generations: dict[int, Context] = {}
@@ -46,11 +47,13 @@ def _connections_in(contexts: Iterable[Context]) -> set[int]:
     by_agent = defaultdict[int, list[Context]](list)
     for context in contexts:
         if context.invocation and context.draft:
-            _note_sync_tools(list(context.draft.tools.values()))
-            by_agent[id(context.invocation.handler)].append(context)
+            alike = by_agent[id(context.invocation.handler)]
+            if len(alike) < MAX_OF_ONE_AGENT:
+                alike.append(context)
+                _note_sync_tools(list(context.draft.tools.values()))
     found: set[int] = set()
     for alike in by_agent.values():
-        handler, *given = (value for context in alike for value in _own_code_of(context))
+        handler, *given = {id(v): v for context in alike for v in _own_code_of(context)}.values()
         found |= _OwnCode(handler).connections(given, alike)
     return found
 
