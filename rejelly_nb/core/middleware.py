@@ -54,7 +54,7 @@ async def _settled(layer: Callable[..., Any], *args: Any) -> Any:
 
 
 async def fully_awaited(value: Any) -> Any:
-    while isawaitable(value):
+    while hasattr(value, "__await__") and isawaitable(value):  # the first test is much quicker
         earlier, value = value, await value
         if value is earlier:  # as a Dask collection does
             break

@@ -1,6 +1,6 @@
 """A turn's reply as it is stored, and serving one that was."""
 
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 from rejelly_nb.core.budget.usage import (
@@ -25,13 +25,13 @@ from rejelly_nb.core.runtime.run_with import OpenRun
 from rejelly_nb.core.values.json import copy_json
 
 _TERMS = (LONG_WRITES, "model", "tier", "extras")
-_terms_of, _token_counts = attrgetter(*_TERMS), itemgetter(*TOKEN_FIELDS)
+_terms_of = attrgetter(*_TERMS)
 
 
 def entry_of(reply: Reply, model: ModelAdapter, records: list[UsageRecord]) -> Entry:
     """There are several records if middleware made several requests."""
     first, *others = records
-    tokens: dict[str, Any] = dict(zip(TOKEN_FIELDS, _token_counts(first), strict=True))
+    tokens: dict[str, Any] = {name: first[name] for name in TOKEN_FIELDS}
     cost = None if first["costs"] is None else nano_usd(first["costs"])
     for record in others:
         for name in TOKEN_FIELDS:
