@@ -23,6 +23,7 @@ from rejelly_nb.models import Price
 from rejelly_nb.render.page import last_state
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.store import open_store
+from rejelly_nb.store.store import Store, usage_statement
 from rejelly_nb.testing import MockModel, calls_tool, streams
 from tests.evaluation.labelling import messages, route, wrong_on
 from tests.support.batch_server import OpenAIBatchServer
@@ -114,6 +115,22 @@ async def tool_loop_under_model_middleware(n):
             yield event
 
     return (await tool_loop(n)).fork(model=rj.augment_model(adding(n), [house_style]))
+
+
+@case(50, "turns")
+async def large_tool_results_under_a_cap(n):
+    async def add(a: int, b: int):
+        return f'The sum of {a} and {b} is "{a + b}", naïvely.\n' * 250
+
+    model = MockModel(adding(n).default, price=Price(1, 2))
+    agent = asking(model, lambda: rj.equip_tool(add), max_turn_steps=n + 1)
+
+    async def capped():
+        async with rj.run_with(budget=1_000) as run:
+            await agent()
+        open_store().save_run(run)
+
+    return capped
 
 
 @case(50, "calls")
@@ -384,6 +401,39 @@ async def jsonl_and_load(n):
 async def frames(n):
     run = await wide_run(n)
     return timed(lambda: (rj.span_frame(run), rj.cost_summary(run), rj.reprice(run, Price(1, 1))))
+
+
+async def stored_ledger(n):
+    [record] = (await wide_run(1)).trace.records
+    store = Store(Path(f"{n} {os.urandom(4).hex()}.sqlite").resolve())
+    records = (
+        record | {"time": 1.8e9 + i, "run_id": f"{i:x}", "request": f"{i:x}", "agent": f"a{i % 9}"}
+        for i in range(n)
+    )
+    store.file.write(*map(usage_statement, records))
+    return store.file.path
+
+
+@case(5000, "records")
+async def frame_of_a_store(n):
+    return timed(partial(rj.usage_frame, stores=await stored_ledger(n)))
+
+
+@case(5000, "records")
+async def sums_of_a_store(n):
+    return timed(partial(rj.cost_summary, by=["day", "agent"], stores=await stored_ledger(n)))
+
+
+@case(5000, "records")
+async def cost_report_of_a_store(n):
+    path = await stored_ledger(n)
+    return timed(lambda: rj.cost_report(stores=path)._repr_html_())
+
+
+@case(5000, "records")
+async def plot_of_a_store(n):
+    path = await stored_ledger(n)
+    return timed(lambda: rj.plot_costs(stores=path)._repr_png_())
 
 
 async def best_of_three(build, size):
