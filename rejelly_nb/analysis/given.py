@@ -21,7 +21,8 @@ _SIGNS = ("cost_usd", "saved_usd", "priced", "prompt_tokens", "total_tokens", _L
 
 def is_usage(frame: pd.DataFrame) -> bool:
     """A job's answers may have a field with one of our names, so there one sign is not enough."""
-    return sum(name in frame for name in _SIGNS) > ("run_status" in frame)
+    signs_needed = 2 if "run_status" in frame else 1
+    return sum(name in frame for name in _SIGNS) >= signs_needed
 
 
 def completed(frame: pd.DataFrame) -> pd.DataFrame:
@@ -42,7 +43,11 @@ def completed(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _renamed_by_merge(frame: pd.DataFrame, name: str) -> str | None:
-    """Of `name_x` and `name_y`, ours is the nearest on its own side of the landmark."""
+    """A merge renames a column that both frames have to `name_x` and `name_y`.
+
+    Our columns stay together and in order, so ours is the first that we meet when we look from
+    the landmark in the direction where it belongs.
+    """
     columns, names = list(frame.columns), (f"{name}_x", f"{name}_y")
     if _LANDMARK not in columns:
         return None

@@ -1,7 +1,7 @@
 """The cost report: where the money went, and where to save."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from os import PathLike
 from typing import Any
 
@@ -11,7 +11,7 @@ from rejelly_nb.analysis.columns import in_nano_usd, text_column
 from rejelly_nb.analysis.periods import Since, start_of, times_in
 from rejelly_nb.analysis.report_view import view_of
 from rejelly_nb.analysis.savings import ADVICE, Savings
-from rejelly_nb.analysis.sources import Source, reads_stores, stored_batches
+from rejelly_nb.analysis.sources import Source, reads_stores, stored_batches, with_unstored
 from rejelly_nb.analysis.token_costs import paid_rates, tokens_by_kind
 from rejelly_nb.analysis.usage import frame_of, in_parts, paid_tokens, requests_in, usage_frame
 from rejelly_nb.core.collector import rare_collections
@@ -65,29 +65,11 @@ def cost_report(
     period = "" if since is None else f"since {pd.Timestamp(start, unit='s'):%d %b %Y, %H:%M} UTC"
     if not reads_stores(source, True, since, stores):
         return CostReport([usage_frame(source, since=since)], period)
-    parts = _stored_parts(start, stores)
+    batches = stored_batches(start, stores)
     if stores is None and ledger.count and not recorder.stores_every_run:
-        parts = _with_unstored(parts, usage_frame(usage_frame(), since=since))
-    return CostReport(parts, period)
-
-
-def _with_unstored(stored: Iterable[pd.DataFrame], own: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """A script stores only its jobs, so its `own` other calls are added."""
-    identity, began, booked = ["run_id", "time"], own["time"].min(), []
-    for part in stored:
-        yield part
-        booked.append(part.loc[part["time"] >= began, identity])
-    is_stored = pd.MultiIndex.from_frame(own[identity]).isin(
-        pd.MultiIndex.from_frame(pd.concat(booked))
-    )
-    if not is_stored.all():
-        yield own[~is_stored]
-
-
-def _stored_parts(start: float, stores: Stores | None) -> Iterator[pd.DataFrame]:
-    """In parts, so that a ledger of any size fits in memory."""
-    for batch in in_parts(stored_batches(start, stores)):
-        yield frame_of([batch], stores is not None)
+        batches = with_unstored(batches, start)
+    # In parts, so that a ledger of any size fits in memory.
+    return CostReport((frame_of([part], stores is not None) for part in in_parts(batches)), period)
 
 
 @rare_collections()
@@ -147,9 +129,9 @@ def _by_kind(usage: pd.DataFrame, tokens: pd.DataFrame, dollars: pd.DataFrame) -
     """The tokens of a call whose cost can't be split still count under their kinds."""
     whole = usage["cost_usd"].where(dollars.sum(axis=1).eq(0), 0)
     is_tool = usage["type"].isin(["tool"])
-    dollars = dollars.assign(tools=whole * is_tool, unsplit=whole * ~is_tool)
+    dollars = dollars.assign(**{"tools": whole * is_tool, "not split": whole * ~is_tool})
     kinds = pd.DataFrame({"nano_usd": dollars.sum() * NANO_PER_USD, "tokens": tokens.sum()})
-    return kinds.fillna(0).assign(unpriced=0).rename({"unsplit": "not split"})
+    return kinds.fillna(0).assign(unpriced=0)
 
 
 def _in_dollars(sums: pd.DataFrame, name: str) -> pd.DataFrame:

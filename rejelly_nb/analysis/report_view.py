@@ -13,8 +13,13 @@ from rejelly_nb.render.format import one_line
 
 _MOST_LINES = 8
 _MOST_COLUMNS = 60
-_HEADINGS = {"store": "Store", "notebook": "Notebook", "agent": "Agent", "model": "Model or tool"}
-_HEADINGS["kind"] = "Kind of token"
+_HEADINGS = {
+    "store": "Store",
+    "notebook": "Notebook",
+    "agent": "Agent",
+    "model": "Model or tool",
+    "kind": "Kind of token",
+}
 # Each step of the time axis: its name, its rule in pandas, its seconds and how to write its start.
 _STEPS = (
     ("second", "s", 1, "%d %b, %H:%M:%S"),
@@ -66,7 +71,9 @@ def view_of(
 ) -> ReportView:
     usd = totals["nano_usd"] / NANO_PER_USD
     measure = "cost_usd" if usd else "tokens"  # free models are still worth comparing
-    shown = [name for name in _HEADINGS if name in spend and len(spend[name]) > (name == "store")]
+    shown = [name for name in _HEADINGS if name in spend and len(spend[name])]
+    if "store" in shown and len(spend["store"]) == 1:
+        shown.remove("store")
     could_save = savings["usd"].sum()
     return ReportView(
         scope=scope.strip(),

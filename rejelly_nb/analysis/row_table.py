@@ -152,7 +152,10 @@ class RowTable:
 
 
 def _answers_of(rows: pd.DataFrame, traces: list[_Texts]) -> list[str]:
-    """A frame may hold the user's own columns too, so it is asked only where a trace is silent."""
+    """The traces' answers. Where one is missing, the frame's columns stand in for it.
+
+    They are the second choice, since the user may have added columns of their own.
+    """
     answers = [trace.answer for trace in traces]
     statuses = _texts_under(rows, "run_status")
     if silent := [n for n, status in enumerate(statuses) if status == "ok" and not answers[n]]:

@@ -16,7 +16,7 @@ from rejelly_nb.core.values.json import dumps
 
 ARM_LEVELS: list[Any] = ["run_agent", "run_model"]
 _COMPARISON = "comparison"
-# The rest is in the rows' own traces.
+# The columns that a comparison stores. Inputs and errors are in the rows' own traces.
 _STORED = (
     *("run_id", "run_status", "run_cost_usd", "run_score", "run_label", "run_answer"),
     *("run_mistake", "run_disputed"),
@@ -66,7 +66,10 @@ def index_texts(index: "pd.Index[Any]") -> list[str]:
 
 
 def events_of_comparison(rows: pd.DataFrame) -> list[Event]:
-    """A run that only the store hears of, whose value lets the rows be explored after a restart."""
+    """The events of a made-up run whose value is the rows, to store so that they outlast a restart.
+
+    No listener is told of it.
+    """
     columns = {name: rows.index.get_level_values(name).tolist() for name in ARM_LEVELS}
     columns["row"] = index_texts(rows.droplevel([0, 1]).index)
     for name in filter(rows.__contains__, _STORED):

@@ -65,6 +65,7 @@ class Savings:
         is_needed = is_paid_call & ~(is_failed | is_rejected | is_repeat)
         sums = _prompt_savings(usage, tokens, rates, is_needed)
         sums[REASONING] = tokens["reasoning"] * rates["reasoning"]
+        # What is left of a job's cost is shared out in `by_agent`.
         sums["left"] = (cost - sums.sum(axis=1)).clip(lower=0)
         sums["left to batch"] = sums["left"] * _could_be_batched(usage)
         sums["answers"] = is_answer = usage["outcome"].isin(["accepted"]).astype(float)
@@ -87,7 +88,11 @@ class Savings:
         return sums[list(ADVICE)].groupby(level="agent").sum()
 
     def _were_seen(self, usage: pd.DataFrame, counts: "pd.Series[bool]") -> "pd.Series[bool]":
-        """One store can't reuse another's replies. Middleware may have changed a prompt's size."""
+        """Whether each of the rows that `counts` repeats an earlier one.
+
+        The store is in the key, since one store can't reuse another's replies. So is the prompt's
+        size, since middleware may have changed a request after it was hashed.
+        """
         key = usage.columns.intersection(["store", "model", "request", "prompt_tokens"])
         known = usage.loc[counts & usage["request"].notna(), key]
         hashes = pd.util.hash_pandas_object(known, index=False)
@@ -122,7 +127,8 @@ def _after_warming(usage: pd.DataFrame, is_miss: "pd.Series[bool]") -> "pd.Serie
     misses = usage[is_miss]
     keys = [misses["job"], misses["agent"], misses["model"], misses["time"].dt.floor("h")]
     earlier = misses.groupby(keys, dropna=False, observed=True).cumcount()
-    return (earlier >= 1 + misses["job"].isna()).reindex(usage.index, fill_value=False)
+    warming = np.where(misses["job"].isna(), 2, 1)  # in a job, the prefix is marked a call sooner
+    return (earlier >= warming).reindex(usage.index, fill_value=False)
 
 
 def _labelling_jobs(sums: pd.DataFrame) -> list[str]:

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from rejelly_nb.analysis.periods import AGE, Since
 from rejelly_nb.core.budget.totals import UsageStats
@@ -12,7 +14,7 @@ from rejelly_nb.core.budget.usage import LONG_WRITES, TOKEN_FIELDS
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.store.others import Stores, histories
-from rejelly_nb.store.spool import FIELDS, Batch, batch_of
+from rejelly_nb.store.spool import FIELDS, Batch, batch_of, filtered
 from rejelly_nb.tracing.load import load_run
 
 
@@ -41,6 +43,22 @@ def stored_batches(since: float, stores: Stores | None) -> Iterator[Batch]:
     with histories(stores) as found:
         for history in found:
             yield from history.batches("time >= :since", since=since)
+
+
+def with_unstored(stored: Iterable[Batch], since: float) -> Iterator[Batch]:
+    """The stored records, and then this process's others. A script stores only those of jobs."""
+    seen = [np.array([], np.int64)]
+    for batch in stored:
+        seen.append(_identities(batch))
+        yield batch
+    known = pd.Index(np.concatenate(seen)).unique()
+    for batch in ledger.records():
+        is_unstored = known.get_indexer(pd.Index(_identities(batch))) < 0
+        yield filtered(batch, (is_unstored & (np.array(batch["time"]) >= since)).tolist())
+
+
+def _identities(batch: Batch) -> NDArray[np.int64]:
+    return np.fromiter(map(hash, zip(batch["time"], batch["run_id"], strict=True)), np.int64)
 
 
 def batches_of(source: Source | None) -> Iterable[Batch]:

@@ -24,9 +24,8 @@ from rejelly_nb.core.budget.usage import (
 )
 from rejelly_nb.core.collector import rare_collections
 from rejelly_nb.core.values.wording import NANO_PER_USD
-from rejelly_nb.store.ledger import row_ids
 from rejelly_nb.store.others import Stores
-from rejelly_nb.store.spool import FIELDS, Batch
+from rejelly_nb.store.spool import FIELDS, Batch, row_ids
 
 _ROWS_AT_ONCE = 25_000
 

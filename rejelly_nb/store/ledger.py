@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -11,9 +10,9 @@ from rejelly_nb import store
 from rejelly_nb.core.budget.totals import Tally, UsageStats
 from rejelly_nb.core.budget.usage import ADDED_IN_FORMAT_2, UsageRecord
 from rejelly_nb.core.events.types import USAGE
-from rejelly_nb.core.runtime.run import ROW, Run
+from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.store.history import ROW_ID
-from rejelly_nb.store.spool import Batch, Spool, batch_of
+from rejelly_nb.store.spool import Batch, Spool, batch_of, filtered, row_ids
 
 UsageByPath = Mapping[str, UsageStats]
 """What each agent used itself, by its path, such as `planner/critic`."""
@@ -69,7 +68,7 @@ class Ledger:
     def _search(self, ids: set[str], ids_in: _IdsIn, id_sql: str) -> Iterator[Batch]:
         """The records with these ids. The store is asked for those that this process lacks."""
         missing = set(ids)
-        for batch in _having(ids, ids_in, self._spool.batches() if ids else ()):
+        for batch in _having(ids, ids_in, self._spool.batches(ids) if ids else ()):
             missing.difference_update(ids_in(batch))
             yield batch
         for history in store.open_store().histories() if missing else ():
@@ -79,7 +78,7 @@ class Ledger:
 def _having(ids: set[str], ids_in: _IdsIn, batches: Iterable[Batch]) -> Iterator[Batch]:
     for batch in batches:
         if any(wanted := [id in ids for id in ids_in(batch)]):
-            yield {name: list(compress(values, wanted)) for name, values in batch.items()}
+            yield filtered(batch, wanted)
 
 
 def in_format_2(record: UsageRecord) -> Mapping[str, Any]:
@@ -88,12 +87,6 @@ def in_format_2(record: UsageRecord) -> Mapping[str, Any]:
         return record
     outcome = None if record["status"] == "ok" else "failed"
     return dict.fromkeys(ADDED_IN_FORMAT_2) | {**record, "outcome": outcome}
-
-
-def row_ids(batch: Batch) -> list[str]:
-    """For each record, the run of its job's row, or else its own run."""
-    pairs = zip(batch["attributes"], batch["run_id"], strict=True)
-    return [attributes.get(ROW, run_id) for attributes, run_id in pairs]
 
 
 ledger = Ledger()

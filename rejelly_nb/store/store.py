@@ -28,7 +28,7 @@ from rejelly_nb.store.attachments import attach, detach
 from rejelly_nb.store.database import Statement, StoreFile
 from rejelly_nb.store.history import JSON_FIELDS, History
 from rejelly_nb.store.redact import privacy, without_text
-from rejelly_nb.store.spool import FIELDS, Batch
+from rejelly_nb.store.spool import FIELDS
 
 FILE_NAME = "store.sqlite"
 MAX_TRACE_BYTES = 512 * 2**20
@@ -76,7 +76,7 @@ class Store:
         return self._lengths(record["agent"], dumps(record["details"]).decode()[:-1])
 
     def _read_lengths(self, agent: str | None, details: str) -> ReplyLengths:
-        """`details` is how theirs begin: with the variant."""
+        """Calls of one variant have `details` that begin with the same text, which is given."""
         newest_first = self.file.read(_READ_LENGTHS, agent and clean_text(agent), details)
         return ReplyLengths(length for (length,) in reversed(newest_first))
 
@@ -88,11 +88,6 @@ class Store:
 
     def histories(self) -> list[History]:
         return [History(None, read) for read in self.file.readers()]
-
-    def usage_batches(self, root_id: str | None = None) -> Iterator[Batch]:
-        """The ledger, oldest first: all of it, or that of one outermost run."""
-        for history in self.histories():
-            yield from history.batches("(:root IS NULL OR root_id = :root)", root=root_id)
 
     def save_run(self, run: Run) -> None:
         self.file.write(*run_statements(run.events, is_row=False), pruning_statement())
@@ -147,10 +142,15 @@ class Store:
         links = self.replay_source(_LINK_SALT)
         restore_earlier(run.events, lambda digest: cast(ChatLink | None, links.get(digest)))
         if run.kind == "job":
-            for batch in self.usage_batches(run.id):
-                for values in zip(*batch.values(), strict=True):
-                    run.account.book(cast(UsageRecord, dict(zip(batch, values, strict=True))))
+            for record in self._records_of_job(run.id):
+                run.account.book(record)
         return run
+
+    def _records_of_job(self, id: str) -> Iterator[UsageRecord]:
+        for history in self.histories():
+            for batch in history.batches("root_id = :id", id=id):
+                for values in zip(*batch.values(), strict=True):
+                    yield cast(UsageRecord, dict(zip(batch, values, strict=True)))
 
 
 @dataclass(slots=True)

@@ -103,6 +103,7 @@ async def test_a_scripts_report_counts_its_jobs_and_its_other_calls_once(monkeyp
     await echo.fork(id="unstored", model=cent_model())("a")
     costs = cost_report().spend["agent"].cost_usd
     assert (costs["stored once"], costs["unstored"]) == (2 * CENT, CENT)
+    assert cost_report(since="2999-01-01").cost_usd == 0
     for source in last_run().usage, reprice(last_run(), Price(10, 0)):
         assert cost_report(source).cost_usd == CENT
 

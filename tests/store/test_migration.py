@@ -13,7 +13,7 @@ from tests.jobs.agents import cent_model, echo
 from tests.support.stores import write_format_1
 
 READ = "from rejelly_nb.store.store import open_store\n"
-READ += "print(sum(len(batch['job']) for batch in open_store().usage_batches()))"
+READ += "print(sum(len(batch['job']) for batch in open_store().histories()[0].batches()))"
 DIE_MIDWAY = """
 import os, sqlite3
 connect = sqlite3.connect

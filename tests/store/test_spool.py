@@ -29,6 +29,14 @@ def test_records_come_back_in_order_from_the_file_and_from_memory(numbered):
     assert [len(batch["turn"]) for batch in spool.batches()] == [BATCH, BATCH, 5]
 
 
+def test_a_search_reads_only_the_batches_that_have_its_runs(numbered):
+    spool = Spool()
+    for record in numbered:
+        spool.add(record | {"run_id": f"run {record['turn']}"})
+    assert [batch["turn"][0] for batch in spool.batches({f"run {BATCH + 1}"})] == [BATCH, 2 * BATCH]
+    assert len(list(spool.batches({numbered[0]["root_id"]}))) == 3
+
+
 def test_threads_lose_no_record(numbered):
     spool = Spool()
     with ThreadPoolExecutor(8) as threads:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999")
 QUIET = "#777777"
-DPI = 160
+_DPI = 160
 
 
 def plotting(module: str) -> Any:
@@ -37,8 +37,8 @@ def new_figure(width: float, height: float) -> "Figure":
     return figure
 
 
-def png_of(figure: "Figure") -> bytes:
-    figure.savefig(buffer := BytesIO(), format="png", dpi=DPI)
+def png_of(figure: "Figure", transparent: bool = False) -> bytes:
+    figure.savefig(buffer := BytesIO(), format="png", dpi=_DPI, transparent=transparent)
     return buffer.getvalue()
 
 

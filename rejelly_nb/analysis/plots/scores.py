@@ -1,7 +1,6 @@
 """Score against cost."""
 
 import math
-from io import BytesIO
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,13 +8,13 @@ import pandas as pd
 
 from rejelly_nb.analysis.plots.canvas import (
     COLORS,
-    DPI,
     QUIET,
     dollar_tick,
     footnote,
     label,
     new_figure,
     plotting,
+    png_of,
     tidy,
 )
 from rejelly_nb.render.names import fitted_names, short_names
@@ -58,8 +57,7 @@ def scores_png(table: pd.DataFrame) -> bytes:
     figure.axes[0].tick_params(labelcolor=QUIET)
     for text in figure.findobj(plotting("text").Text):
         text.set(color=QUIET)
-    figure.savefig(buffer := BytesIO(), format="png", dpi=DPI, transparent=True)
-    return buffer.getvalue()
+    return png_of(figure, transparent=True)
 
 
 def _point(axes: "Axes", table: pd.DataFrame, number: int) -> Any:

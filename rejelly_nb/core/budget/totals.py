@@ -65,8 +65,8 @@ class UsageStats:
         self._grouped: Mapping[Hashable, UsageStats] = {}
         self._records: list[UsageRecord] = []
         self._length = 0
-        for record in records:
-            self.add(record)
+        if records:
+            self.extend(list(records))
 
     @classmethod
     def total_of(cls, parts: Iterable["UsageStats"]) -> "UsageStats":
