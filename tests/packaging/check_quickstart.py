@@ -34,7 +34,7 @@ def clone(tmp_path):
     return tmp_path
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_run_all_works_and_the_saved_trace_reads_without_a_kernel(clone, browser):
     command = re.search(r"^uv (run jupyter lab \S+)", (clone / "README.md").read_text(), re.M)[1]
     assert command.endswith(NOTEBOOK)

@@ -68,8 +68,8 @@ def start_server(folder, command=(sys.executable, "-m", "jupyterlab"), **variabl
 
 
 def _wait_until_up(url, server, log):
-    deadline = time.monotonic() + 150
-    while server.poll() is None and time.monotonic() < deadline:
+    """Only the test's timeout bounds this, as `uv run` may first have to build the project."""
+    while server.poll() is None:
         with suppress(OSError), urllib.request.urlopen(f"{url}/api", timeout=5):
             return
         time.sleep(0.1)

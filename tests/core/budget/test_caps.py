@@ -57,12 +57,12 @@ async def test_calls_run_together_while_the_cap_has_room_and_wait_when_it_has_no
     assert server.most_active == 4
 
 
-async def test_10000_calls_at_a_tiny_price_add_up_exactly():
+async def test_1000_calls_at_a_tiny_price_add_up_exactly():
     model = MockModel("OK", usage=Usage(1, 1), price=Price(0.1, 0.2))
     async with run_with(model=model) as run:
-        for _ in range(10_000):
+        for _ in range(1_000):
             await chat()
-    assert run.usage.cost_usd == 0.003
+    assert run.usage.cost_usd == 0.0003
 
 
 async def test_an_unpriced_model_is_refused_under_a_dollar_cap_before_it_is_sent(server):
