@@ -20,7 +20,8 @@ _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # What Markdown would swallow, though it is seldom meant as markup.
 _AS_WRITTEN = re.compile(
     r"""
-    \\[][()\\]                             # the delimiters of maths
+    \\[^\sA-Za-z\d]                        # a backslash, as in paths, patterns and LaTeX
+    | (?<=\})_                             # the subscript of \hat{x}_1
     | (?<=[\d)])\*\*?(?=[\d(])             # the stars of (2)*(3)
     | (?<=[A-Za-z\d])\*\*?(?=[A-Za-z\d])   # and of x**2
     | __[a-z][a-z_]{0,30}__                # Python's names, such as __init__
@@ -65,7 +66,8 @@ class _Parser(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("commonmark", {"html": False, "maxNesting": _MAX_NESTING})
         self.enable(["table", "strikethrough"])
-        self.disable("reference")  # it would hide a line such as "[1]: https://example.com"
+        # These would hide a backslash, an "&lt;", or a line such as "[1]: https://example.com".
+        self.disable(["escape", "entity", "reference"])
         self.inline.ruler.before("escape", "as_written", _keep_as_written)
 
     def validateLink(self, url: str) -> bool:

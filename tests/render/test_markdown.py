@@ -44,6 +44,10 @@ def test_the_text_fields_of_a_typed_answer_are_markdown_too():
     [
         "$5 to $9",
         r"\(x\) and \[y\] at \\host",
+        r"Delete C:\Users\ann\.cache\_old\*.tmp",
+        r"Match ^\$\d+\.\d{2}\?$",
+        r"$\{x\} \, 5\% \; \hat{a}_1 + \hat{b}_{2}$",
+        "Write &lt; for <, and &#38; for &",
         "2*3*4, a*b*c and x**2 + y**2",
         "Call __init__ in __main__.py, or __set_name__",
         "<b onclick=x>a</b> <script>1</script> <!-- note -->",
@@ -51,9 +55,14 @@ def test_the_text_fields_of_a_typed_answer_are_markdown_too():
         "[1]: https://example.com",
     ],
 )
-def test_prices_maths_html_and_unsafe_links_read_as_written(text):
+def test_prices_paths_patterns_maths_html_and_unsafe_links_read_as_written(text):
     drawn = shown(f"{text}\n\n**end**").select_one(".rj-markdown")
     assert drawn.p.text == text and drawn.p.find() is None
+
+
+def test_a_backslash_at_the_end_of_a_line_stays():
+    drawn = shown("Run **it**: make \\\nall").select_one(".rj-markdown")
+    assert drawn.p.text == "Run it: make \\all" and drawn.br
 
 
 def test_an_image_is_a_link_that_loads_nothing():
