@@ -140,4 +140,4 @@ def _quantity(items: list[UsageStats]) -> str:
     units = {item.unit for item in items}
     if items[0].type == "model" or len(units) > 1 or units <= {None, "call"}:
         return _calls(UsageStats.total_of(items))
-    return one_line(f"{sum(item.quantity for item in items):,g} × {units.pop()}", 30)
+    return one_line(f"{sum(item.quantity for item in items):,.12g} × {units.pop()}", 30)

@@ -80,7 +80,7 @@ def cost_text(usage: UsageStats) -> str:
 
 def percent(share: float) -> str:
     """Rounded down, so that only all of something is 100%."""
-    return f"{int(share * 100)}%" if share >= 0.01 else "<1%"
+    return f"{int(round(share * 100, 9))}%" if share >= 0.01 else "<1%"
 
 
 def cached_text(usage: UsageStats) -> str:

@@ -218,6 +218,18 @@ async def test_plain_text_aligns_large_counts_and_costs_on_the_point():
     ]
 
 
+async def test_a_large_quantity_and_a_round_share_are_given_exactly():
+    @create_agent(model=MockModel("Hi", usage=Usage(100, 1, cache_read_tokens=29)))
+    async def read():
+        record_tool_usage("ocr", costs={"credits": 1}, quantity=1_234_567, unit="character")
+        equip_instruction("Hi")
+        return await prompt_agent()
+
+    await read()
+    assert "1,234,567 × character" in shown()[1]
+    assert "29% of prompt tokens were cached" in shown()[1]
+
+
 async def test_a_cap_is_a_gauge_also_in_a_run_that_was_loaded(tmp_path):
     async with run_with(budget=0.0008) as run:
         await with_tool(len_of, "done", **PRICED)()
