@@ -12,6 +12,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from rejelly_nb.notebook.compiler.define import cells_run, global_names
 from rejelly_nb.notebook.compiler.flags import UNREADABLE
 
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+
 
 @dataclass(frozen=True, slots=True)
 class Statement:
@@ -28,14 +30,21 @@ class Statement:
 
 
 def bindings(shell: InteractiveShell) -> dict[str, list[Statement]]:
-    """For each name, the last statement that bound it, after those that it builds on."""
+    """For each name, the last statement that bound it, after those that it builds on.
+
+    A name has none if it was last bound by what can't be run again, such as a loop or an `await`.
+    """
     found: dict[str, list[Statement]] = {}
     for place, cell in enumerate(cells_run(shell)):
         with suppress(*UNREADABLE):
             for node in ast.parse(cell).body:
-                for name, statement in _bound_by(node, cell, place):
-                    earlier = found.get(name, []) if statement.builds_on(name) else []
-                    found[name] = [*earlier, statement]
+                updated: dict[str, list[Statement]] = {name: [] for name in _assigned_by(node)}
+                for name, statement in _repeatable_in(node, cell, place):
+                    earlier = updated.get(name) or found.get(name, [])
+                    updated[name] = (
+                        [*earlier, statement] if statement.builds_on(name) else [statement]
+                    )
+                found |= updated
     return found
 
 
@@ -43,25 +52,35 @@ def names_read_by(source: str) -> set[str]:
     return global_names(symtable.symtable(source, "<cell>", "exec"))
 
 
-def _bound_by(node: ast.stmt, cell: str, place: int) -> Iterator[tuple[str, Statement]]:
+def _repeatable_in(node: ast.stmt, cell: str, place: int) -> Iterator[tuple[str, Statement]]:
     if isinstance(node, ast.Import | ast.ImportFrom):
         for alias in node.names:
             alone = copy.copy(node)
             alone.names = [alias]
             name = alias.asname or alias.name.partition(".")[0]
             yield name, Statement(ast.unparse(alone), place, is_import=True)
-    elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    elif isinstance(node, _DEFINITIONS):
         first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         lines = cell.split("\n")[first - 1 : node.end_lineno]
         yield node.name, Statement("\n".join(lines), place)
     elif isinstance(node, ast.Try | ast.If | ast.With):
         for inner in ast.walk(node):
             if isinstance(inner, ast.Import | ast.ImportFrom):
-                yield from _bound_by(inner, cell, place)
+                yield from _repeatable_in(inner, cell, place)
     elif type(node).__name__ in ("Assign", "AnnAssign", "TypeAlias"):
         if any(isinstance(inner, ast.Await) for inner in ast.walk(node)):
             return
         source = ast.get_source_segment(cell, node) or ""
-        for symbol in symtable.symtable(source, "<cell>", "exec").get_symbols():
-            if symbol.is_assigned():
-                yield symbol.get_name(), Statement(source, place, is_assignment=True)
+        for name in _assigned_by(node):
+            yield name, Statement(source, place, is_assignment=True)
+
+
+def _assigned_by(node: ast.AST) -> Iterator[str]:
+    """The notebook's variables that it sets, other than by importing."""
+    if isinstance(node, _DEFINITIONS):
+        yield node.name
+    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    elif not isinstance(node, ast.comprehension | ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from _assigned_by(child)

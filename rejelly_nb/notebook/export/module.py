@@ -4,7 +4,6 @@ import ast
 import builtins
 import inspect
 import pprint
-import re
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,7 +21,6 @@ from rejelly_nb.notebook.export.values import describe, importable_from, literal
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.render.format import one_line, printable
 
-_VARIABLE = re.compile(r"(\w+) \(")  # matches a variable's entry in `_Module.missing`
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
 )
@@ -37,7 +35,7 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
     without_model = module.agents_without_model()
     model = module.default_model() if without_model else None
     scope = module.scope()
-    if variables := [found[1] for what in module.missing if (found := _VARIABLE.match(what))]:
+    if module.unsupplied:
         module.need("rejelly_nb")
     missing = [printable(one_line(what)) for what in module.missing]
     text = _templates.get_template("module.py.jinja").render(
@@ -45,7 +43,7 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
         imports=module.imports(),
         blocks=module.blocks,
         missing=missing,
-        variables=variables,
+        variables=module.unsupplied,
         model=model,
         without_model=without_model,
         scope=scope,
@@ -80,6 +78,7 @@ class _Module:
         self.blocks: list[str] = []
         self.copied: list[str] = []
         self.missing = [f"the resource {key!r}" for key in session.providers]
+        self.unsupplied: list[str] = []  # the variables among what is missing
 
     def need(self, name: str) -> None:
         if name in self._seen:
@@ -124,6 +123,7 @@ class _Module:
             self._add(f"{name} = {source}")
         else:
             self.missing.append(f"{name} ({type(value).__name__})")
+            self.unsupplied.append(name)
 
     def _list_of_names(self, value: Any) -> str | None:
         """Source for a list such as `[find_order, refund]`."""
@@ -169,7 +169,8 @@ class _Module:
             for name, value in values.items()
             if isinstance(value, Agent)
             and value.config.model is None
-            and not {f"{name} (Agent)", f"what `{name}` holds"} & set(self.missing)
+            and name not in self.unsupplied
+            and f"what `{name}` holds" not in self.missing
         ]
 
     def default_model(self) -> str | None:

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 NOTEBOOK = [
     'import json, pandas as pd\nTeam = Literal["billing", "other"]\nLIMITS = {"refund": 50}',
     "class Triage(BaseModel):\n    team: Team\n\n"
@@ -120,3 +122,28 @@ def test_two_names_for_one_history_stay_one_list(kernel):
     kernel.run("%agent_export talk")
     printed = run_in_fresh_process(kernel, "from talk import *; print(talk.run_sync())")
     assert printed == "['Hi', 'Bye']\n"
+
+
+@pytest.mark.parametrize(
+    "rebinding",
+    [
+        "if True:\n    folder = Path('new')",
+        "for folder in [Path('new')]: pass",
+        "folder /= 'new'",
+        "folder = await asyncio.sleep(0, Path('new'))",
+    ],
+)
+def test_a_statement_that_no_longer_gives_a_name_its_value_is_not_exported(kernel, rebinding):
+    kernel.run("from pathlib import Path\nfolder = Path('stale')")
+    kernel.run(rebinding)
+    kernel.run("%%agent where()\nstr(folder)")
+    assert "supply them: folder (" in kernel.run("%agent_export where --force").stdout
+    assert "stale" not in (kernel.folder / "where.py").read_text()
+
+
+def test_a_local_of_the_same_name_leaves_the_export_alone(kernel):
+    kernel.run("from pathlib import Path\nfolder = Path('kept')")
+    kernel.run("[folder for folder in 'ab']\nif True:\n    def f(): folder = 1")
+    kernel.run("%%agent where()\nstr(folder)")
+    kernel.run("%agent_export where --force")
+    assert run_in_fresh_process(kernel, "from where import *; print(where.run_sync())") == "kept\n"
