@@ -120,3 +120,9 @@ def test_both_work_after_a_restart(lab):
     )
     column(table, "input").filter(has_text="end-5.").click()
     expect(table.locator(".rj-beside")).to_contain_text("shipping")
+
+
+def test_a_comparisons_table_stays_wide_once_a_widget_has_brought_its_styles(lab):
+    explore(lab, "%trace out --explore")
+    table, view = (lab.cell(0).locator(css).last for css in ("table.rj-table", ".rj-view"))
+    assert table.bounding_box()["width"] > 0.9 * view.bounding_box()["width"]
