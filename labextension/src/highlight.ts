@@ -29,7 +29,7 @@ const HEADER_TOKENS = new RegExp(
   "g",
 );
 const LINE_MAGIC =
-  /(?<=^\s*|=\s*)%(agent(_export)?|equip_(scope|resource)|model|budget|trace|replay|cache|chat)\b/g;
+  /(?<=^\s*|=\s*)%(agent(_export)?|equip_(scope|resource)|model|budget|costs|trace|replay|cache|chat)\b/g;
 const HOOK = /\b((equip|expect)_\w+|prompt_(agent|chat)|reborn|on_stream|call_tool)(?=\()/g;
 const JINJA_WORD =
   /^(and|or|not|in|is|if|elif|else|for|set|raw|with|macro|filter|end\w+|true|false|none)\b/i;

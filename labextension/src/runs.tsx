@@ -25,7 +25,7 @@ const SHAPES: Record<Status, string> = {
 export const countRuns = (state: State): number =>
   Object.values(state.counts).reduce((sum, count) => sum + count, 0);
 
-export function StatusMark({ status }: { status: Status }) {
+function StatusMark({ status }: { status: Status }) {
   return (
     <svg className="rjp-mark" data-status={status} viewBox="0 0 14 14" role="img">
       <title>{WORDS[status]}</title>

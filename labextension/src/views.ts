@@ -13,8 +13,9 @@ import { GONE, sendToComm } from "./feed";
 
 const COMM_ID = "rejelly_nb.views.1";
 const WIDGET = "application/vnd.jupyter.widget-view+json";
-const SECONDS_TO_DRAW = 5;
-const MOST_RENEWALS = 3;
+const MS_BETWEEN_CHECKS = 2000;
+/** After how many checks in a row that find a widget missing, the page asks for a new one. */
+const RENEW_AFTER = [3, 6, 9];
 
 /** The execution of a cell that a view belongs to. Times are in seconds since 1970. */
 interface Home {
@@ -49,8 +50,8 @@ class Views {
   private readonly ended = new Set<string>();
   /** When the latest execution began that this page has taken over, by cell id. */
   private readonly adopted = new Map<string, number>();
-  /** Since when each view that is not drawn has waited for its widget, by view id. */
-  private readonly undrawn = new Map<string, { since: number; renewals: number }>();
+  /** How many checks in a row have found each view without its widget, by view id. */
+  private undrawn = new Map<string, number>();
 
   constructor(private readonly notebook: NotebookPanel) {
     const session = notebook.sessionContext;
@@ -58,7 +59,11 @@ class Views {
     session.statusChanged.connect(this.onStatus, this);
     session.kernelChanged.connect(this.endAll, this);
     notebook.context.saveState.connect(this.onSave, this);
-    notebook.disposed.connect(() => Signal.disconnectReceiver(this));
+    const checks = setInterval(() => this.renewUndrawn(), MS_BETWEEN_CHECKS);
+    notebook.disposed.connect(() => {
+      clearInterval(checks);
+      Signal.disconnectReceiver(this);
+    });
   }
 
   private onMessage(_: ISessionContext, message: KernelMessage.IMessage): void {
@@ -69,30 +74,31 @@ class Views {
     this.show(view);
     if (view.widgetId) {
       this.live.set(view.id, view);
-      this.renewIfUndrawn(view, view.widgetId);
     } else {
       this.live.delete(view.id);
-      this.undrawn.delete(view.id);
       this.ended.add(view.id);
     }
   }
 
   /**
    * A page that is slow to load misses its one chance to fetch the kernel's widgets while a cell
-   * runs, and shows "Loading widget..." in place of Approve and Stop. A new widget needs no fetch.
+   * runs, and shows "Loading widget..." in place of each view. A new widget needs no fetch.
    */
-  private renewIfUndrawn(view: View, widgetId: string): void {
-    const outputs = this.homeOf(view)?.outputArea.node;
-    if (!outputs?.isConnected || outputs.querySelector(".rj-view") || !this.placesOf(view).length) {
-      this.undrawn.delete(view.id);
-      return;
+  private renewUndrawn(): void {
+    const before = this.undrawn;
+    this.undrawn = new Map();
+    for (const cell of this.live.size ? this.codeCells() : []) {
+      for (const place of placesIn(cell.model)) {
+        const id = labelAt(place)?.view;
+        if (id && lacksWidget(cell, place)) this.undrawn.set(id, (before.get(id) ?? 0) + 1);
+      }
     }
-    let wait = this.undrawn.get(view.id) ?? { since: view.time, renewals: 0 };
-    if (view.time - wait.since > SECONDS_TO_DRAW && wait.renewals < MOST_RENEWALS) {
-      sendToComm(this.notebook, widgetId, { method: "custom", content: { action: "renew" } });
-      wait = { since: view.time, renewals: wait.renewals + 1 };
+    for (const [id, checks] of this.undrawn) {
+      const widgetId = this.live.get(id)?.widgetId;
+      if (widgetId && RENEW_AFTER.includes(checks)) {
+        sendToComm(this.notebook, widgetId, { method: "custom", content: { action: "renew" } });
+      }
     }
-    this.undrawn.set(view.id, wait);
   }
 
   private onStatus(_: ISessionContext, status: Kernel.Status): void {
@@ -181,6 +187,12 @@ function requestOf(cell: CodeCell | undefined): string | undefined {
 
 function placesIn(cell: ICodeCellModel): Place[] {
   return Array.from({ length: cell.outputs.length }, (_, index) => ({ cell, index }));
+}
+
+/** Whether JupyterLab shows its own words for a widget that it lacks. A closed one shows none. */
+function lacksWidget(cell: CodeCell, { index }: Place): boolean {
+  const node = cell.outputArea?.widgets[index]?.node.querySelector(".jp-OutputArea-output");
+  return !!node?.isConnected && !node.querySelector(".rj-view") && !!node.textContent;
 }
 
 function labelAt({ cell, index }: Place): Label | undefined {

@@ -15,7 +15,7 @@ from rejelly_nb.render.page import live_html, render_live
 from rejelly_nb.render.rows import Option, RowsView, entries_of, why_no_trace
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.tracing.load import load_run
-from rejelly_nb.widgets.base import STATIC, STYLES, HtmlWidget
+from rejelly_nb.widgets.base import HtmlWidget
 from rejelly_nb.widgets.ticker import Ticker
 
 _PAGE_ROWS = 50
@@ -30,8 +30,6 @@ class RowsWidget(HtmlWidget):
     RowsWidget(out)
     RowsWidget(comparison.rows)
     """
-
-    _css = STYLES + (STATIC / "rows.css").read_text("utf-8")
 
     query = traitlets.Unicode().tag(sync=True)
 

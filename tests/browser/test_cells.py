@@ -330,6 +330,10 @@ def test_columns_align_and_saved_views_are_whole_even_untrusted(notebook, browse
     expect(stranger.view(1)).to_contain_text("x" * 24_000 + " the end")
     expect(stranger.view(1)).not_to_contain_text("Shortened")
     assert_columns_are_apart_and_aligned(stranger.view(0))
+    stranger.page.set_viewport_size({"width": 480, "height": 900})
+    stranger.page.wait_for_function("document.querySelector('.rj-view').offsetWidth < 480")
+    names = stranger.view(0).locator(".rj-name:visible")
+    assert names.evaluate_all("names => Math.min(...names.map(name => name.offsetWidth))") > 150
     stranger.page.close()
 
 
@@ -350,14 +354,23 @@ def test_after_a_reload_approve_comes_back_and_the_final_view_is_saved(notebook,
     assert "".join(output["data"]["text/plain"]).startswith("Done: clerk")
 
 
-def test_approve_comes_back_though_a_slow_page_gave_up_fetching_the_widgets(notebook):
+def test_live_views_come_back_though_a_slow_page_gave_up_fetching_the_widgets(notebook):
     notebook.run(
         "comms = get_ipython().kernel.comm_manager\n"
         "comms.register_target('jupyter.widget.control', lambda *_: None)  # it gets no answer"
     )
+    explorer = notebook.run("await say('earlier')\n%trace --explore").last
+    budget = notebook.run("%budget --live")
+    notebook.run("out = await rj.map_agent(say, ['a', 'b'])\n%trace out --explore")
+    rows = notebook.cell.locator(".rj-rows")
     view = notebook.start_saved("try: await clerk(4)\nfinally: ipywidgets.register_comm_target()")
     expect(button(view, "Approve")).to_be_visible()
     notebook.lab.reload()
+    explorer.get_by_role("searchbox").fill("nowhere")
+    expect(explorer).to_contain_text("Nothing matches")
+    rows.locator(".rj-entry").first.click()
+    expect(button(rows, "Close")).to_be_visible()
+    expect(budget).to_contain_text("clerk")
     button(view, "Approve").click()
     expect(view.locator(".rj-answer")).to_have_text("refunded 4")
 

@@ -144,7 +144,8 @@ def test_runs_are_searched_and_filtered_and_hostile_text_stays_text(lab):
 def test_a_prompt_is_prose_with_tags_and_turns_back_into_python(lab):
     prompt = "# a note\n%%prompt ask(x) --model local\nIf it's not {{ x }}, import it"
     agent = '%%agent f() -> int\nequip_system("equip_tool(")\nreturn 1'
-    open_with_panel(lab, "colours.ipynb", prompt, agent)
+    open_with_panel(lab, "colours.ipynb", prompt, agent, "%costs")
+    expect(lab.cell(2).locator(".rjp-token-magic")).to_have_text("%costs")
     coloured = lab.cell(0).locator(".cm-line").last.locator("span")
     expect(coloured).to_have_text(["{{", "x", "}}"])
     expect(lab.cell(0).locator(".rjp-token-flag")).to_have_text("--model")

@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -50,8 +49,6 @@ class CellView:
         self._shown: set[str] = set()
         self._questions: dict[str, _Question] = {}
         self._widget: widgets.HtmlWidget | None = None
-        self._widgets = ExitStack()  # closing one early would hide its successor in JupyterLab
-        self._wants_new_widget = False
         self._ticker: Ticker | None = None
         self._kept_at = 0.0
         self._publish: Callable[..., None] = cell.shell.display_pub.publish
@@ -94,9 +91,9 @@ class CellView:
             contextvars.Context().run(self._publish, final)
         else:
             self._publish(final)
-        if self._widget:
+        if widget := self._widget:
             self._widget, self._group.raised = None, None
-            self._widgets.close()
+            widget.close()
             # A page that was reloaded gets no traceback, so its view has to show the error.
             keeper.keep_ended(self._id, self._final() if error else final, self._home)
 
@@ -113,10 +110,8 @@ class CellView:
             return 0
         questions = list(self._questions.values())[:_QUESTIONS_SHOWN]
         html = live_html(self._group, stoppable=self._cell.clickable, questions=questions)
-        if self._wants_new_widget or not self._widget:
-            self._wants_new_widget = False
+        if not self._widget:
             self._widget = widget = widgets.HtmlWidget(self._act, html=html)
-            self._widgets.callback(widget.close)
             data, metadata = widget.output(self._id, still := last_state(self._group))
             self._display.show(data, metadata)
             return len(html) + self._keep(widget, still)
@@ -129,7 +124,7 @@ class CellView:
         """It is repeated even if nothing has changed, as a reloaded page may be unable to ask."""
         self._kept_at = monotonic()
         stand_in = None if self._cell.clickable else last_state(self._group, ended=False)
-        keeper.keep_live(self._id, widget.model_id, still, self._home, stand_in)
+        keeper.keep_live(self._id, widget.shown_id, still, self._home, stand_in)
         return len(still["text/html"]) * (2 if stand_in else 1)
 
     def _poke(self) -> None:
@@ -140,8 +135,6 @@ class CellView:
         action = message.get("action")
         if action == "stop":
             self._cell.stop()
-        elif action == "renew":  # a reloaded page could not fetch the widget
-            self._wants_new_widget = True
         elif action in ("approve", "deny") and (asked := self._questions.get(message["id"])):
             asked.answer(action == "approve")
 
