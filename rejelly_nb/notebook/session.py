@@ -53,8 +53,8 @@ class NotebookSession:
         self.sources: WeakKeyDictionary[Run, str] = WeakKeyDictionary()  # each run's cell source
         self.active: dict[str, Cell | None] = {}  # by run id
         self.cells: list[Cell] = []  # more than one under %run or %%capture
-        self._owners: list[Cell] = []
-        self.depth = 0
+        self._owners: list[Cell] = []  # the cells that have started a run
+        self._depth = 0  # how many executions are under way, silent ones included
         self._process = os.getpid()
 
     @property
@@ -74,16 +74,21 @@ class NotebookSession:
 
     @property
     def cell(self) -> int | None:
+        return cell.number if (cell := self._shown_cell) else None
+
+    @property
+    def _shown_cell(self) -> Cell | None:
+        """The outermost cell around this code. A forked child has its parent's."""
         cell = self.owner or next(iter(self.cells), None)
-        return cell.root.number if cell else None
+        return cell.root if cell else None
 
     def defaults(self) -> RunDefaults:
         tags = self.settings.notebook or notebook_name(self.shell), self.settings.attributes
         return RunDefaults(self.model, self.scope, self.providers, self.account, self.cell, *tags)
 
     def replay_source(self) -> CellCache | None:
-        cell = self.owner or next(iter(self.cells), None)
-        return CellCache(cell.root.requests) if self.caching and cell else None
+        cell = self._shown_cell if self.caching else None
+        return CellCache(cell.requests) if cell else None
 
     def idle_loop(self) -> asyncio.AbstractEventLoop | None:
         return self.current.idle_loop() if self.current else None
@@ -130,7 +135,7 @@ class NotebookSession:
 
     def is_between_cells(self) -> bool:
         """Whether the next cell is a kernel's own, and not one that `%run` or `%%time` starts."""
-        return self.in_kernel and not self.depth and not self.cells
+        return self.in_kernel and not self._depth and not self.cells
 
     def follow_cells(self) -> Callable[[], None]:
         """Listen to IPython's events, and return the function that stops."""
@@ -148,15 +153,15 @@ class NotebookSession:
                 self.shell.events.unregister(name, getattr(self, name))
             while self.cells:
                 self.post_run_cell(None)
-            self.depth = 0
+            self._depth = 0
 
         return stop
 
     def pre_execute(self) -> None:
-        self.depth += 1
+        self._depth += 1
 
     def post_execute(self) -> None:
-        self.depth = max(self.depth - 1, 0)
+        self._depth = max(self._depth - 1, 0)
 
     def pre_run_cell(self, info: ExecutionInfo) -> None:
         self.cells.append(Cell(self.shell, info, self.current, self.settings, self.account))

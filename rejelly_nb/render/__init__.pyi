@@ -1,4 +1,4 @@
+from .bundles import bundle as bundle
+from .files import save as save
 from .images import thumbnail as thumbnail
 from .markdown import markdown_pieces as markdown_pieces
-from .page import bundle as bundle
-from .page import save as save

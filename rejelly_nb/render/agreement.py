@@ -47,7 +47,8 @@ class AgreementView:
 def agreement_view(job: Span, progress: JobProgress, limits: Limits) -> AgreementView | None:
     if not JOB_AGREEMENT.matches(job.events[0]):  # such a job always begins with one
         return None
-    state = next(event.data for event in reversed(job.events) if JOB_AGREEMENT.matches(event))
+    state = JOB_AGREEMENT.latest_in(job.events)
+    assert state
     labels = _label_lines(state["labels"], state["agree"]) if "labels" in state else []
     shown = labels[: max(limits.rows, _OPEN_LABELS)]
     return AgreementView(

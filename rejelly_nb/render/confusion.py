@@ -41,7 +41,8 @@ def heat_map(counts: "pd.DataFrame") -> HeatMap:
         for answer, count in zip(counts.columns[row != 0], row[row != 0], strict=True)
     }
     wrong = {pair: count for pair, count in cells.items() if pair[0] != pair[1]}
-    shown = _most_confused(wrong) if len(counts) > _MOST_LABELS else {*counts.index, *counts}
+    is_part = len(counts) > _MOST_LABELS
+    shown = _most_confused(wrong) if is_part else {*counts.index, *counts}
     shown = shown or set(counts.index[:_MOST_LABELS])
     totals = counts.sum(axis=1)
     labels = [label for label in counts.index if label in shown and totals[label]]
@@ -52,7 +53,7 @@ def heat_map(counts: "pd.DataFrame") -> HeatMap:
     def cell(label: Any, answer: Any) -> Cell:
         if not (count := cells.get((label, answer), 0)):
             return Cell("", "")
-        hue, share = (_WRONG, count / most_wrong)
+        hue, share = _WRONG, count / most_wrong
         if label == answer:
             hue, share = _RIGHT, count / totals[label] / 2
         return Cell(f"{count:,}", f"rgba({hue},{0.12 + 0.5 * share:.2f})")
@@ -62,7 +63,6 @@ def heat_map(counts: "pd.DataFrame") -> HeatMap:
         return Line(names[label], [cell(label, answer) for answer in answers], f"{right:.0%}")
 
     headings = [names[answer] for answer in answers]
-    is_part = len(counts) > _MOST_LABELS
     footnote = f"The most confused of {counted(len(counts), 'label')}." if is_part else ""
     upright = sum(map(len, headings)) > _LEVEL_CHARS
     return HeatMap(headings, list(map(line, labels)), upright, footnote)

@@ -8,6 +8,7 @@ from rejelly_nb.core.events.types import TOOL_CALL, TURN
 from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.format import cost_text, one_line, pretty, tokens_text
 from rejelly_nb.render.limits import Limits
+from rejelly_nb.render.overlap import shared_ends, shared_start
 from rejelly_nb.tracing.diff import Change, RunDiff, usage_if_live
 
 _CONTEXT_LINES = 2
@@ -59,7 +60,7 @@ def _replayed(diff: RunDiff) -> list[str]:
 
 def _lines(change: Change, limits: Limits) -> list[tuple[str, Pieces]]:
     old, new = ([] if v is None else pretty(v).split("\n") for v in (change.before, change.after))
-    start = _shared_prefix(old, new) - _CONTEXT_LINES
+    start = shared_start(old, new) - _CONTEXT_LINES
     old, new = (side[max(start, 0) :] for side in (old, new))
     uncompared = old[_MAX_COMPARED:] != new[_MAX_COMPARED:]
     old, new = old[:_MAX_COMPARED], new[:_MAX_COMPARED]
@@ -76,17 +77,11 @@ def _lines(change: Change, limits: Limits) -> list[tuple[str, Pieces]]:
     return [*clipped, _GAP] if uncompared or len(lines) > len(clipped) else clipped
 
 
-def _shared_prefix(old: list[str], new: list[str]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(old), len(new)))
-
-
 def _replaced(old: str, new: str, operation: str) -> list[tuple[str, Pieces]]:
     if operation != "replace":
         return [("-", [(old, False)])] if operation == "delete" else [("+", [(new, False)])]
     a, b = _WORD.findall(old), _WORD.findall(new)
-    start = _shared_prefix(a, b)
-    end = _shared_prefix(a[start:][::-1], b[start:][::-1])
+    start, end = shared_ends(a, b)
     middles = a[start : len(a) - end], b[start : len(b) - end]
     operations = [("replace", 0, len(middles[0]), 0, len(middles[1]))]
     if max(map(len, middles)) <= _MAX_COMPARED:

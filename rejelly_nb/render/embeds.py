@@ -1,16 +1,9 @@
 """The progress of `embed`, in words."""
 
-from collections.abc import Sequence
-
-from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import EMBED_PROGRESS, EmbedProgress
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.render.budget import Gauge
-
-
-def latest_progress(events: Sequence[Event]) -> EmbedProgress | None:
-    return next((event.data for event in reversed(events) if EMBED_PROGRESS.matches(event)), None)
 
 
 def progress_text(progress: EmbedProgress) -> str:
@@ -22,7 +15,8 @@ def progress_text(progress: EmbedProgress) -> str:
 def embedding_gauge(roots: list[Span]) -> Gauge | None:
     """One gauge for all the calls of a view that are still running."""
     running = (span for root in roots for span in root.tree.embeds if span.end is None)
-    if not (reports := [report for span in running if (report := latest_progress(span.events))]):
+    reports = [report for span in running if (report := EMBED_PROGRESS.latest_in(span.events))]
+    if not reports:
         return None
     done, total = sum(each["done"] for each in reports), sum(each["total"] for each in reports)
     whole = EmbedProgress(done=done, total=total, reused=sum(each["reused"] for each in reports))

@@ -78,6 +78,11 @@ def cost_text(usage: UsageStats) -> str:
     return "reused" if usage.reused == usage.count else dollars_text(usage) or "unknown"
 
 
+def spend_text(usage: UsageStats) -> str:
+    tokens = tokens_text(usage)
+    return ", ".join(filter(None, [tokens and f"{tokens} tokens", cost_text(usage)]))
+
+
 def percent(share: float) -> str:
     """Rounded down, so that only all of something is 100%."""
     return f"{int(round(share * 100, 9))}%" if share >= 0.01 else "<1%"

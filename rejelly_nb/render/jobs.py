@@ -48,11 +48,7 @@ class JobView:
 def reports_in(roots: list[Span]) -> list[Report]:
     """The jobs that are these runs, or are directly in them, as in a `run_with` block."""
     runs = (span for root in roots for span in (root, *root.children) if span.kind == "runWith")
-    return [(span, report) for span in runs if (report := _latest_report(span))]
-
-
-def _latest_report(span: Span) -> JobProgress | None:
-    return next((each.data for each in reversed(span.events) if JOB_PROGRESS.matches(each)), None)
+    return [(span, report) for span in runs if (report := JOB_PROGRESS.latest_in(span.events))]
 
 
 def job_views(reports: list[Report], limits: Limits) -> list[JobView]:

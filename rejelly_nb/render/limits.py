@@ -1,10 +1,13 @@
-"""How much of a run a view shows."""
+"""How much a view shows, and fitting it to its size."""
 
+import json
 import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 
-class TooLargeError(Exception):
+class _TooLargeError(Exception):
     """A rendering has more text than it has room for, so there is no use in finishing it."""
 
 
@@ -41,11 +44,32 @@ class Limits:
             text = f"{head}\n… {len(text) - len(head) - len(tail):,} characters left out …\n{tail}"
         self.room -= len(text)
         if self.room < 0:
-            raise TooLargeError
+            raise _TooLargeError
         return text
 
 
-# Values of (rows, chars, image_size), tried in order until a view fits its size.
+Level = tuple[int, int, int]
+"""Values of `rows`, `chars` and `image_size`. Levels are tried in order until a view fits."""
+
 LEVELS = ((400, 8_000, 480), (200, 2_500, 480), (120, 1_000, 320), (70, 400, 160), (40, 200, 0))
-WHOLE_TEXTS = ((400, 150_000, 480), (400, 30_000, 480))  # tried first, where a view is saved
-LAST_RESORT = (12, 60, 0)
+# For a transcript, `rows` is how many turns are shown. Their texts are the last thing to be cut.
+CHAT_LEVELS = (*((turns, 8_000, 320) for turns in (100, 75, 55, 40, 25, 12, 5)), (5, 1_000, 0))
+_LAST_RESORT = (12, 60, 0)
+_BYTES_PER_LINE = 12  # a notebook saves each line as an indented JSON string
+
+
+def fitted(draw: Callable[[Limits], str], limit: int, levels: Iterable[Level] = LEVELS) -> str:
+    """The fullest drawing that takes at most `limit` bytes in a saved notebook."""
+    tried = None
+    for level in levels:
+        limits = Limits(*level, room=limit)
+        if tried and tried.rows == limits.rows and tried.longest <= limits.chars:
+            continue  # it would shorten nothing more
+        with suppress(_TooLargeError):
+            if _saved_size(text := draw(tried := limits)) <= limit:
+                return text
+    return draw(Limits(*_LAST_RESORT))
+
+
+def _saved_size(text: str) -> int:
+    return len(json.dumps(text, ensure_ascii=False).encode()) + text.count("\n") * _BYTES_PER_LINE

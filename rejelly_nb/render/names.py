@@ -1,9 +1,9 @@
 """Names for the arms of a comparison that are short, and still differ."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 
 from rejelly_nb.render.format import one_line
+from rejelly_nb.render.overlap import shared_start
 
 
 def short_names(keys: Sequence[tuple[str, str]]) -> list[str]:
@@ -38,10 +38,6 @@ def _without_middle(name: str, length: int) -> str:
 def _from_difference(name: str, names: Sequence[str], length: int) -> str:
     if len(name) <= length:
         return name
-    shared = max(_shared_start(name, other) for other in {*names, ""} - {name})
+    shared = max(shared_start(name, other) for other in {*names, ""} - {name})
     start = max(shared - length // 2, 0)
     return one_line(f"…{name[start:]}" if start else name, length)
-
-
-def _shared_start(one: str, other: str) -> int:
-    return len(list(takewhile(bool, map(str.__eq__, one, other))))

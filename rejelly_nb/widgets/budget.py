@@ -8,7 +8,7 @@ from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.render.budget import BudgetTable, account_gauges, budget_table
-from rejelly_nb.render.page import budget_bundle, budget_html
+from rejelly_nb.render.bundles import budget_bundle, budget_html
 from rejelly_nb.store.ledger import ledger
 from rejelly_nb.widgets.base import HtmlWidget
 from rejelly_nb.widgets.ticker import Ticker

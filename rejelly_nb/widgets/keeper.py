@@ -72,16 +72,16 @@ def repeat() -> None:
     """Send them all again, for a page that has just connected."""
     with _lock:
         for view in (*_ended.values(), *_live.values()):
-            _comm().send(view)
+            unopened_comm(COMM_ID).send(view)
 
 
 def _send(**view: Any) -> dict[str, Any]:
     view["time"] = time()
-    _comm().send(view)
+    unopened_comm(COMM_ID).send(view)
     return view
 
 
 @cache
-def _comm() -> BaseComm:
+def unopened_comm(comm_id: str) -> BaseComm:
     """It is cached, since a garbage-collected comm sends `comm_close`."""
-    return comm.create_comm(comm_id=COMM_ID, target_name=COMM_ID, primary=False)
+    return comm.create_comm(comm_id=comm_id, target_name=comm_id, primary=False)

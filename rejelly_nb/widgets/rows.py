@@ -10,8 +10,9 @@ import traitlets
 from rejelly_nb.analysis.row_table import Choice, Places, RowTable
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.errors import RunNotFoundError
+from rejelly_nb.render.bundles import live_html
 from rejelly_nb.render.limits import Limits
-from rejelly_nb.render.page import live_html, render_live
+from rejelly_nb.render.page import render_live
 from rejelly_nb.render.rows import Option, RowsView, entries_of, why_no_trace
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.tracing.load import load_run

@@ -6,8 +6,8 @@ from typing import Any
 import traitlets
 
 from rejelly_nb.core.runtime.run import Run
+from rejelly_nb.render.bundles import explorer_still, live_html
 from rejelly_nb.render.limits import Limits
-from rejelly_nb.render.page import explorer_still, live_html
 from rejelly_nb.render.trace.search import matching
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.widgets.base import HtmlWidget

@@ -20,7 +20,7 @@ import rejelly_nb as rj
 from rejelly_nb import tracing, widgets
 from rejelly_nb.analysis.row_table import Choice, RowTable
 from rejelly_nb.models import Price
-from rejelly_nb.render.page import last_state
+from rejelly_nb.render.bundles import last_state
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.store import open_store
 from rejelly_nb.store.store import Store, usage_statement

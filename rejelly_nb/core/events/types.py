@@ -63,6 +63,9 @@ class EventType(Generic[Data]):
         """The data of those events that are of this type."""
         return [event.data for event in events if event.type == self.name]
 
+    def latest_in(self, events: Sequence[Event]) -> Data | None:
+        return next((event.data for event in reversed(events) if event.type == self.name), None)
+
 
 class SpanType(Generic[Start, End]):
     """A kind of span, with the events that start and end it."""

@@ -78,8 +78,11 @@ def parameters_in(line: str) -> list[str]:
     """The parameters that a header names, even if its flags are unfinished."""
     split = split_code(line, _is_definition)
     definition = _parse(_name_and_signature(split[0])[1]) if split else None
-    nodes = ast.walk(definition.args) if definition else ()
-    return [node.arg for node in nodes if isinstance(node, ast.arg)]
+    return parameters_of(definition) if definition else []
+
+
+def parameters_of(definition: ast.AsyncFunctionDef) -> list[str]:
+    return [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
 
 
 def _is_definition(code: str) -> bool:

@@ -8,15 +8,11 @@ from collections.abc import Iterable
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import TransformerManager
 
+from rejelly_nb.notebook.compiler.assignments import read_assignments
 from rejelly_nb.notebook.compiler.checks import check_placeholders
-from rejelly_nb.notebook.compiler.flags import (
-    UNREADABLE,
-    is_expression,
-    read_assignments,
-    split_code,
-)
-from rejelly_nb.notebook.compiler.header import PROMPT_FLAGS, Header
-from rejelly_nb.notebook.compiler.transform import magic_call
+from rejelly_nb.notebook.compiler.flags import UNREADABLE, is_expression, split_code
+from rejelly_nb.notebook.compiler.header import PROMPT_FLAGS, Header, parameters_of
+from rejelly_nb.notebook.compiler.transform import magic_call, rewrite
 from rejelly_nb.templates import template_names
 
 _INDENT = "    "
@@ -63,13 +59,12 @@ def _without_magics(body: str) -> str:
     body = "".join(TransformerManager().do_token_transforms(io.StringIO(body).readlines()))
     rows = body.encode().splitlines(keepends=True)
     for node in ast.walk(ast.parse(body)):
-        if isinstance(node, ast.Call) and (call := magic_call(node)):
-            if (code := _translate(*call)) is None:
-                continue
-            row = rows[node.lineno - 1]
-            rows[node.lineno - 1] = (
-                row[: node.col_offset] + code.encode() + row[node.end_col_offset :]
-            )
+        if (
+            isinstance(node, ast.Call)
+            and (call := magic_call(node))
+            and (code := _translate(*call))
+        ):
+            rewrite(rows, node, code)
     return b"".join(rows).decode()
 
 
@@ -97,7 +92,7 @@ def _translate(magic: str, line: str) -> str | None:
 def prompt_body(header: Header, template: str, variables: Iterable[str]) -> str:
     """The body of the agent that a `%%prompt` cell defines."""
     definition, flags = header.definition, header.flags
-    parameters = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+    parameters = parameters_of(definition)
     whole = f"{template}\n{flags.system or ''}"
     check_placeholders(whole, {*parameters, *variables}.difference(template_names(whole)))
     statements = []

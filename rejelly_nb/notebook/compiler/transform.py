@@ -50,12 +50,16 @@ class AwaitMagics:
             calls = list(_magic_calls(ast.parse(source)))
         except UNREADABLE:
             return lines
-        rows = source.encode().splitlines(keepends=True)  # columns count bytes
+        rows = source.encode().splitlines(keepends=True)
         for call in reversed(calls):
-            row, arguments = rows[call.lineno - 1], ", ".join(map(ast.unparse, call.args))
-            awaited = _AWAITED.format(arguments).encode()
-            rows[call.lineno - 1] = row[: call.col_offset] + awaited + row[call.end_col_offset :]
+            rewrite(rows, call, _AWAITED.format(", ".join(map(ast.unparse, call.args))))
         return [row.decode() for row in rows]
+
+
+def rewrite(rows: list[bytes], call: ast.Call, code: str) -> None:
+    """Put code in place of a call of one line. The rows are bytes, which its columns count."""
+    row = rows[call.lineno - 1]
+    rows[call.lineno - 1] = row[: call.col_offset] + code.encode() + row[call.end_col_offset :]
 
 
 def magic_call(node: ast.AST) -> tuple[str, str] | None:

@@ -151,7 +151,9 @@ class Cell:
         with self.interrupts.held(), self._lock:
             busy = self.runs or any(not task.done() for task in list(self._workers))
             if self.view and not (busy and self.view.live):
-                view, self.view = self.view, self.view if self.view.live else None
+                view = self.view
+                if not view.live:  # it can't be updated, so a later run needs a new one
+                    self.view = None
                 view.finish(error)
 
     def close(self, error: BaseException | None) -> None:

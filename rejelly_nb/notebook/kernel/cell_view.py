@@ -15,7 +15,7 @@ from rejelly_nb.core.events.spans import error_text, status_of
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.notebook.kernel.approval import show_arguments
 from rejelly_nb.notebook.kernel.outputs import Display
-from rejelly_nb.render.page import group_bundle, last_state, live_html
+from rejelly_nb.render.bundles import group_bundle, last_state, live_html
 from rejelly_nb.render.trace.view import RunGroup
 from rejelly_nb.widgets import keeper
 from rejelly_nb.widgets.ticker import Ticker

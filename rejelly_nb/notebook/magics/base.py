@@ -1,3 +1,5 @@
+"""What the magics share: the session, and finding the run that a line names."""
+
 import re
 from contextlib import suppress
 from os import PathLike

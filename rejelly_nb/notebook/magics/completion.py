@@ -15,21 +15,17 @@ from rejelly_nb.notebook.magics.agents import CALL_FLAGS, EXPORT_FLAGS, REPLAY_F
 from rejelly_nb.notebook.magics.chat import CHAT_FLAGS, TRANSCRIPT_FLAGS
 from rejelly_nb.notebook.magics.costs import COSTS_FLAGS
 from rejelly_nb.notebook.magics.hook_help import hook_keywords
-from rejelly_nb.notebook.magics.setup import BUDGET_FLAGS, CACHE_WORDS
+from rejelly_nb.notebook.magics.setup import BUDGET_FLAGS, CACHE_FLAGS, CACHE_WORDS, MODEL_FLAGS
 from rejelly_nb.notebook.magics.traces import TRACE_FLAGS
 from rejelly_nb.notebook.session import NotebookSession
 from rejelly_nb.store.ledger import ledger
 
-_ALL_FLAGS = AGENT_FLAGS, PROMPT_FLAGS, CALL_FLAGS, EXPORT_FLAGS, REPLAY_FLAGS, BUDGET_FLAGS
-_FLAGS = {
-    flags.prog: flags.names
-    for flags in (*_ALL_FLAGS, TRACE_FLAGS, COSTS_FLAGS, CHAT_FLAGS, TRANSCRIPT_FLAGS)
-} | {
-    "%equip_scope": ["--clear"],
-    "%equip_resource": ["--clear"],
-    "%model": [],
-    "%cache": [],
-}
+_PARSERS = (
+    *(AGENT_FLAGS, PROMPT_FLAGS, CALL_FLAGS, EXPORT_FLAGS, CHAT_FLAGS, TRANSCRIPT_FLAGS),
+    *(BUDGET_FLAGS, CACHE_FLAGS, MODEL_FLAGS, COSTS_FLAGS, REPLAY_FLAGS, TRACE_FLAGS),
+)
+_FLAGS = {parser.prog: parser.names for parser in _PARSERS}
+_FLAGS |= {"%equip_scope": ["--clear"], "%equip_resource": ["--clear"]}
 _MAGIC_LINE = re.compile(r"\s*(?:[\w, ]+=\s*)?(%%?\w+)\s")
 _HEADER = re.compile(r"(?:\s*#.*\n)*\s*%%(agent|prompt)\b(.*)")
 _WORD = re.compile(r"(?<![\w.:/-])[\w.:/-]*+$")

@@ -12,8 +12,8 @@ from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.render.budget import account_gauges, budget_table
+from rejelly_nb.render.bundles import budget_bundle
 from rejelly_nb.render.format import literal, printable
-from rejelly_nb.render.page import budget_bundle
 from rejelly_nb.store.ledger import ledger
 
 _SAMPLE_TOKENS = 1_000  # below any long-context tier

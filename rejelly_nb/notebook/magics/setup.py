@@ -16,13 +16,8 @@ from rejelly_nb.core.runtime.scope import with_layer
 from rejelly_nb.core.values.wording import format_usd
 from rejelly_nb.errors import NotJsonError
 from rejelly_nb.notebook import compiler, magics
-from rejelly_nb.notebook.compiler.flags import (
-    Flags,
-    dollars,
-    is_expression,
-    read_assignments,
-    split_code,
-)
+from rejelly_nb.notebook.compiler.assignments import read_assignments
+from rejelly_nb.notebook.compiler.flags import Flags, dollars, is_expression, split_code
 from rejelly_nb.notebook.magics.base import SessionMagics
 from rejelly_nb.render.format import unconfirmed_text
 

@@ -8,14 +8,12 @@ to listen at any time.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
 from threading import RLock
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import comm
-from comm.base_comm import BaseComm
 
 from rejelly_nb.core.events.bus import Event, get_event_bus
 from rejelly_nb.core.events.types import RUN, RunStart
@@ -66,12 +64,6 @@ def attach(session: NotebookSession) -> Callable[[], None]:
     return undo.close
 
 
-@cache
-def _comm() -> BaseComm:
-    """The process's one comm. It is cached, since a garbage-collected comm sends `comm_close`."""
-    return comm.create_comm(comm_id=COMM_ID, target_name=COMM_ID, primary=False)
-
-
 class _Feed:
     """Sends the state from a thread that lasts only while a cell or a run does."""
 
@@ -83,17 +75,18 @@ class _Feed:
         self._sent_at = 0.0
         self._texts = TextSender()
         self._going: list[int] = []  # the numbers of the cells that could be stopped
+        self._comm = keeper.unopened_comm(COMM_ID)
         runs.catch_up()
-        _comm().on_msg(self._receive)
-        comm.get_comm_manager().register_comm(_comm())
+        self._comm.on_msg(self._receive)
+        comm.get_comm_manager().register_comm(self._comm)
 
     def close(self) -> None:
         attended, self._attended = self._attended, False
         if ticker := self._ticker:
             ticker.stop()
         if attended:
-            _comm().send({"panel": None})
-        _comm().on_msg(None)
+            self._comm.send({"panel": None})
+        self._comm.on_msg(None)
         comm.get_comm_manager().comms.pop(COMM_ID, None)
 
     def note_cell(self, _: object = None) -> None:
@@ -136,7 +129,7 @@ class _Feed:
                 return 0
             self.runs.changed, self._going, self._sent_at = False, going, monotonic()
         state = _describe(self.session, self.runs.describe(self._texts))
-        _comm().send({"panel": state})
+        self._comm.send({"panel": state})
         return len(dumps(state))
 
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from rejelly_nb.core.events.bus import Event
 from rejelly_nb.core.events.spans import error_line
-from rejelly_nb.core.events.types import AGENT, EMBED, RUN, RunStart, ValueEnd
+from rejelly_nb.core.events.types import AGENT, EMBED, EMBED_PROGRESS, RUN, RunStart, ValueEnd
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.wording import counted
 from rejelly_nb.notebook.kernel.cell import Cell
 from rejelly_nb.notebook.panel.search import TextSender, search_text
 from rejelly_nb.notebook.session import NotebookSession
-from rejelly_nb.render.embeds import latest_progress, progress_text
+from rejelly_nb.render.embeds import progress_text
 from rejelly_nb.render.format import cost_text, duration, keywords, one_line, printable
 
 _OF_EACH_STATUS = 50  # so that a few failures are not pushed out by many successes
@@ -67,7 +67,8 @@ def _detail(run: Run) -> str:
     if job := run.progress:
         failed = f", {job['failed']:,} failed" if job["failed"] else ""
         return f"{job['done']:,} of {counted(job['total'], 'row')}{failed}"
-    if any(map(EMBED.start.matches, run.events[:2])) and (texts := latest_progress(run.events)):
+    is_embedding = EMBED.start.data_in(run.events[:2])
+    if is_embedding and (texts := EMBED_PROGRESS.latest_in(run.events)):
         return progress_text(texts)
     for call in AGENT.start.data_in(run.events[:2]):
         arguments = keywords(call["arguments"])

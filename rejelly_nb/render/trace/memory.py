@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rejelly_nb.render.format import literal
+from rejelly_nb.render.overlap import shared_ends
 
 _SHORT_TEXT = 200
 _SHORT_COLLECTION = 8
@@ -51,17 +52,7 @@ def _changed_keys(before: dict[str, Any], after: dict[str, Any], length: int) ->
 
 def _middles(before: Sequence[Any], after: Sequence[Any], length: int) -> str:
     """Both sides, without the start and the end that they share."""
-    start = _shared_start(before, after)
-    end = _shared_start(before[start:][::-1], after[start:][::-1])
+    start, end = shared_ends(before, after)
     old, new = (side[start : len(side) - end] for side in (before, after))
     change = f"{literal(old, length)} → " if old else "+ "
     return f"{'… ' if start else ''}{change}{literal(new, length)}{' …' if end else ''}"
-
-
-def _shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """Bisects, since comparing slices is much faster than comparing item by item."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.tree import Span
+from rejelly_nb.core.events.types import EMBED_PROGRESS
 from rejelly_nb.core.llm.content import describe_document, documents_in, text_of
 from rejelly_nb.core.values.wording import counted
-from rejelly_nb.render.embeds import latest_progress, progress_text
+from rejelly_nb.render.embeds import progress_text
 from rejelly_nb.render.format import duration, keywords, literal, one_line
 from rejelly_nb.render.limits import Limits
 from rejelly_nb.render.trace.details import Block, blocks_of, users_attributes, warnings_of
@@ -20,6 +21,7 @@ _KINDS = {
     "generation": "generation",
     "turn": "turn",
     "embed": "turn",
+    "tool:call": "tool",
 }
 _MAX_INDENT = 12
 
@@ -71,20 +73,21 @@ def rows_of(nodes: list[Node], clock: Clock, limits: Limits, depth: int = 0) -> 
 def _row(node: Node, clock: Clock, limits: Limits, depth: int) -> Row:
     if (span := node.span) is None:
         return Row("", "gap", f"{node.skipped:,} more", depth)
-    kind = _KINDS.get(span.kind, "tool" if span.kind == "tool:call" else "span")
     row = Row(
-        span.id,
-        kind,
-        one_line(span.name, 60),
-        depth,
-        _hint(span, limits),
-        span.status,
-        _flags(span),
+        key=span.id,
+        kind=_KINDS.get(span.kind, "span"),
+        label=one_line(span.name, 60),
+        depth=depth,
+        hint=_hint(span, limits),
+        status=span.status,
+        flags=_flags(span),
+        bar=clock.bar(span),
+        time=duration((span.end or clock.end) - span.start),
+        usage=span.usage,
+        children=rows_of(node.children, clock, limits, depth + 1),
+        folds=folds(span),
+        open=is_open(span, limits),
     )
-    row.bar, row.time = clock.bar(span), duration((span.end or clock.end) - span.start)
-    row.usage = span.usage
-    row.children = rows_of(node.children, clock, limits, depth + 1)
-    row.folds, row.open = folds(span), is_open(span, limits)
     if not row.folds and limits.blocks and (limits.opened is None or row.open):
         row.blocks = blocks_of(span, limits)
     return row
@@ -104,7 +107,7 @@ def _hint(span: Span, limits: Limits) -> str:
             return _generation_hint(span)
         case "turn":
             return _turn_hint(span)
-        case "embed" if progress := latest_progress(span.events):
+        case "embed" if progress := EMBED_PROGRESS.latest_in(span.events):
             size = data.get("dimensions")
             return progress_text(progress) + (f" → {counted(size, 'dimension')}" if size else "")
     return keywords(users_attributes(span))

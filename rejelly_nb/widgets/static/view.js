@@ -11,6 +11,11 @@ function morph(current, wanted) {
     if (!keys.has(key)) child.remove();
   }
   let cursor = current.firstChild;
+  const dropAtCursor = () => {
+    const stale = cursor;
+    cursor = cursor.nextSibling;
+    stale.remove();
+  };
   for (const next of [...wanted.childNodes]) {
     const key = next.dataset?.key;
     const alike = cursor?.nodeName === next.nodeName && !cursor.dataset?.key;
@@ -20,20 +25,12 @@ function morph(current, wanted) {
       continue;
     }
     // Dropping what is in the way, not moving the match, keeps its focus and a click under way.
-    while (cursor && cursor !== match && !cursor.dataset?.key) {
-      const stale = cursor;
-      cursor = cursor.nextSibling;
-      stale.remove();
-    }
+    while (cursor && cursor !== match && !cursor.dataset?.key) dropAtCursor();
     if (match === cursor) cursor = cursor.nextSibling;
     else current.insertBefore(match, cursor);
     update(match, next);
   }
-  while (cursor) {
-    const stale = cursor;
-    cursor = cursor.nextSibling;
-    stale.remove();
-  }
+  while (cursor) dropAtCursor();
 }
 
 function update(node, next) {
@@ -80,7 +77,7 @@ const STEADY_MS = 600;
  * steady. Otherwise a click that was meant for one call could approve another.
  */
 function holdMovedQuestions(content, arrivals, redraw) {
-  let place = "";
+  let place = ""; // a question's own key, after the keys of those above it
   for (const question of content.querySelectorAll(".rj-question")) {
     place += question.dataset.key;
     if (!arrivals.has(place)) {

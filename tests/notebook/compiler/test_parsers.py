@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
-from rejelly_nb.notebook.compiler.flags import read_assignments
+from rejelly_nb.notebook.compiler.assignments import read_assignments
 from rejelly_nb.notebook.compiler.header import AGENT_FLAGS, PROMPT_FLAGS, read_header
 from rejelly_nb.notebook.compiler.source import function_source, plain_python
 from rejelly_nb.notebook.magics.setup import BUDGET_FLAGS
