@@ -14,6 +14,8 @@ export class Feed {
   state: State | null = null;
   /** What search looks through, in lower case, by run id. */
   texts = new Map<string, string>();
+  /** Whether this connection has yet to learn if the kernel has the comm. */
+  private isUnsure = false;
 
   constructor(
     readonly notebook: NotebookPanel,
@@ -73,6 +75,8 @@ export class Feed {
   private onMessage(_: ISessionContext, message: KernelMessage.IMessage): void {
     if (KernelMessage.isCommMsgMsg(message) && message.content.comm_id === COMM_ID) {
       this.update((message.content.data as unknown as Update).panel);
+      // While a cell runs, this comes long before the reply that `refresh` waits for.
+      this.settle(this.state !== null);
     }
   }
 
@@ -93,13 +97,18 @@ export class Feed {
     if (kernel?.connectionStatus !== "connected") {
       return;
     }
+    this.isUnsure = true;
     // A restart or a shutdown cancels the request, and then there is nothing to show.
     const reply = await kernel.requestCommInfo({ target_name: COMM_ID }).catch(() => null);
     if (kernel === this.kernel && reply?.content.status === "ok") {
-      if (COMM_ID in reply.content.comms) {
-        this.send({ action: "refresh" });
-      }
+      this.settle(COMM_ID in reply.content.comms);
     }
+  }
+
+  /** Ask once for what the kernel said before this connection: the texts, and the live views. */
+  private settle(hasComm: boolean): void {
+    if (this.isUnsure && hasComm) this.send({ action: "refresh" });
+    this.isUnsure = false;
   }
 
   private send(data: Request): void {
