@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Coroutine, Iterable
+from contextvars import copy_context
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -49,7 +50,7 @@ async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
     """Like `asyncio.gather`, but the first failure cancels the rest and waits for them."""
     work = list(coroutines)
     if len(work) == 1:  # the usual case, and twice as fast as `gather`
-        return [await _await_one(work[0])]
+        return [await in_own_task(work[0])]
     tasks = list(map(asyncio.get_running_loop().create_task, work))
     try:
         return await asyncio.gather(*tasks)
@@ -58,32 +59,31 @@ async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
         raise
 
 
-async def _await_one(work: Coroutine[Any, Any, T]) -> T:
+async def in_own_task(work: Coroutine[Any, Any, T]) -> T:
     """Run it as a task. A cancellation that the task swallows still reaches the caller."""
-    waiter = asyncio.current_task()
-    assert waiter
-    cancels = waiter.cancelling()
-    task = waiter.get_loop().create_task(_unless_cancelled(work, waiter, cancels))
-    if not cancels:
-        try:  # a task that never waits is done by then, which saves a pass of the event loop
-            await asyncio.sleep(0)
-        except asyncio.CancelledError:
-            await cancel_and_wait([task])
+    earlier = _cancellations()
+    try:
+        result = await asyncio.create_task(work)
+    except Exception:
+        if _cancellations() <= earlier:
             raise
-    result = await task
-    if waiter.cancelling() > cancels:
+    if _cancellations() > earlier:
         raise asyncio.CancelledError
     return result
 
 
-async def _unless_cancelled(
-    work: Coroutine[Any, Any, T], waiter: "asyncio.Task[Any]", cancels: int
-) -> T:
-    """A waiter that only yields to the loop hears of its cancellation after the work has begun."""
-    if waiter.cancelling() > cancels:
-        work.close()
-        raise asyncio.CancelledError
-    return await work
+def _cancellations() -> int:
+    """How often the current task has been asked to stop."""
+    return task.cancelling() if (task := asyncio.current_task()) else 0
+
+
+def result_at_once(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never waits. As in a task, the context variables it sets are its own."""
+    try:
+        copy_context().run(work.send, None)
+    except StopIteration as ended:
+        return ended.value  # type: ignore[no-any-return]
+    raise RuntimeError(f"{work!r} waited, though its code has no `await`.")
 
 
 def first_in_group(error: BaseException | None) -> BaseException | None:
@@ -100,6 +100,12 @@ def is_time_to_yield() -> bool:
         return False
     _last_yield = now
     return True
+
+
+def is_anything_due() -> bool:
+    """Whether yielding may let something happen. A loop that hides its queue is taken as busy."""
+    is_busy = getattr(asyncio.get_running_loop(), "_ready", True)
+    return bool(is_busy or _cancellations()) or is_time_to_yield()
 
 
 class Children:

@@ -19,8 +19,10 @@ from rejelly_nb.core.prompting.sync_tools import run_sync_tool
 from rejelly_nb.core.prompting.tool_reuse import Recording
 from rejelly_nb.core.runtime.context import Context, current
 from rejelly_nb.core.runtime.replay import RESULT_FIELDS, Entry
+from rejelly_nb.core.tasks import in_own_task, result_at_once
 from rejelly_nb.core.tools.definition import Tool, to_tool
 from rejelly_nb.core.tools.returned import entry_for, entry_for_error, restored, restored_error
+from rejelly_nb.core.values.functions import never_waits
 from rejelly_nb.core.values.json import dumps
 from rejelly_nb.core.values.preview import call_key, preview, previews
 from rejelly_nb.errors import ToolArgumentsError
@@ -167,7 +169,10 @@ def _run(definition: Tool, arguments: dict[str, Any], for_model: bool = False) -
 async def _handle(definition: Tool, ctx: ToolContext, for_model: bool) -> Any:
     interface, kwargs = definition.interface, dict(ctx.input)
     positional = interface.parameters.positional
-    args = [kwargs.pop(name) for name in positional if name in kwargs]
+    args = [kwargs.pop(name) for name in positional if name in kwargs] if positional else []
+    if for_model and never_waits(definition.handler):  # it may be running in its agent's task
+        value = result_at_once(definition.handler(*args, **kwargs))
+        return await in_own_task(fully_awaited(value)) if hasattr(value, "__await__") else value
     if interface.is_async:
         value = definition.handler(*args, **kwargs)
     else:

@@ -1,7 +1,7 @@
 """One round of tool calls, inside the loop middleware."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from rejelly_nb.core.events.spans import OpenSpan
@@ -12,9 +12,10 @@ from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.prompting.policy import PromptRuntime, check_runtime
 from rejelly_nb.core.prompting.tool_call import answer_call
 from rejelly_nb.core.runtime.context import Context
-from rejelly_nb.core.tasks import gather_or_cancel
+from rejelly_nb.core.tasks import gather_or_cancel, is_anything_due
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.tools.loop_middleware import LoopContext, ToolTurn
+from rejelly_nb.core.values.functions import never_waits
 from rejelly_nb.errors import LoopMissingToolOutputError
 
 
@@ -50,11 +51,16 @@ def _copied(content: Content) -> Content:
     return content if isinstance(content, str) else to_content(content) or ""
 
 
-def _run_calls(
+async def _run_calls(
     context: Context, tools: Mapping[str, Tool], calls: Sequence[ToolCall]
-) -> Awaitable[list[Content]]:
+) -> list[Content]:
     """Run each call in its own task, so that no tool can swallow the run's cancellation."""
-    return gather_or_cancel([answer_call(context, tools, call) for call in calls])
+    lone = tools.get(calls[0].name) if len(calls) == 1 else None
+    if lone and not lone.middleware and never_waits(lone.handler):  # so it can't swallow one
+        if is_anything_due():
+            await asyncio.sleep(0)  # a cancellation that is on its way arrives here
+        return [await answer_call(context, tools, calls[0])]
+    return await gather_or_cancel([answer_call(context, tools, call) for call in calls])
 
 
 async def _through_middleware(

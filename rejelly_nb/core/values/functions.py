@@ -1,10 +1,11 @@
 """Looking into users' functions: their signatures, names and code."""
 
+import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial, wraps
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from typing_extensions import Format
@@ -13,6 +14,8 @@ from rejelly_nb.core.values.json import digest, dumps
 from rejelly_nb.core.values.preview import previews
 
 T = TypeVar("T")
+
+_YIELD = dis.opmap["YIELD_VALUE"]
 
 # From Python 3.14, reading a signature evaluates its annotations, which may name a later class.
 _LENIENT: dict[str, Any] = (
@@ -67,6 +70,13 @@ def digest_code(code: CodeType) -> str:
     """Hash the code without its file name or line numbers, which change when a cell is rerun."""
     constants = list(map(_spell, code.co_consts))
     return digest(code.co_code + dumps([constants, code.co_names, code.co_varnames]))
+
+
+def never_waits(fn: object) -> bool:
+    """Whether it is a plain async function with no `await`, `async with` or `async for`."""
+    if type(fn) is not FunctionType or not fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return False
+    return _YIELD not in fn.__code__.co_code[::2]
 
 
 def _spell(constant: object) -> str:

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from contextvars import ContextVar
 from unittest.mock import MagicMock
 
 import pytest
@@ -68,18 +69,36 @@ async def test_cancelling_closes_the_stream_and_tears_down():
 
 @pytest.mark.parametrize("calls", [1, 2])
 @pytest.mark.parametrize("instead", [None, ValueError("no")])
-async def test_a_tool_that_swallows_the_cancellation_gets_no_new_request(model, calls, instead):
+@pytest.mark.parametrize("name", ["stubborn", "hands_on"])
+async def test_a_tool_that_swallows_the_cancellation_gets_no_new_request(
+    model, calls, instead, name
+):
     async def stubborn():
         with contextlib.suppress(asyncio.CancelledError):
             await forever()
         if instead:
             raise instead
 
-    model.sequence([calls_tool("stubborn")] * calls)
-    task = asyncio.create_task(asker.fork(model=model)(tools=[stubborn]))
+    async def hands_on():
+        return stubborn()
+
+    model.sequence([calls_tool(name)] * calls)
+    task = asyncio.create_task(asker.fork(model=model)(tools=[stubborn, hands_on]))
     await steps()
     await cancel(task)
     assert len(model.calls) == 1
+
+
+async def test_a_context_variable_that_a_tool_sets_stays_in_that_call(model):
+    user, seen = ContextVar("user", default="nobody"), []
+
+    async def log_in():
+        seen.append(user.get())
+        user.set("root")
+
+    model.sequence(*[calls_tool("log_in")] * 5)
+    await asker.fork(model=model)(tools=[log_in])
+    assert (seen, user.get()) == (["nobody"] * 5, "nobody")
 
 
 async def test_a_task_group_that_fails_in_a_tool_is_not_taken_for_a_cancellation(model):
