@@ -154,12 +154,12 @@ class Job:
         scheduler, done, begun = self._scheduler, self._done, self._begun
         scheduler.pending += sorted(positions, key=lambda p: (p not in done, p not in begun))
         run_row, size = partial(self._run_row, call), self.options.concurrency
-        if self._waves:  # a group would take hours, and nothing is sent until all rows wait
+        if len(begun) > 1 and not self._journal.resuming.keeps:
+            await self._rehearse(call)
+        if self._waves:  # the begun rows can't go first here, as each wave may take hours
             pool, run_row = self._waves.run_pool, partial(self._run_row_or_ask, call)
         else:
             pool = run_pool
-            if len(begun) > 1 and not self._journal.resuming.keeps:
-                await self._rehearse(call)
             await pool(self._take_begun, run_row, size)
         if self._question:
             raise self._question
@@ -212,9 +212,11 @@ class Job:
                         run.value = await call(arguments, replies)
         finally:
             run = opened.run
-            if is_stopped := rehearsal and not rehearsal.report(run, replies):
+            if rehearsal and not rehearsal.report(run, replies):
                 self._stopped.append(position)
-            has_outcome = not is_stopped and self._note_outcome(position, run, replies, kept)
+                has_outcome = False
+            else:
+                has_outcome = self._note_outcome(position, run, replies, kept)
         if has_outcome:
             self._end_row(run, replies, position)
             if self._on_row:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from rejelly_nb.core.agents.agent import Agent
 from rejelly_nb.core.llm.adapter import ModelLike
+from rejelly_nb.core.runtime.context import current
 from rejelly_nb.jobs.agree.checks import agreeing_job
 from rejelly_nb.jobs.in_batches import refuse_if_in_a_batch
 from rejelly_nb.jobs.inputs import Columns, Rows
@@ -60,10 +61,16 @@ async def map_agent(
     async with open_journal(job_key([(agent, rows)]), reuse) as journal:
         if not batch and resume is not False:
             refuse_if_in_a_batch(journal, agent, rows.salts.values())
-        follow_edited_job(journal, job_family(agent), rows.salts.values(), options.resume)
+        if not _is_inside_an_agent():
+            follow_edited_job(journal, job_family(agent), rows.salts.values(), options.resume)
         journal.resume(options.resume)
         job = make_job(agent, rows, range(len(rows)), journal, options)
         frame = await job.run(name)
         if job.finished:
             journal.finish()
     return frame
+
+
+def _is_inside_an_agent() -> bool:
+    """The jobs that an agent starts may share rows by chance, with no user there to be asked."""
+    return bool((context := current.get()) and context.invocation)

@@ -23,6 +23,7 @@ from rejelly_nb.core.runtime import resume
 from rejelly_nb.errors import BatchError, ResumeError, UnrecordedSpendError
 from tests.batches.jobs import BATCH_RATES, PRICE, edited, interrupted, ledger_usd
 from tests.jobs.agents import echo, texts, with_tool
+from tests.jobs.test_resume import HalfDone
 from tests.support.batch_server import Batch, OpenAIBatchServer, until
 from tests.support.openai_server import Request
 
@@ -68,6 +69,19 @@ async def test_a_changed_tool_asks_before_anything_more_is_sent(openai):
         await map_agent(agent, ROWS, batch=True)
     out = await map_agent(agent, ROWS, batch=True, resume=True)
     assert set(out["run_status"]) == {"ok"} and openai.sizes == [4, 4]
+
+
+async def test_no_half_done_row_runs_a_tool_before_the_last_one_is_checked(openai):
+    job = HalfDone("tool")
+    await map_agent(job.clerk, ROWS, model=(model := openai.model()), batch=True)
+    job.broken.clear()
+    job.prices[ROWS[-1]] = "99"
+    with pytest.raises(ResumeError):
+        await map_agent(job.clerk, ROWS, model=model, batch=True, concurrency=1)
+    assert not job.sent
+    job.prices[ROWS[-1]] = "10"
+    out = await map_agent(job.clerk, ROWS, model=model, batch=True)
+    assert (set(out.value), sorted(job.sent), openai.sizes) == ({"10"}, ROWS, [4, 4])
 
 
 async def test_cancelling_keeps_the_paid_rows_and_sends_nothing(provider):

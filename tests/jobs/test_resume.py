@@ -531,7 +531,7 @@ async def test_mending_the_row_that_failed_asks_before_it_repeats_the_others(res
     office = Office()
     await office.begin()
     mended = [row.replace("row 7", "row seven") for row in ROWS]
-    with pytest.raises(ResumeError, match=r"its rows have changed since.* 39 of these"):
+    with pytest.raises(ResumeError, match=r"already run for 39 of these rows"):
         await map_agent(office.clerk, mended)
     assert (await map_agent(office.clerk, mended, resume=resume)).run_status.eq("ok").all()
     assert len(office.sent) == emails
@@ -543,3 +543,35 @@ async def test_a_job_that_shares_few_rows_with_an_open_one_is_another_job():
     office = Office()
     await office.begin()
     assert (await map_agent(office.clerk, ROWS[5:10])).run_status.eq("ok").all()
+
+
+async def test_editing_a_row_asks_even_if_no_row_got_past_its_tools():
+    job = HalfDone("tool")
+    await map_agent(job.clerk, ROWS[:5])
+    with pytest.raises(ResumeError, match="5 of these rows"):
+        await map_agent(job.clerk, ROWS[:6])
+
+
+async def test_a_table_that_gains_and_loses_rows_each_day_never_repeats_an_email():
+    office = Office()
+    for day in range(6):
+        await map_agent(office.clerk, ["row 7", *ROWS[10 + 2 * day : 16 + 2 * day]], resume=True)
+    assert sorted(office.sent) == ROWS[10:26]
+
+
+async def test_a_job_with_no_tools_is_edited_without_a_question():
+    model = cent_model()
+    out = await map_agent(echo, ["a", "b", "c"], model=model, budget=0.025, concurrency=1)
+    assert list(out.run_status) == ["ok", "ok", "over_budget"]
+    assert (await map_agent(echo, ["a", "b", "d"], model=model)).run_status.eq("ok").all()
+    assert len(model.calls) == 3
+
+
+async def test_the_jobs_that_an_agent_starts_are_not_taken_for_edits_of_each_other():
+    office = Office()
+
+    @create_agent
+    async def manager(rows: int) -> int:
+        return int((await map_agent(office.clerk, ROWS[:rows])).run_status.eq("ok").sum())
+
+    assert list((await map_agent(manager, [9, 10], concurrency=1)).value) == [8, 9]

@@ -82,11 +82,16 @@ def _causes_of(error: BaseException) -> list[BaseException]:
 
 def _type_and_message(error: BaseException) -> ErrorData:
     try:
-        note_text(text := str(error))
-        message = clean_text(scrub(text)[:_MAX_ERROR_CHARS])
+        message = _safe_to_show(str(error))
     except Exception:  # a broken __str__ must not hide the original error
         message = ""
     return {"type": type(error).__name__, "message": message}
+
+
+def _safe_to_show(text: str) -> str:
+    """Secrets are masked before the text is cut, as one that is cut in two would be missed."""
+    note_text(text)
+    return clean_text(scrub(text)[:_MAX_ERROR_CHARS])
 
 
 class OpenSpan(Generic[Start, End]):
@@ -191,7 +196,7 @@ def check_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 def warn(message: str) -> None:
     """Log a warning, and put it in the trace."""
-    message = clean_text(scrub(message)[:_MAX_ERROR_CHARS])
+    message = _safe_to_show(message)
     log.warning("%s", message)
     if span := current_span.get():
         span.emit(LOG, LogData(level="warning", message=message))

@@ -275,6 +275,21 @@ async def test_an_agent_that_starts_while_a_tool_has_its_connection_waits(db):
     assert (await report(db), await call) == (2, 1)
 
 
+async def test_thread_false_guards_a_connection_that_only_a_local_variable_holds():
+    @create_agent
+    async def analyst():
+        with closing(duckdb.connect()) as own:
+
+            def query(n: int):
+                return echo(own, n)
+
+            call = asyncio.create_task(call_tool(tool(query, thread=False), n=1))
+            await asyncio.sleep(0.002)
+            return echo(own, 2), await call
+
+    assert await analyst() == (2, 1)
+
+
 def thread_of_a_query():
     return echo(shared, threading.get_ident())
 

@@ -10,6 +10,8 @@ from urllib.parse import quote_plus
 import pytest
 
 from rejelly_nb import (
+    augment_tool,
+    call_tool,
     create_agent,
     equip_memory,
     equip_scope,
@@ -21,6 +23,7 @@ from rejelly_nb import (
     record_tool_usage,
     run_with,
 )
+from rejelly_nb.middleware import retry
 from rejelly_nb.testing import MockModel, calls_tool
 from rejelly_nb.tracing import load_run, restore_snapshot
 from tests.core.support import ask, asker, events, steps
@@ -329,6 +332,19 @@ async def test_a_key_inside_a_longer_text_is_masked(form, way):
     await reader(text if way == "argument" else "Read it.")
     assert key not in str([event.data for event in last_run().events])
     assert way == "error" or key in str(model.calls[-1].messages)
+
+
+async def test_a_key_in_an_error_that_is_retried_is_masked(caplog):
+    failures = [OSError(f"sk-{(key := f'Zq8{uuid.uuid4().hex}')} was refused")]
+
+    def flaky():
+        if failures:
+            raise failures.pop()
+
+    async with run_with() as run:
+        await call_tool(augment_tool(flaky, [retry(delay=0)]))
+    assert "was refused" in caplog.text
+    assert key not in str([event.data for event in run.events]) + caplog.text
 
 
 @pytest.mark.parametrize(
