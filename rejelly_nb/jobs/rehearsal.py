@@ -24,12 +24,14 @@ class Rehearsal:
         self._job, self.account = job, Account("this run", gates=[self])
         self._sinks = [sink for sink in job.span.sinks if sink != job.run.events.append]
         self._stopped_a_request = False
+        # The row inherits this span's sinks. Every row drops the job's own list of events, and so
+        # this one is left with no sink but its own.
         silent = OpenSpan(RUN, job.span.data)
         silent.trace, silent.sinks = job.span.trace, (job.run.events.append,)
-        current_span.set(silent)  # the row drops that one sink, as every row does
+        current_span.set(silent)
 
     async def admit(self, claim: Claim) -> Reservation:
-        """Stop the row at its first request, which may be on a worker or in an inner run."""
+        """Stop a request that is no turn of the row's own, such as one for embeddings."""
         self._stopped_a_request, row = True, in_run("map_agent").run
         while row.outer and row.outer is not self._job:
             row = row.outer

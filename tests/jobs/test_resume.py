@@ -1,12 +1,14 @@
 import asyncio
 import sqlite3
 import time
+import uuid
 from contextlib import closing
 from functools import partial
 
 import pytest
 
 from rejelly_nb import (
+    augment_model,
     call_tool,
     compare,
     create_agent,
@@ -25,6 +27,7 @@ from rejelly_nb import (
 )
 from rejelly_nb.errors import ResumeError
 from rejelly_nb.middleware import timeout
+from rejelly_nb.models import with_limit
 from tests.jobs.agents import cent_model, echo, texts, use_tool, with_tool
 
 ROWS = texts(40)
@@ -575,3 +578,52 @@ async def test_the_jobs_that_an_agent_starts_are_not_taken_for_edits_of_each_oth
         return int((await map_agent(office.clerk, ROWS[:rows])).run_status.eq("ok").sum())
 
     assert list((await map_agent(manager, [9, 10], concurrency=1)).value) == [8, 9]
+
+
+async def test_checking_half_done_rows_uses_none_of_their_models_rate_limit():
+    job = HalfDone("request")
+    limit = with_limit(rpm=16, wait=False, name=uuid.uuid4().hex)
+    model = augment_model(job.model, [limit])
+    await map_agent(job.clerk, ROWS[:4], model=model)
+    job.broken.clear()
+    assert (await map_agent(job.clerk, ROWS[:4], model=model)).run_status.eq("ok").all()
+
+
+async def test_a_half_done_row_whose_next_tool_is_in_a_task_of_its_own_goes_on():
+    broken, sent = [True], []
+
+    def send(text: str):
+        sent.append(text)
+
+    @create_agent
+    async def clerk(text: str):
+        await call_tool(send, text=f"{text} begun")
+        if broken:
+            raise OSError("down")
+        async with asyncio.TaskGroup() as group:  # it ignores a task that is cancelled
+            group.create_task(call_tool(send, text=f"{text} ended"))
+        sent.append(f"{text} filed")
+
+    await map_agent(clerk, ["a", "b"])
+    broken.clear()
+    await map_agent(clerk, ["a", "b"], concurrency=1)
+    assert sent[2:] == ["a ended", "a filed", "b ended", "b filed"]
+
+
+@pytest.mark.parametrize("step", ["request", "tool"])
+async def test_a_half_done_row_cleans_up_in_peace_when_its_check_ends(step):
+    job, opened = HalfDone(step), []
+
+    @create_agent
+    async def tidy(text: str):
+        opened.append(text)
+        try:
+            await job.clerk(text)
+        finally:
+            await asyncio.sleep(0.001)
+            opened.remove(text)
+
+    await map_agent(tidy, ROWS[:3])
+    job.broken.clear()
+    assert (await map_agent(tidy, ROWS[:3])).run_status.eq("ok").all()
+    assert not opened

@@ -166,10 +166,8 @@ class Recording:
         return relative_key(key, self._replay.depth if self._replay else 0)
 
 
-def check_tools(context: Context, replay: Replay, tools: Iterable[Tool]) -> None:
+def check_tools(context: Context, replay: Replay, row: ResumedRow, tools: Iterable[Tool]) -> None:
     """Stop a resumed row before it asks its model anything, if its tools have changed."""
-    if not ((row := resumed_row(replay)) and row.unchecked):
-        return
     for definition in tools:
         place = _place_of(replay, context, definition)
         if definition.reuse is None and place in row.unchecked:

@@ -21,7 +21,7 @@ from rejelly_nb.core.prompting.sent import settings_of
 from rejelly_nb.core.prompting.snapshot_miss import explain_miss
 from rejelly_nb.core.prompting.stored import behaviour_in, entry_of, find_entry, key_with, serve
 from rejelly_nb.core.prompting.streaming import TurnStream
-from rejelly_nb.core.prompting.tool_reuse import check_tools
+from rejelly_nb.core.prompting.tool_reuse import check_tools, resumed_row
 from rejelly_nb.core.runtime.context import Context
 from rejelly_nb.core.runtime.request import Attempts
 from rejelly_nb.core.values.convert import to_plain
@@ -119,8 +119,11 @@ async def take_turn(
             span.start.earlier = prompt.exchange.earlier
         found = None
         if replay := context.run.replay:
-            check_tools(context, replay, runtime.tools_by_name.values())
+            if (row := resumed_row(replay)) and row.unchecked:
+                check_tools(context, replay, row, runtime.tools_by_name.values())
             found = find_entry(replay, keys, behaviour, limit)
+            if row and not found:
+                row.stop_if_rehearsing()
         if found:
             key, entry = found
             serve(attempts, model, entry, stream)
@@ -141,9 +144,8 @@ async def take_turn(
         span.result.update(cast(TurnEnd, entry))
         span.result["key"] = key.partition("~")[0]
         attempts.notify()
-    if (
-        replay and not found
-    ):  # a job commits in the loop's next pass, before the agent has the reply
+    # A job commits in the loop's next pass, so the reply is stored before the agent has it.
+    if replay and not found:
         await asyncio.sleep(0)
     turn = Turn(
         message, text_of(message["content"]), calls_of(message), entry["finish_reason"], key

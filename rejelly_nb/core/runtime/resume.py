@@ -1,6 +1,6 @@
 """Going on with a job: which of a row's stored tool results still hold."""
 
-from asyncio import CancelledError
+from asyncio import CancelledError, current_task
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import time
@@ -34,13 +34,15 @@ class Resuming:
 class ResumedRow:
     """A row's tool results. Each has what its tool `sees`, its `time`, its `call` and its `tool`.
 
-    `unchecked` has what each tool saw, until that is compared with what it sees now.
+    `unchecked` has what each tool saw, until that is compared with what it sees now. Make it in the
+    row's own task.
     """
 
     def __init__(self, source: ReplaySource, stored: Mapping[str, Entry], how: Resuming) -> None:
         # The source holds this, and a cycle would leave every row to the garbage collector.
         self._source: ReplaySource = proxy(source)
         self._how = how
+        self._rehearsal = current_task() if how.is_rehearsal else None
         self._failed = stored.get(FAILED, {}).get(FAILED, False)
         results = {key: entry for key, entry in stored.items() if "sees" in entry}
         oldest_first = sorted(results, key=lambda key: results[key]["time"])
@@ -88,8 +90,11 @@ class ResumedRow:
 
     def stop_if_rehearsing(self) -> None:
         """Call this before the row runs a tool, sends a request or starts a job."""
-        if self._how.is_rehearsal:
+        if row := self._rehearsal:
             self._source.put(WOULD_SPEND, {})
+            # With only one of its tasks stopped, the row might go on as if that had ended well.
+            if row is not current_task() and not row.cancelling():
+                row.cancel()
             raise CancelledError
 
     def note_unservable(self, tool: str) -> None:
