@@ -85,6 +85,10 @@ class ExpectScopeError(HookError):
     """The scope does not match the type given to `expect_scope`."""
 
 
+class PromptTemplateError(HookError):
+    """A `%%prompt` template is malformed, or names something that does not exist."""
+
+
 class InvalidContentError(RejellyError, TypeError):
     """An instruction, message or tool result holds something that a model can't be sent."""
 
@@ -191,6 +195,18 @@ class ApprovalDeniedError(RejellyError):
     """A tool call under `require_approval` was not approved."""
 
 
+class ExternalToolError(RejellyError):
+    """An MCP or LangChain tool reported that it failed."""
+
+
+class McpServerError(RejellyError):
+    """An MCP server could not be reached, did not answer in time, or refused a request."""
+
+
+class McpToolNotFoundError(HookError):
+    """`equip_mcp` was asked for a tool that the server does not have."""
+
+
 class CallTimeoutError(RejellyError, TimeoutError):
     """A tool or agent under the `timeout` middleware took too long."""
 
@@ -255,12 +271,16 @@ class UncheckedToolError(SnapshotError):
     """A snapshot can't tell whether the data that a tool reads has changed."""
 
 
+class StoreError(RejellyError, OSError):
+    """A store that was named in `stores=` is missing, or can't be read."""
+
+
+class TraceFileError(RejellyError, ValueError):
+    """A file is not a whole trace. The message names the line."""
+
+
 class RunNotFoundError(RejellyError, LookupError):
     """There is no such run."""
-
-
-class PromptTemplateError(HookError):
-    """A `%%prompt` template is malformed, or names something that does not exist."""
 
 
 # Model servers
@@ -302,26 +322,6 @@ class RequestAdjustedError(ModelError):
 
 class StreamStalledError(ModelError):
     """The server sent no part of its reply for longer than the model's `timeout`."""
-
-
-class StoreError(RejellyError, OSError):
-    """A store that was named in `stores=` is missing, or can't be read."""
-
-
-class TraceFileError(RejellyError, ValueError):
-    """A file is not a whole trace. The message names the line."""
-
-
-class ExternalToolError(RejellyError):
-    """An MCP or LangChain tool reported that it failed."""
-
-
-class McpServerError(RejellyError):
-    """An MCP server could not be reached, did not answer in time, or refused a request."""
-
-
-class McpToolNotFoundError(HookError):
-    """`equip_mcp` was asked for a tool that the server does not have."""
 
 
 # Jobs

@@ -33,11 +33,12 @@ from rejelly_nb.jobs.budget import JobBudget
 from rejelly_nb.jobs.inputs import Rows
 from rejelly_nb.jobs.kept import Kept, KeptAnswers, note_tools_in_outer_row
 from rejelly_nb.jobs.options import JobOptions, model_of
+from rejelly_nb.jobs.pool import run_pool
 from rejelly_nb.jobs.progress import Bar, RowCounts, models_of
 from rejelly_nb.jobs.rehearsal import Rehearsal, stop_outer_rehearsal
 from rejelly_nb.jobs.results import result_frame
 from rejelly_nb.jobs.row import Outcome, RowCall, as_columns, call_agent
-from rejelly_nb.jobs.scheduler import Scheduler, run_pool
+from rejelly_nb.jobs.scheduler import Scheduler
 from rejelly_nb.jobs.throttle import Throttle
 from rejelly_nb.store.journal import Journal
 from rejelly_nb.store.recorder import recorder
@@ -79,7 +80,7 @@ class Job:
         usable = [p for p in positions if p not in rows.faults]
         self._begun = {p for p in usable if rows.salts[p] in salts}
         self._done = {p for p in self._begun if rows.salts[p] in finished}
-        self._usable, self._scheduler = usable, Scheduler(())
+        self._usable, self._scheduler = usable, Scheduler()
         self._stopped: list[int] = []  # the rows whose rehearsal came to something new
         self._throttle, self._answers = Throttle(), KeptAnswers(agent)
         self._bar: Bar | None = None

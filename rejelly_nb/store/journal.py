@@ -59,6 +59,7 @@ class Journal:
     def earlier_spend(self) -> tuple[Amount, Amount]:
         """What earlier runs of this job spent, and what they left unconfirmed."""
         query = "SELECT attempt, spent_nano_usd, held_nano_usd FROM jobs WHERE job = ?"
+        # A run may be both in the file and in its fallback. The fallback's row is the later.
         runs = {attempt: spend for attempt, *spend in self.store.file.read(query, self.job)}
         spent = sum(spent for spent, _ in runs.values())
         return Amount(spent), Amount(sum(held for _, held in runs.values()))

@@ -238,11 +238,11 @@ def _describe_generation(
 
 
 def _prepare_next(
-    agent: "Agent[..., Any]", generations: int, bound: BoundArguments, changes: dict[str, Any]
+    agent: "Agent[..., Any]", number: int, bound: BoundArguments, changes: dict[str, Any]
 ) -> None:
-    if generations > agent.config.max_reborns:
+    if number > agent.config.max_reborns:
         raise MaxRebornsExceededError(
-            f"{agent.id} was still asking to be reborn after {generations} generations. Give it a "
+            f"{agent.id} was still asking to be reborn after {number} generations. Give it a "
             f"way to finish, or raise max_reborns (now {agent.config.max_reborns})."
         )
     parameters = bound.signature.parameters

@@ -1,7 +1,8 @@
 """The database connections that code on the event loop uses: agents, and their async tools.
 
-Such code can't be made to wait each time that it wakes. So a sync tool that shares a connection
-with it runs on the loop too, and an agent that starts while a thread has the connection waits once.
+Sync tools take turns on a connection, but async code may touch it after any `await`, where we can't
+make it wait. So a sync tool that shares a connection with such code runs on the loop too, and not
+in a thread. An agent that starts while a thread still has the connection waits for that thread.
 """
 
 from collections import defaultdict

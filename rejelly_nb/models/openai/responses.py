@@ -137,8 +137,7 @@ class ResponsesReader(OpenAIReader):
     def _open_item(self, item: dict[str, Any]) -> None:
         self.silent_steps += 1
         if item["type"] == "message":
-            # Treat commentary as reasoning, since it would corrupt the answer if it were joined to
-            # it.
+            # Commentary counts as reasoning, since joining it to the answer would corrupt that.
             self._pieces = self.reasoning if item.get("phase") == "commentary" else self.text
         elif item["type"] == "function_call" and (key := _key(item)) not in self._calls:
             self._calls[key] = position = len(self._calls)
