@@ -36,6 +36,7 @@ class LocalEmbedder(ModelAdapter):
         if not (find_spec("onnxruntime") and find_spec("tokenizers")):
             raise MissingExtraError("The local embedding model", "local")
         self.id = DEFAULT_EMBEDDER if model.id == DEFAULT_MODEL else model.id
+        self.price = model.price
         self._source = locate(self.id)
 
     @property
@@ -47,7 +48,7 @@ class LocalEmbedder(ModelAdapter):
         return {"folder": str(self._source), "saved": saved}
 
     def calculate_cost(self, usage: Usage) -> Costs:
-        return {"nano_usd": 0}
+        return self.price.cost(usage)
 
     async def embed(self, texts: Sequence[str]) -> Embeddings:
         stop = Event()

@@ -21,8 +21,11 @@ from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.llm.options import OUTPUT_LIMIT_OPTIONS, StreamOptions
 from rejelly_nb.errors import MissingExtraError, ModelConfigError
 from rejelly_nb.models.local.prompt import LocalPrompt, make_prompt, read_reply
+from rejelly_nb.models.price import Price
+from rejelly_nb.models.settings import check
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FREE = Price(input=0, output=0)
 _SAMPLING = (
     "temperature",
     "top_p",
@@ -46,6 +49,8 @@ class LocalModel(ModelAdapter):
 
     With `force_tool`, a prompt that has tools always makes one tool call and then answers. It is on
     for the default model, which can't tell when a tool is needed, and off for others.
+
+    It is free. With a `price`, its tokens are booked at that price, to rehearse caps and estimates.
     """
 
     provider = "local"
@@ -57,14 +62,16 @@ class LocalModel(ModelAdapter):
         temperature: float = 0,
         max_tokens: int = 512,
         force_tool: bool | None = None,
+        price: Price = _FREE,
         **sampling: float,
     ) -> None:
         if not (find_spec("mistralrs") and find_spec("huggingface_hub")):
             raise MissingExtraError("The embedded model", "local")
         if not isinstance(max_tokens, int) or max_tokens < 1:
             raise ModelConfigError(f"max_tokens must be 1 or more, not {max_tokens!r}.")
+        check(isinstance(price, Price), "price", "a Price(input=…, output=…)", price)
         self.id = os.fspath(repo_or_folder)
-        self.max_tokens = max_tokens
+        self.max_tokens, self.price = max_tokens, price
         self.force_tool = "SmolLM2-135M" in self.id if force_tool is None else force_tool
         self._source = locate(self.id)
         self._sampling = _checked({"temperature": temperature, **sampling})
@@ -77,7 +84,7 @@ class LocalModel(ModelAdapter):
         return {**self._sampling, "max_tokens": self.max_tokens, "force_tool": self.force_tool}
 
     def calculate_cost(self, usage: Usage) -> Costs:
-        return {"nano_usd": 0}
+        return self.price.cost(usage)
 
     async def stream(
         self, messages: Sequence[Message], options: StreamOptions

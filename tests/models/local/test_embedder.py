@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 
 from rejelly_nb import embed, last_run
 from rejelly_nb.errors import ModelConfigError
-from rejelly_nb.models import OpenAIModel
+from rejelly_nb.models import LocalModel, OpenAIModel, Price
 
 TEXTS = ["My parcel never arrived.", "I was charged twice.", "The app crashes on start."]
 
@@ -17,6 +17,11 @@ async def test_it_finds_the_text_with_the_same_meaning_for_nothing():
     assert (vectors.shape, vectors.dtype) == ((3, 384), np.float32)
     assert (usage.cost_usd, usage.estimated, usage.total_tokens) == (0, 0, 22)
     assert (vectors @ await embed("a double payment")).argmax() == 1
+
+
+async def test_a_price_is_booked():
+    await embed(TEXTS, LocalModel(price=Price(input=1, output=0)), reuse=False)
+    assert last_run().usage.cost_usd == 22 / 1_000_000
 
 
 async def test_a_vector_does_not_depend_on_its_neighbours():

@@ -21,13 +21,14 @@ from rejelly_nb import (
     usage_frame,
 )
 from rejelly_nb.errors import (
+    BudgetExceededError,
     ContextOverflowError,
     MissingExtraError,
     ModelConfigError,
     ModelError,
     OutputTruncatedError,
 )
-from rejelly_nb.models import LocalModel, StreamOptions, Text, ToolCallChunk, Usage
+from rejelly_nb.models import LocalModel, Price, StreamOptions, Text, ToolCallChunk, Usage
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
@@ -77,6 +78,18 @@ async def test_a_typed_answer_costs_a_known_zero_and_counts_its_tokens():
     (row,) = usage_frame(run).itertuples()
     assert (row.provider, row.cost_usd, row.estimated) == ("local", 0, False)
     assert row.prompt_tokens > 20 and row.completion_tokens > 15
+
+
+async def test_a_price_is_booked_and_capped_and_changes_no_reply():
+    model = LocalModel(price=Price(input=1, output=5))
+    async with run_with(budget=0.01) as run:
+        await ask.fork(model=model)("I loved it.", bool)
+    used = run.usage
+    assert used.cost_usd == (used.prompt_tokens + 5 * used.completion_tokens) / 1_000_000
+    with pytest.raises(BudgetExceededError):
+        async with run_with(budget=used.cost_usd / 2):
+            await ask.fork(model=model)("I loved it.", bool)
+    assert model.fingerprint() == LocalModel().fingerprint()
 
 
 async def test_text_streams_a_token_at_a_time_with_true_counts():
@@ -244,6 +257,7 @@ async def test_a_folder_without_a_model_is_named(tmp_path):
         ({"temprature": 1}, "no setting 'temprature'"),
         ({"temperature": "hot"}, "must be a number"),
         ({"top_k": -1}, "0 or more"),
+        ({"price": 0.25}, "price must be a Price"),
     ],
 )
 def test_a_bad_setting_is_refused_at_once(settings, message):
