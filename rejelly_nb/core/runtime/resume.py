@@ -68,7 +68,8 @@ class ResumedRow:
         if opened is None and not (self._how.keeps or entry.get("pilot")):
             raise ResumeError(
                 f"This job was begun earlier, and a result of its tool {tool} holds a secret that "
-                "is no longer set. Set it again, or pass resume=True to repeat such calls."
+                "is no longer set, or that only the tool knew. Secrets are never stored, so set it "
+                "again if you can, or pass resume=True to repeat such calls."
             )
         return opened
 
