@@ -18,10 +18,9 @@ from rejelly_nb.render.limits import Limits
 
 _OPEN_LABELS = 8
 _NAMES = {
-    "sample": "Teach with random rows",
+    "sample": "Teach with typical rows",
     "teach": "Teach with hard rows",
     "audit": "Audit",
-    "correct": "Check doubtful rows",
     "rest": "Ask the agent for the rest",
 }
 _DOING = {"reading": "The student is reading the rows.", "fitting": "The student is learning."}

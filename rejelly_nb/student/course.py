@@ -12,17 +12,23 @@ from rejelly_nb.core.events.types import RoundKind
 from rejelly_nb.student.audit import FAILED, UNASKED, Audit, risk_of
 from rejelly_nb.student.classifier import MOST_LESSONS, Choices, Classifier, Guesses, doubts_of
 from rejelly_nb.student.features import Features, Floats, Ints
-from rejelly_nb.student.forecast import forecast, rows_to_find
+from rejelly_nb.student.forecast import Goal, forecast
+from rejelly_nb.student.lessons import Neighbourhoods
 
 Answer = tuple[str, ...]
 """A label for each field."""
 
 _FIRST_SHARE, _FIRST_LEAST, _FIRST_MOST = 0.02, 100, 1_000
-_GROWTH = 0.5  # a round adds at most this much to the rows so far
-_SMALLEST_GROWTH = 0.125  # with less left to teach, it is time for the audit
+_GROWTHS = (0.25, 0.5)  # what a round of lessons may add to the rows so far
 _SMALLEST_ROUND = 20
-_RANDOM_SHARE = 0.1  # these rows find the mistakes that the student is sure of
-_MARKUP_OF_A_NEW_AUDIT = 1.5  # its price is a forecast, where the last one's result is known
+# How much of its neighbours' doubt a lesson settles: most of it at first, and little for a hard row.
+_FIRST_REACH, _LATER_REACH = 0.9, 0.15
+_WORTH_OF_A_LESSON = 0.5  # a mistake that the student learns from mends about this many others
+_HOPE = 0.7  # doubts are scaled by this until an audit tests them, as it can make up a shortfall
+_LARGEST_AUDIT = 4  # times the rows so far. A larger one is put off, as the student may catch on
+_STEPS, _SMALLEST_STEP = 4, 100  # an audit is spread over rounds, so that it can stop early
+_CAUTION = 0.5  # each round past those aims this many standard deviations further
+_MARKUP_OF_A_NEW_AUDIT = 1.5  # its price is all forecast, and it takes more rounds
 _FEWEST_MISTAKES_TO_PROVE = 4  # to prove fewer, an audit must take nearly every row
 
 
@@ -49,15 +55,18 @@ class Course:
     def __init__(
         self, features: Features, text_of: Ints, names: Sequence[str], agree: float, seed: int = 0
     ) -> None:
-        self._text_of, self._names, self._seed = text_of, names, seed
+        self._names, self._seed = names, seed
+        self._neighbourhoods = Neighbourhoods(features.neighbours, text_of)
         self._classifier = Classifier(features, text_of)
         self._allowed = mistakes_allowed(len(names), agree)
         self._lessons: list[int] = []
-        self._drawn = np.zeros(len(names), bool)
         self._guesses: Guesses | None = None
-        self._audits = self._corrections = 0
+        self._margins = np.zeros(len(names))  # of the guesses at stake, when the round was chosen
+        self._checks: list[tuple[Floats, Floats]] = []  # for each round: margins, and mistakes
+        self._audits = self._bets = 0
         self.known: dict[Answer, int] = {}
         self.answers: Ints = np.full(len(names), UNASKED)
+        self.sample: Ints = np.arange(0)  # the rows of the first round that were drawn at random
         self.audit: Audit | None = None
         self.could_answer = 0  # how many rows the student is expected to take, as it is now
 
@@ -74,81 +83,114 @@ class Course:
             self.answers[row] = self.known.setdefault(answer, len(self.known))
             if len(self._lessons) < MOST_LESSONS:
                 self._lessons.append(row)
+        if self.audit:
+            self.audit.settle(self.answers)
+        if self._guesses:
+            guesses = self.audit.guesses if self.audit else self._guesses.answers
+            self._checks.append((self._margins[rows], guesses[rows] != self.answers[rows]))
 
     def next_round(self) -> Round | None:
+        # The coins of a small bet may draw no row, and it counts all the same.
+        while (chosen := self._choose()) and not len(chosen.rows):
+            self.take(chosen.rows, [])
+        return chosen
+
+    def doubts(self) -> Floats:
+        """Each guess's chance of being wrong. It is an estimate, and no part of the proof."""
+        guesses, sample = self._guess(), self.sample
+        # A hard lesson would make the student seem worse than it is, even if it were left out. So
+        # it counts as it was guessed before it was asked, and only while that is recent.
+        checks = [(guesses.margins[sample], guesses.answers[sample] != self.answers[sample])]
+        checks += self._checks[-1 - self._bets :]
+        return doubts_of(self._margins, *map(np.concatenate, zip(*checks, strict=True)))
+
+    def _choose(self) -> Round | None:
         unasked = self.unasked
         allowed = self._allowed - int(np.count_nonzero(self.answers == FAILED))
-        excess = self.audit.most_mistakes_left(self.answers) - allowed if self.audit else math.inf
-        if excess <= 0 or not len(unasked):
+        if not len(unasked) or (self.audit and self.audit.most_mistakes <= allowed):
             return None
         if len(unasked) == len(self.answers):
-            size = np.clip(_FIRST_SHARE * len(unasked), _FIRST_LEAST, _FIRST_MOST)
-            return Round("sample", self._draw(unasked, int(size), "sample"))
+            return self._first_round()
         if allowed < _FEWEST_MISTAKES_TO_PROVE or not self._lessons:
             return self._give_up()
-        return self._cheapest_round(unasked, allowed, excess)
+        return self._cheapest_round(unasked, allowed)
 
-    def _cheapest_round(self, unasked: Ints, allowed: int, excess: float) -> Round:
-        """Go on with the last audit if that is cheaper than a new one, or else teach, or audit."""
-        guesses, doubts = self._guess()
-        queue = unasked[np.argsort(guesses.margins[unasked], kind="stable")]
-        ahead = forecast(doubts[queue], allowed, risk_of(self._audits))
-        if self.audit:
-            suspects = self._suspects(self.audit, queue, guesses, doubts, excess)
-            if len(suspects) <= _MARKUP_OF_A_NEW_AUDIT * ahead.rows:
-                self._corrections += 1
-                self.could_answer = len(queue) - len(suspects)
-                return Round("correct", suspects)
-        self.could_answer = len(queue) - ahead.rows
-        asked = len(self.answers) - len(queue)
-        if self.could_answer < _SMALLEST_ROUND and len(queue) <= asked:
+    def _first_round(self) -> Round:
+        """Random rows, which show how often the student errs, and then those typical of the rest."""
+        size = int(np.clip(_FIRST_SHARE * len(self.answers), _FIRST_LEAST, _FIRST_MOST))
+        shuffled = np.argsort(self._lots(self.unasked, "sample"))
+        self.sample, rest = np.split(shuffled, [max(size // 2, _FIRST_LEAST)])
+        size -= len(self.sample)
+        typical = self._neighbourhoods.cover(rest, np.ones(len(rest)), size, _FIRST_REACH)
+        return Round("sample", np.concatenate([self.sample, typical]))
+
+    def _cheapest_round(self, unasked: Ints, allowed: int) -> Round:
+        """Go on with the audit if that is cheaper than a new one, or else teach, or start one."""
+        guesses, risk = self._guess(), risk_of(self._audits)
+        self._margins = guesses.margins
+        doubts = self.doubts()[unasked] * (1 if self._audits else _HOPE)
+        lessons, rows = self._plan_lessons(doubts, Goal(allowed, -math.log(risk)))
+        if audit := self.audit:
+            # Where the student has changed its mind, its frozen guess trails by at least as much.
+            self._margins = np.where(guesses.answers == audit.guesses, 1, -1) * guesses.margins
+            suspicions, goal = self.doubts()[unasked], Goal(allowed, audit.owed, audit.staked)
+            if forecast(suspicions, goal).rows <= _MARKUP_OF_A_NEW_AUDIT * rows:
+                return self._bet(audit, suspicions, allowed)
+            self.audit, self._margins, self._bets = None, guesses.margins, 0
+        self.could_answer = max(len(unasked) - round(rows), 0)
+        if self.could_answer < _SMALLEST_ROUND and 2 * len(unasked) <= len(self.answers):
             return self._give_up()
-        # Rows that would be corrections are better sent now, when they also teach. That makes each
-        # worth about two. And an audit far larger than all the teaching is better put off.
-        size = min(max(ahead.corrections, ahead.audit - asked) // 2, int(_GROWTH * asked))
-        if size >= max(_SMALLEST_ROUND, _SMALLEST_GROWTH * asked):
-            return Round("teach", self._next_lessons(queue, size))
-        sample = self._draw(unasked, ahead.audit, f"audit {self._audits}")
-        self.audit = Audit(unasked, sample, guesses, risk_of(self._audits))
-        self._audits, self._corrections = self._audits + 1, 0
-        return Round("audit", sample)
+        if lessons:
+            return self._teach(unasked, doubts, lessons)
+        self.audit, self._audits = Audit(guesses.answers, unasked, risk), self._audits + 1
+        return self._bet(self.audit, doubts, allowed)
+
+    def _plan_lessons(self, doubts: Floats, goal: Goal) -> tuple[int, float]:
+        """How many lessons to give before an audit, and the rows that both would take."""
+        doubts, asked = np.sort(doubts)[::-1], len(self.answers) - len(doubts)
+        # Mistakes in rows that are no more doubtful than most are noise, which teaches nothing.
+        mended = _WORTH_OF_A_LESSON * np.maximum(doubts - np.median(doubts), 0)
+        sizes = [int(growth * asked) for growth in _GROWTHS]
+        sizes = [size for size in sizes if _SMALLEST_ROUND <= size < len(doubts)]
+        rows = {}
+        for size in (0, *sizes):
+            share_left = max(1 - mended[:size].sum() / doubts[size:].sum(), 0.1)
+            rows[size] = size + forecast(share_left * doubts[size:], goal).rows
+        best = min(rows, key=rows.__getitem__)
+        return max(rows) if rows[best] > _LARGEST_AUDIT * asked else best, rows[best]
+
+    def _teach(self, unasked: Ints, doubts: Floats, size: int) -> Round:
+        """Doubts come in coarse steps, so they are tilted towards the rows of least margin."""
+        queue = np.argsort(self._margins[unasked], kind="stable")
+        doubts = doubts[queue] * np.exp(-np.arange(len(queue)) / (8 * size))
+        return Round(
+            "teach", self._neighbourhoods.cover(unasked[queue], doubts, size, _LATER_REACH)
+        )
+
+    def _bet(self, audit: Audit, doubts: Floats, allowed: int) -> Round:
+        goal = Goal(allowed, audit.owed, audit.staked)
+        steps_left = _STEPS - self._bets
+        ahead = forecast(doubts, goal, _CAUTION * max(1 - steps_left, 0))
+        steps = np.clip(ahead.rows / _SMALLEST_STEP, 1, max(steps_left, 1))
+        bet = ahead.bet(doubts, goal, 1 / steps)
+        rows = audit.draw(bet, self._lots(self.unasked, f"audit {self._audits} {self._bets}"))
+        self._bets += 1
+        self.could_answer = len(doubts) - max(len(rows), round(ahead.rows))
+        return Round("audit", rows)
 
     def _give_up(self) -> Round:
-        self.could_answer = 0
+        self.audit, self.could_answer = None, 0
         return Round("rest", self.unasked)
 
-    def _guess(self) -> tuple[Guesses, Floats]:
+    def _guess(self) -> Guesses:
         if self._guesses is None or self._classifier.lessons < len(self._lessons):
-            lessons, choices = np.array(self._lessons), Choices(list(self.known))
-            self._guesses = self._classifier.guess(lessons, self.answers[lessons], choices)
-        # Rows that were chosen for being hard would make the student seem worse than it is.
-        guesses, drawn = self._guesses, np.flatnonzero(self._drawn)
-        wrong = (guesses.answers[drawn] != self.answers[drawn]).astype(float)
-        return guesses, doubts_of(guesses.margins, drawn, wrong)
+            lessons = np.array(self._lessons)
+            choices = Choices(list(self.known), self.answers[lessons])
+            self._guesses = self._classifier.guess(lessons, choices)
+        return self._guesses
 
-    def _suspects(
-        self, audit: Audit, queue: Ints, guesses: Guesses, doubts: Floats, excess: float
-    ) -> Ints:
-        """The rows where the audited guesses are most likely wrong, by all that is known now."""
-        has_changed = guesses.answers[queue] != audit.guesses.answers[queue]
-        chances = np.where(has_changed, 1 - doubts[queue] / 2, doubts[queue])
-        order = np.argsort(-chances, kind="stable")
-        # Each try aims further past the mark, so that rounds stay few.
-        wanted = (excess + math.sqrt(excess) + 1) * 1.5**self._corrections
-        return queue[order[: rows_to_find(wanted, chances[order])]]
-
-    def _next_lessons(self, queue: Ints, size: int) -> Ints:
-        """A few random rows, and then those first in the queue. Repeats of a text go last."""
-        random = self._draw(queue, int(_RANDOM_SHARE * size), "sample")
-        queue = queue[~np.isin(queue, random)]
-        is_first = np.zeros(len(queue), bool)
-        is_first[np.unique(self._text_of[queue], return_index=True)[1]] = True
-        return np.concatenate([random, queue[is_first], queue[~is_first]])[:size]
-
-    def _draw(self, rows: Ints, size: int, purpose: str) -> Ints:
-        """A uniform sample. A row's lot goes by its name, so other rows don't change it."""
+    def _lots(self, rows: Ints, purpose: str) -> Floats:
+        """Uniform from 0 to 1. A row's lot goes by its name, so other rows don't change it."""
         prefix = f"{self._seed} {purpose} "
         lots = [xxh3_64_intdigest((prefix + self._names[row]).encode()) for row in rows.tolist()]
-        sample = rows[np.argsort(np.array(lots, np.uint64))[:size]]
-        self._drawn[sample] = True
-        return sample
+        return (np.array(lots, np.uint64) >> 11) / 2**53

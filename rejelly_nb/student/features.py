@@ -39,18 +39,18 @@ class Features:
         letters = self._count(starts, analyzer="char_wb", ngram_range=(3, 3))
         self._terms = sparse.hstack([words, letters], format="csr")
         self._terms.data *= _WEIGHT_OF_TERMS**0.5
-        self._vectors = self._drawn_together(vectors)
+        self.neighbours = np.concatenate(list(self._nearest(vectors)))
+        # Each vector moves halfway to its neighbours, which mostly share its label.
+        around = [vectors[self.neighbours[part]].mean(axis=1) for part in self.parts(len(texts))]
+        self._vectors: Floats = normalize(vectors + np.concatenate(around))
 
-    def _drawn_together(self, vectors: Floats) -> Floats:
-        """Move each vector halfway to its neighbours, which mostly share its label."""
-        moved, everything = [], np.arange(len(vectors))
+    def _nearest(self, vectors: Floats) -> Iterator[Ints]:
+        """For each text, those most like it, itself included. Every text gets as many."""
+        everything = np.arange(len(vectors))
         for group in np.array_split(everything, math.ceil(len(vectors) / _TEXTS_IN_A_GROUP)):
             members = vectors[group]
             for part in self.parts(len(group)):
-                nearest = self._neighbours(group[part], group, members[part] @ members.T)
-                moved.append(members[part] + vectors[nearest].mean(axis=1))
-        together: Floats = normalize(np.concatenate(moved))
-        return together
+                yield self._neighbours(group[part], group, members[part] @ members.T)
 
     def _neighbours(self, texts: Ints, group: Ints, cosines: Floats) -> Ints:
         """Meaning finds the candidates in the group, and shared terms help to choose among them."""

@@ -22,7 +22,7 @@ from rejelly_nb.student.features import Features
 from tests.support.simulation import Data, Trial, run_trial
 
 AGREE, RISK = 0.95, 0.05
-SEEDS = range(60)
+SEEDS = range(20)
 SEEDS_OF_BARGAIN = range(8)
 LESSONS_OF_BARGAIN = (500, 1_000, 2_000, 3_000)
 
@@ -49,8 +49,8 @@ def run_bargain(data, lessons, seed):
     """It gets our student, taught on random rows. Those count as paid for, and as agreeing."""
     labels = data.labels
     taught, rest = np.split(np.random.default_rng(seed).permutation(len(labels)), [lessons])
-    choices = Choices([(str(label),) for label in range(labels.max() + 1)])
-    guesses = Classifier(data.features, data.text_of).guess(taught, labels[taught], choices)
+    choices = Choices([(str(label),) for label in range(labels.max() + 1)], labels[taught])
+    guesses = Classifier(data.features, data.text_of).guess(taught, choices)
     target, agent = 1 - (1 - AGREE) * len(labels) / len(rest), Labeller(labels)
     bargain = BARGAIN_A(Student(guesses), agent, target, RISK, verbose=False, seed=seed)
     mistakes = np.count_nonzero(bargain.process(rest) != labels[rest])

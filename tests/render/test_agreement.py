@@ -33,7 +33,7 @@ def test_a_cell_shows_the_round_and_the_saving_as_it_runs_and_a_new_kernel_goes_
         kernel.run(SETUP + "most = 110")
         kernel.start(JOB)
         live = kernel.wait_for(lambda result: ">10 of " in result.live()[1]).live()[1]
-        assert table(live, "Rounds")[0] == ["1. Teach with random rows", "100", ""]
+        assert table(live, "Rounds")[0] == ["1. Teach with typical rows", "100", ""]
         assert "So far, the student could answer about" in live and "saving about $" in live
         kernel.interrupt()
         assert "It stopped before the proof" in kernel.finish().view["text/html"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from scipy.stats import kstest
 
+from rejelly_nb.student import classifier
 from rejelly_nb.student import course as courses
 from tests.support.simulation import FAILS, KINDS, follow, make_data, run_trial
 
@@ -41,19 +41,34 @@ def test_no_row_is_asked_twice_and_the_same_seed_asks_for_the_same_rows():
     assert first == again != other and len(set(first)) == len(first)
 
 
-def test_an_audit_draws_evenly_from_sure_and_unsure_rows():
-    data, ranks = make_data("sorted", 1_000, 0), []
-    for seed in range(8):
-        audit = follow(data, seed)[0].audit
-        margins = audit.guesses.margins
-        ranks += [(margins[audit.pool] < margins[row]).mean() for row in audit.sample]
-    assert kstest(ranks, "uniform").pvalue > 0.001
+def test_an_audit_favours_doubtful_rows_and_its_even_sample_does_not():
+    data, drawn, even = make_data("hard", 2_000, 0), [], []
+    for seed in range(4):
+        course, rounds = follow(data, seed, 0.85)
+        first = next(number for number, each in enumerate(rounds) if each.kind == "audit")
+        pool = np.setdiff1d(np.arange(2_000), np.concatenate([r.rows for r in rounds[:first]]))
+        wrong = np.array(list(course.known), int).ravel()[course.audit.guesses] != data.labels
+        drawn.append(wrong[rounds[first].rows].mean() / wrong[pool].mean())
+        even.append(wrong[course.audit.even_sample].mean() / wrong[pool].mean())
+    assert np.mean(drawn) > 1.3 > np.mean(even)
+
+
+def test_an_audit_stops_early_if_the_student_is_better_than_it_thought(monkeypatch):
+    monkeypatch.setattr(courses, "doubts_of", lambda margins, *_: np.full(len(margins), 0.055))
+    course, rounds = follow(make_data("easy", 10_000, 0), 0)
+    assert [each.kind for each in rounds].count("audit") == 1 and len(course.unasked) > 9_000
 
 
 def test_an_agent_that_fails_more_rows_than_may_differ_is_asked_them_all():
     data = make_data("easy", 1_000, 0)
     data.labels[::10] = FAILS
     assert run_trial(data, 0).paid == 1
+
+
+def test_an_agent_that_never_gives_an_answer_twice_is_asked_nearly_every_row(monkeypatch):
+    monkeypatch.setattr(classifier, "MOST_ANSWERS", 50)
+    trial = run_trial(make_data("easy", 600, 0)._replace(labels=np.arange(600)), 0)
+    assert trial.paid >= 0.95 and trial.agreement >= 0.95
 
 
 def test_past_the_most_lessons_the_student_stays_as_it_is_and_the_promise_holds(monkeypatch):

@@ -62,6 +62,6 @@ def run_trial(data, seed, agree=0.95):
     result, left = data.labels.copy(), course.unasked
     if len(left):
         known = np.array([int(label) for (label,) in course.known])
-        result[left] = known[course.audit.guesses.answers[left]]
+        result[left] = known[course.audit.guesses[left]]
     agrees = (result == data.labels) & (data.labels != FAILS)
     return Trial(1 - len(left) / len(result), agrees.mean(), len(rounds))

@@ -344,7 +344,7 @@ class JobRows(TypedDict):
     cost_usd: list[float | None]
 
 
-RoundKind = Literal["sample", "teach", "audit", "correct", "rest"]
+RoundKind = Literal["sample", "teach", "audit", "rest"]
 Stage = Literal["reading", "fitting", "asking", "done", "stopped"]
 
 
@@ -357,7 +357,7 @@ class AgreementRound(TypedDict):
 
 
 class LabelAudit(TypedDict):
-    """As columns, for each label: the agent's audited rows, those of them on which the student
+    """As columns, for each label: the agent's evenly audited rows, those of them on which the student
     agreed, and the rows of the result that have it from the student."""
 
     label: list[str]

@@ -48,7 +48,7 @@ class AgreeingJob(Job):
         self._failures = Failures(self._journal, int(_SHARE_FOR_OLD_FAILURES * allowed))
         self._examples: dict[Answer, Any] = {}
         self._confidences: dict[int, float] = {}  # by position, for the student's rows
-        self._typical: list[int] = []  # the latest uniform sample, which shows what a row costs
+        self._typical: list[int] = []  # a uniform sample, which shows what a row costs
         self._state = JobAgreement(
             agree=agree,
             rows=len(self._usable),
@@ -122,11 +122,12 @@ class AgreeingJob(Job):
         positions = self._positions(chosen.rows)
         salts, answers = [self.rows.salts[p] for p in positions], list(map(self._read, positions))
         course.take(chosen.rows, self._failures.as_at_first(salts, answers))
-        if chosen.kind in ("sample", "audit"):
-            self._typical = positions
+        self._typical = self._positions(course.sample)
         if audit := course.audit:
-            self._state["rounds"][-1]["mistakes"] = audit.mistakes_in(chosen.rows, course.answers)
-            self._state["bound"] = self._bound(audit.most_mistakes_left(course.answers))
+            self._typical = self._positions(audit.even_sample) or self._typical
+            wrong = audit.are_wrong(chosen.rows, course.answers)
+            self._state["rounds"][-1]["mistakes"] = int(wrong.sum())
+            self._state["bound"] = self._bound(audit.most_mistakes)
 
     def _read(self, position: int) -> Answer | None:
         if (outcome := self.outcomes[position]).status != "ok":
@@ -148,18 +149,18 @@ class AgreeingJob(Job):
 
     def _let_student_answer(self, course: Course, audit: Audit) -> None:
         values, rows = [self._examples[answer] for answer in course.known], course.unasked
-        guesses, confidences = audit.guesses.answers[rows], audit.confidences(course.answers)[rows]
+        guesses, confidences = audit.guesses[rows], 1 - course.doubts()[rows]
         outcomes = [Outcome("ok", value=value) for value in values]
         for position, guess in zip(positions := self._positions(rows), guesses, strict=True):
             self._record(position, outcomes[guess])
         self._confidences = dict(zip(positions, confidences.tolist(), strict=True))
         self._state["labels"] = self._audit_by_label(course, audit, values)
-        self._finish(audit.most_mistakes_left(course.answers))
+        self._finish(audit.most_mistakes)
 
     def _audit_by_label(self, course: Course, audit: Audit, values: Sequence[Any]) -> LabelAudit:
-        names, guesses = list(map(self._labels.describe, values)), audit.guesses.answers
+        names, guesses = list(map(self._labels.describe, values)), audit.guesses
         audited, agreed = Counter[str](), Counter[str]()
-        for row in audit.sample[course.answers[audit.sample] >= 0]:
+        for row in audit.even_sample[course.answers[audit.even_sample] >= 0]:
             audited.update(said := names[course.answers[row]])
             agreed.update(set(said) & set(names[guesses[row]]))
         given = Counter(name for guess in guesses[course.unasked] for name in names[guess])
