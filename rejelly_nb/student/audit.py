@@ -70,7 +70,8 @@ class Audit:
         self.owed = -math.log(risk)  # log(1 / risk) - log(F)
         self.most_mistakes = len(unasked)  # among the rows that are still unasked
         self.even_sample: Ints = unasked[:0]  # rows that were drawn whatever their doubts
-        self._left = unasked
+        self._left, self._drawn = unasked, unasked[:0]
+        self._bet = Bet(0, np.zeros(0))  # the latest, with the chances of the rows that it drew
 
     def draw(self, bet: Bet, lots: Floats) -> Ints:
         """The rows to ask. Each unasked row has a lot, which is uniform from 0 to 1."""

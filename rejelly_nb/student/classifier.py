@@ -96,7 +96,7 @@ class Classifier:
 
 
 def doubts_of(margins: Floats, checked: Floats, wrong: Floats) -> Floats:
-    """Each guess's chance of being wrong, going by the guesses of a like margin that were checked."""
+    """Each guess's chance of being wrong, going by checked guesses of a like margin."""
     # Half a mistake is added at the top, as no number of right guesses makes the next one certain.
     known, outcomes = np.append(checked, max(margins.max(), checked.max())), np.append(wrong, 0.5)
     curve = IsotonicRegression(increasing=False, out_of_bounds="clip").fit(known, outcomes)

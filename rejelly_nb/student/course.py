@@ -21,8 +21,9 @@ Answer = tuple[str, ...]
 _FIRST_SHARE, _FIRST_LEAST, _FIRST_MOST = 0.02, 100, 1_000
 _GROWTHS = (0.25, 0.5)  # what a round of lessons may add to the rows so far
 _SMALLEST_ROUND = 20
-# How much of its neighbours' doubt a lesson settles: most of it at first, and little for a hard row.
+# The share of its neighbours' doubt that a lesson settles. A hard row says little about them.
 _FIRST_REACH, _LATER_REACH = 0.9, 0.15
+_TILT = 0.125  # doubts fall by about this share for each round's worth of rows in the queue
 _WORTH_OF_A_LESSON = 0.5  # a mistake that the student learns from mends about this many others
 _HOPE = 0.7  # doubts are scaled by this until an audit tests them, as it can make up a shortfall
 _LARGEST_AUDIT = 4  # times the rows so far. A larger one is put off, as the student may catch on
@@ -61,7 +62,7 @@ class Course:
         self._allowed = mistakes_allowed(len(names), agree)
         self._lessons: list[int] = []
         self._guesses: Guesses | None = None
-        self._margins = np.zeros(len(names))  # of the guesses at stake, when the round was chosen
+        self._margins: Floats = np.zeros(len(names))  # of the guesses, as the round was chosen
         self._checks: list[tuple[Floats, Floats]] = []  # for each round: margins, and mistakes
         self._audits = self._bets = 0
         self.known: dict[Answer, int] = {}
@@ -97,7 +98,7 @@ class Course:
 
     def doubts(self) -> Floats:
         """Each guess's chance of being wrong. It is an estimate, and no part of the proof."""
-        guesses, sample = self._guess(), self.sample
+        guesses, sample = self._guesses or self._guess(), self.sample
         # A hard lesson would make the student seem worse than it is, even if it were left out. So
         # it counts as it was guessed before it was asked, and only while that is recent.
         checks = [(guesses.margins[sample], guesses.answers[sample] != self.answers[sample])]
@@ -116,7 +117,7 @@ class Course:
         return self._cheapest_round(unasked, allowed)
 
     def _first_round(self) -> Round:
-        """Random rows, which show how often the student errs, and then those typical of the rest."""
+        """Random rows, which show how often the student errs, and then typical ones."""
         size = int(np.clip(_FIRST_SHARE * len(self.answers), _FIRST_LEAST, _FIRST_MOST))
         shuffled = np.argsort(self._lots(self.unasked, "sample"))
         self.sample, rest = np.split(shuffled, [max(size // 2, _FIRST_LEAST)])
@@ -162,10 +163,9 @@ class Course:
     def _teach(self, unasked: Ints, doubts: Floats, size: int) -> Round:
         """Doubts come in coarse steps, so they are tilted towards the rows of least margin."""
         queue = np.argsort(self._margins[unasked], kind="stable")
-        doubts = doubts[queue] * np.exp(-np.arange(len(queue)) / (8 * size))
-        return Round(
-            "teach", self._neighbourhoods.cover(unasked[queue], doubts, size, _LATER_REACH)
-        )
+        doubts = doubts[queue] * np.exp(-_TILT * np.arange(len(queue)) / size)
+        rows = self._neighbourhoods.cover(unasked[queue], doubts, size, _LATER_REACH)
+        return Round("teach", rows)
 
     def _bet(self, audit: Audit, doubts: Floats, allowed: int) -> Round:
         goal = Goal(allowed, audit.owed, audit.staked)

@@ -40,4 +40,5 @@ class Neighbourhoods:
             unsettled[around] *= 1 - reach
             unsettled[text] = 0
         repeats = np.setdiff1d(np.arange(len(rows)), taken)
-        return rows[np.concatenate([np.array(taken, int), repeats])[:size]]
+        chosen: Ints = rows[np.concatenate([np.array(taken, int), repeats])[:size]]
+        return chosen

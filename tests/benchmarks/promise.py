@@ -36,15 +36,17 @@ def count_shortfalls():
 
 
 def time_the_student():
-    """With vectors as wide as the real ones, 100 labels, and texts of a dozen words."""
+    """With vectors as wide as the real ones, texts of a dozen words, and 100 labels or one each."""
     print("| Rows | Data | CPU | Paid | Rounds |\n|--:|---|--:|--:|--:|")
     for rows in (20_000, 200_000):
-        for name, spread in (("Learnable", 2.6), ("Nothing to learn", 1_000)):
+        for name, spread in (("Learnable", 2.6), ("Nothing to learn", 1_000), ("All differ", 1)):
             random = np.random.default_rng(0)
             labels = random.integers(100, size=rows)
             vectors = random.standard_normal((100, 384), np.float32)[labels]
             vectors += spread * random.standard_normal(vectors.shape, np.float32)
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+            if name == "All differ":
+                labels = np.arange(rows)
             texts = [" ".join(map("w{}".format, row)) for row in random.zipf(1.3, (rows, 12))]
             began = process_time()
             trial = run_trial(Data(Features(texts, vectors, Event()), np.arange(rows), labels), 0)

@@ -357,8 +357,8 @@ class AgreementRound(TypedDict):
 
 
 class LabelAudit(TypedDict):
-    """As columns, for each label: the agent's evenly audited rows, those of them on which the student
-    agreed, and the rows of the result that have it from the student."""
+    """As columns, for each label: the agent's rows in the audit's even sample, those on which the
+    student agreed, and the rows of the result that have it from the student."""
 
     label: list[str]
     audited: list[int]

@@ -19,7 +19,7 @@ from rejelly_nb.store.redact import privacy
 from rejelly_nb.student.course import Course
 from rejelly_nb.tracing import load_run
 from tests.jobs.agents import CENT
-from tests.support.tickets import Team, map_agreeing, route, team_model, team_of, tickets
+from tests.support.tickets import TEAMS, Team, map_agreeing, route, team_model, team_of, tickets
 
 ROWS = tickets(1_500)
 TRUTH = list(map(team_of, ROWS))
@@ -219,9 +219,9 @@ async def test_where_no_sample_could_prove_it_the_agent_answers_all_and_nothing_
 async def test_the_audit_by_label_shows_a_rare_label_that_the_student_misses():
     @create_agent
     async def is_odd(ticket: str) -> bool:
-        return team_of(ticket) != team_of(ticket + "?") and ticket.startswith("parcel")
+        return team_of(ticket) != TEAMS[ticket.split()[0]]
 
-    report = (await map_agreeing(is_odd, ROWS, 0.96)).attrs["agreement"]
+    report = (await map_agreeing(is_odd, ROWS, 0.975)).attrs["agreement"]
     labels = pd.DataFrame(report["labels"]).set_index("label")
     found = sum(each.get("mistakes", 0) for each in report["rounds"])
     assert labels.audited["True"] > labels.agreed["True"] == 0
