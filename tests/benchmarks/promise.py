@@ -5,6 +5,7 @@ python -m tests.benchmarks.promise timing   # the CPU time of the student, by th
 """
 
 import sys
+from itertools import product
 from threading import Event
 from time import process_time
 
@@ -38,20 +39,20 @@ def count_shortfalls():
 def time_the_student():
     """With vectors as wide as the real ones, texts of a dozen words, and 100 labels or one each."""
     print("| Rows | Data | CPU | Paid | Rounds |\n|--:|---|--:|--:|--:|")
-    for rows in (20_000, 200_000):
-        for name, spread in (("Learnable", 2.6), ("Nothing to learn", 1_000), ("All differ", 1)):
-            random = np.random.default_rng(0)
-            labels = random.integers(100, size=rows)
-            vectors = random.standard_normal((100, 384), np.float32)[labels]
-            vectors += spread * random.standard_normal(vectors.shape, np.float32)
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-            if name == "All differ":
-                labels = np.arange(rows)
-            texts = [" ".join(map("w{}".format, row)) for row in random.zipf(1.3, (rows, 12))]
-            began = process_time()
-            trial = run_trial(Data(Features(texts, vectors, Event()), np.arange(rows), labels), 0)
-            figures = f"{process_time() - began:.0f} s | {trial.paid:.0%} | {trial.rounds}"
-            print(f"| {rows:,} | {name} | {figures} |", flush=True)
+    spreads = {"Learnable": 2.6, "Nothing to learn": 1_000}
+    for rows, name in [(20_000, "All differ"), *product((20_000, 200_000), spreads)]:
+        random = np.random.default_rng(0)
+        labels = random.integers(100, size=rows)
+        vectors = random.standard_normal((100, 384), np.float32)[labels]
+        vectors += spreads.get(name, 1) * random.standard_normal(vectors.shape, np.float32)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        if name == "All differ":
+            labels = np.arange(rows)
+        texts = [" ".join(map("w{}".format, row)) for row in random.zipf(1.3, (rows, 12))]
+        began = process_time()
+        trial = run_trial(Data(Features(texts, vectors, Event()), np.arange(rows), labels), 0)
+        figures = f"{process_time() - began:.0f} s | {trial.paid:.0%} | {trial.rounds}"
+        print(f"| {rows:,} | {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
