@@ -11,6 +11,7 @@ from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.notebook.compiler.transform import AwaitMagics, keep_body_as_typed
 from rejelly_nb.notebook.kernel.outputs import follow_outputs
+from rejelly_nb.notebook.kernel.parents import loses_parents, mended_set_parent
 from rejelly_nb.notebook.kernel.tracebacks import shorten_tracebacks
 from rejelly_nb.notebook.magics.agents import AgentMagics
 from rejelly_nb.notebook.magics.base import SessionMagics
@@ -52,6 +53,8 @@ def load(shell: InteractiveShell) -> None:
     _insert(shell.Completer.custom_matchers, make_matcher(session))
     _set(shell, "_object_find", with_hooks(shell._object_find))
     _undo.callback(shorten_tracebacks(shell, session.was_stopped))
+    if loses_parents(kernel := getattr(shell, "kernel", None)):
+        _set(kernel, "set_parent", mended_set_parent(kernel))
     _allow_widgets_in_colab()
 
 
