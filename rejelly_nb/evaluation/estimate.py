@@ -136,7 +136,9 @@ async def estimate(
         refuse_if_in_a_batch(journal, agent, (rows.salts[position] for position in positions))
         journal.resume(options.resume, is_pilot=True)
         in_batches = BatchPrice(model_of(agent))
-        job = Job(agent, rows, positions, journal, options, on_row=in_batches.add_row)
+        job = Job(
+            agent, rows, positions, journal, options.for_timing(agent), on_row=in_batches.add_row
+        )
         pilot = await job.run(f"estimate({agent.id})")
     outcomes = [job.outcomes[position] for position in positions]
     _check_pilot(job, outcomes)

@@ -44,7 +44,8 @@ async def run_trial(
 ) -> Trial:
     traffic, title = Traffic(arm.agent), ", ".join(filter(None, arm.key))
     positions = range(len(arm.rows))
-    job = Job(arm.agent, arm.rows, positions, journal, options, f"/{number}", traffic.note_row)
+    timed = options.for_timing(arm.agent)
+    job = Job(arm.agent, arm.rows, positions, journal, timed, f"/{number}", traffic.note_row)
     trial = Trial(arm.key, job, await job.run(f"compare({title})"), traffic)
     for name, scorer in scorers.items():
         if isinstance(scorer, Labels):

@@ -60,6 +60,13 @@ class JobOptions:
             )
         return replace(self, batch=batch)
 
+    def for_timing(self, agent: Agent[..., Any]) -> "JobOptions":
+        """Rows that queue for a model would each count the time of those before them."""
+        at_once = getattr(model_of(agent), "requests_at_once", None)
+        if at_once is None or self.client is not None:
+            return self
+        return replace(self, concurrency=min(self.concurrency, at_once))
+
 
 def with_model(agent: Agent[..., Any], model: ModelLike | None) -> Agent[..., Any]:
     return agent if model is None else agent.fork(model=model)

@@ -4,7 +4,7 @@ import pytest
 
 from rejelly_nb import estimate, map_agent
 from rejelly_nb.errors import BudgetExceededError, PilotError
-from rejelly_nb.models import Usage
+from rejelly_nb.models import LocalModel, Usage
 from rejelly_nb.testing import MockModel
 from tests.jobs.agents import CENT, cent_model, echo, texts, uneven_rows, use_tool, with_tool
 
@@ -68,3 +68,9 @@ async def test_a_pilot_that_fails_or_meets_its_cap_gives_no_estimate():
         await estimate(echo, texts(100), model=MockModel(ValueError("no")))
     with pytest.raises(BudgetExceededError):
         await estimate(echo, texts(100), model=cent_model(), budget=0.1)
+
+
+async def test_a_model_that_takes_one_request_at_a_time_is_timed_so():
+    model = cent_model()
+    model.requests_at_once = LocalModel.requests_at_once
+    assert (await estimate(echo, texts(100), model=model)).concurrency == 1

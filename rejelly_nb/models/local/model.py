@@ -54,6 +54,7 @@ class LocalModel(ModelAdapter):
     """
 
     provider = "local"
+    requests_at_once = 1
 
     def __init__(
         self,
