@@ -1,6 +1,7 @@
 """One class per failure, all under `RejellyError`."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 
@@ -20,10 +21,17 @@ class MissingExtraError(RejellyError, ImportError):
     """A feature needs a package that is not installed."""
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(
-            f"{feature} needs the `{extra}` extra. "
-            f'In your clone of rejelly_nb, run: pip install ".[{extra}]"'
-        )
+        super().__init__(f"{feature} needs the extra rejelly_nb[{extra}]. {_how_to_add(extra)}")
+
+
+def _how_to_add(extra: str) -> str:
+    """Name the extra's own packages, since ours is on no index, and a user may have no clone."""
+    installed = import_module("importlib.metadata").distributions(name="rejelly_nb")
+    lines = next((each.requires for each in installed), None) or []
+    marker = f"; extra == '{extra}'"
+    if packages := [f'"{line.removesuffix(marker)}"' for line in lines if line.endswith(marker)]:
+        return f"To add it, run: pip install {' '.join(packages)}"
+    return f'In your clone of rejelly_nb, run: pip install ".[{extra}]"'
 
 
 # Misuse of the runtime

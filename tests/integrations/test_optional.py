@@ -44,3 +44,15 @@ def test_a_missing_library_names_its_extra(monkeypatch, extra, library):
     monkeypatch.delitem(sys.modules, f"rejelly_nb.integrations.{extra}", raising=False)
     with pytest.raises(MissingExtraError, match=rf"\[{extra}\]"):
         import_module(f"rejelly_nb.integrations.{extra}")
+
+
+@pytest.mark.parametrize(
+    ("extra", "advice"),
+    [("batch", 'run: pip install "one>=1" "two>=2"'), ("unlisted", 'pip install ".[unlisted]"')],
+)
+def test_the_advice_for_a_missing_extra_works_without_a_clone(tmp_path, monkeypatch, extra, advice):
+    needs = ["base", "one>=1; extra == 'batch'", "two>=2; extra == 'batch'", "x; extra == 'plot'"]
+    (installed := tmp_path / "rejelly_nb-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("".join(f"Requires-Dist: {each}\n" for each in needs))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert str(MissingExtraError("This", extra)).endswith(advice)
