@@ -116,6 +116,12 @@ async def test_the_ticks_of_the_plot_span_its_points_and_a_log_scale_is_named(co
     assert ("log scale" in axes.get_xlabel()) == (axes.get_xscale() != "linear")
 
 
+async def test_the_plot_of_free_models_makes_up_no_scale_of_dollars():
+    models = {name: MockModel(name, price=Price(0, 0)) for name in "ab"}
+    [axes] = (await compare(echo, ["a"], models=models, score=lambda *_: 1)).plot().axes
+    assert list(axes.get_xticks()) == [0]
+
+
 @pytest.mark.parametrize(
     "name", ["accounts/fireworks/models/llama-v3p1-{}b-instruct", "long-" * 12 + "{}" + "-end" * 12]
 )

@@ -84,8 +84,10 @@ def _cost_scale(axes: "Axes", costs: "pd.Series[float]") -> str:
         axes.set_xlim(-ticks[0] / 4 if costs.min() == 0 else ticks[0] / 1.15, ticks[-1] * 1.15)
         axes.set_xticks([0, *ticks] if costs.min() == 0 else ticks)
         axes.minorticks_off()
+    elif most == 0:
+        axes.set(xticks=[0], xlim=(-1, 1))
     else:
-        ticks = plotting("ticker").MaxNLocator(5, steps=[1, 2, 5]).tick_values(0, most or 1)
+        ticks = plotting("ticker").MaxNLocator(5, steps=[1, 2, 5]).tick_values(0, most)
         axes.set_xticks(ticks)
         axes.set_xlim(-0.04 * ticks[-1], 1.04 * ticks[-1])
     axes.xaxis.set_major_formatter(dollar_tick)
