@@ -12,6 +12,7 @@ from rejelly_nb.analysis.rows import (
     answer_texts,
     are_mistakes,
     index_texts,
+    input_text,
     text_of,
     texts_of,
 )
@@ -132,15 +133,15 @@ class RowTable:
         if not (places := [place for place in places if place not in self._texts]):
             return
         rows, traces = self._frame.iloc[places], self._traces(places)
-        own = (_texts_under(rows, name) for name in ("run_answer", "run_error", "run_label"))
+        own = (_texts_under(rows, f"run_{name}") for name in ("input", "answer", "error", "label"))
         answers = _answers_of(rows, traces)
-        for place, trace, answer, compared, error, label in zip(
+        for place, trace, answer, given, compared, error, label in zip(
             places, traces, answers, *own, strict=True
         ):
-            error = trace.error or error
-            parts = self._labels[place], trace.input, answer, error, label, self._run_ids[place]
+            given, error = trace.input or given, trace.error or error
+            parts = self._labels[place], given, answer, error, label, self._run_ids[place]
             searched = "\n".join(parts).casefold()
-            self._texts[place] = _Texts(trace.input, compared or answer, error, searched)
+            self._texts[place] = _Texts(given, compared or answer, error, searched)
 
     def _traces(self, places: list[int]) -> list[_Texts]:
         ids = [self._run_ids[place] for place in places]
@@ -171,10 +172,8 @@ def _texts_under(rows: pd.DataFrame, name: str) -> list[str]:
 def _texts_in(events: list[dict[str, Any]]) -> _Texts:
     calls = (event["data"] for event in events if event["type"] == AGENT.start.name)
     arguments, end = next((call.get("arguments") for call in calls), None), events[-1]["data"]
-    if isinstance(arguments, dict) and len(arguments) == 1:
-        [arguments] = arguments.values()
     error = error_line(end["error"]) if end.get("error", {}).get("message") else ""
-    return _Texts(text_of(arguments)[:_MOST_CHARS], text_of(end.get("value")), error)
+    return _Texts(input_text(arguments)[:_MOST_CHARS], text_of(end.get("value")), error)
 
 
 def _with_arms_together(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

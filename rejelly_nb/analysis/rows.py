@@ -47,6 +47,13 @@ def text_of(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def input_text(arguments: Any) -> str:
+    """An agent's arguments, with their names if there are several."""
+    if isinstance(arguments, dict) and len(arguments) == 1:
+        [arguments] = arguments.values()
+    return text_of(arguments)
+
+
 def _field_text(value: Any) -> str:
     return dumps(value).decode() if isinstance(value, dict) else str(value)
 

@@ -10,6 +10,9 @@ from rejelly_nb.store.redact import privacy
 from rejelly_nb.widgets import RowsWidget
 from tests.evaluation.labelling import messages, route, wrong_on
 from tests.jobs.agents import cent_model, echo, sort_ticket, texts, triage
+from tests.support.tickets import map_agreeing, team_model
+from tests.support.tickets import route as route_ticket
+from tests.support.tickets import tickets as tickets_for_a_student
 
 
 def click(widget, action, id):
@@ -35,6 +38,17 @@ async def test_a_joined_and_filtered_result_shows_its_answers_and_the_users_own_
     assert column(widget, "confidence") == ["0.25", "0.5"]
     click(widget, "only", "mistakes")
     assert column(widget, "answer") == ["team: shipping, urgent: False"]
+
+
+async def test_the_students_rows_show_their_input_and_are_found_by_it(tmp_path):
+    rows = tickets_for_a_student(600)
+    out = await map_agreeing(route_ticket, rows, model=team_model(), agree=0.9)
+    out[out.run_source == "student"].to_csv(tmp_path / "rows.csv")
+    students = pd.read_csv(tmp_path / "rows.csv", index_col=0)
+    widget, inputs = RowsWidget(students), [rows[row] for row in students.index]
+    assert column(widget, "input") == inputs[:50]
+    widget.query = inputs[-1]
+    assert column(widget, "input") == inputs[-1:]
 
 
 async def test_a_row_with_no_trace_says_why():

@@ -24,7 +24,7 @@ from rejelly_nb.core.events.types import (
 from rejelly_nb.embeddings.embed import embed
 from rejelly_nb.jobs.agree.failures import Failures
 from rejelly_nb.jobs.agree.labels import Labels
-from rejelly_nb.jobs.agree.texts import texts_of
+from rejelly_nb.jobs.agree.texts import inputs_of, texts_of
 from rejelly_nb.jobs.job import Job
 from rejelly_nb.jobs.row import Outcome, RowCall
 from rejelly_nb.render.agreement import conclusion
@@ -48,6 +48,7 @@ class AgreeingJob(Job):
         self._failures = Failures(self._journal, int(_SHARE_FOR_OLD_FAILURES * allowed))
         self._examples: dict[Answer, Any] = {}
         self._confidences: dict[int, float] = {}  # by position, for the student's rows
+        self._inputs: dict[int, str] = {}  # likewise, since they have no trace to show their input
         self._typical: list[int] = []  # a uniform sample, which shows what a row costs
         self._state = JobAgreement(
             agree=agree,
@@ -96,6 +97,8 @@ class AgreeingJob(Job):
             self._tell("fitting")
         await self._ask_for(call, [], awaited=self._usable)  # an edit may have left a batch out
         if course.audit and len(course.unasked):
+            positions = self._positions(course.unasked)
+            self._inputs = await asyncio.to_thread(inputs_of, self.rows, positions)
             self._let_student_answer(course, course.audit)
         else:
             self._finish(0)
@@ -197,7 +200,11 @@ class AgreeingJob(Job):
     def _more_columns(self) -> dict[str, Any]:
         sources = list(map(self._source_of, self.positions))
         confidences = [self._confidences.get(p, np.nan) for p in self.positions]
-        return {"run_source": text_column(sources), "run_confidence": np.array(confidences, float)}
+        return {
+            "run_source": text_column(sources),
+            "run_confidence": np.array(confidences, float),
+            "run_input": text_column(list(map(self._inputs.get, self.positions))),
+        }
 
     def _source_of(self, position: int) -> str | None:
         if position in self._confidences:

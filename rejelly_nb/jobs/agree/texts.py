@@ -1,10 +1,12 @@
-"""A job's rows as the texts that the student reads."""
+"""A job's rows as the texts that the student reads, and as those that show beside its answers."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from rejelly_nb.analysis.rows import input_text
 from rejelly_nb.core.values.json import clean_text, dumps
 from rejelly_nb.core.values.preview import preview
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.jobs.inputs import Rows
 
 _CHARS_OF_A_ROW = 2_000
@@ -22,6 +24,14 @@ def texts_of(rows: Rows, positions: Sequence[int]) -> list[str]:
     room = max(_CHARS_OF_A_ROW // max(len(varying), 1), _LEAST_CHARS_OF_A_CELL)
     texts = ("\n".join(row.get(name, "")[:room] for name in varying) for row in cells)
     return [text.strip() or "(empty)" for text in texts]
+
+
+def inputs_of(rows: Rows, positions: Sequence[int]) -> dict[int, str]:
+    """Each row's arguments as its trace would have shown them, with their secrets masked."""
+    return {
+        position: input_text(scrub(preview(rows.arguments(position).plain)))[:_CHARS_OF_A_ROW]
+        for position in positions
+    }
 
 
 def _text(name: str, value: Any) -> str:

@@ -55,6 +55,19 @@ async def test_the_student_answers_most_rows_and_the_result_says_which_and_what_
     assert usage_frame(out).cost_usd.sum() == pytest.approx(len(agent) * CENT)
 
 
+async def test_a_students_row_has_its_input_with_secrets_masked():
+    @create_agent
+    async def keyed(ticket: str, password: str) -> Team:
+        return await route(ticket)
+
+    rows = pd.DataFrame({"ticket": ROWS, "password": "open-sesame"})
+    out = await map_agreeing(keyed, rows, model=team_model())
+    inputs = out.run_input.dropna()
+    assert len(inputs) and inputs.index.equals(out.index[out.run_source == "student"])
+    assert all(text.startswith(f"ticket: {ROWS[row]}, password: ") for row, text in inputs.items())
+    assert not inputs.str.contains("open-sesame").any()
+
+
 async def test_a_repeated_job_pays_nothing_even_with_its_rows_in_another_order(tmp_path):
     model, rows = team_model(), pd.Series(ROWS)
     first = await map_agreeing(route, rows, model=model)
