@@ -239,6 +239,6 @@ class Account:
         name = qualified_name(claim.record["provider"], claim.record["model"] or "")
         return UnpricedModelError(
             f"{name} has no known price, so the dollar cap on {self.label} can't hold. "
-            "Give it one, in dollars per million tokens: "
+            "Check its name, or give it a price in dollars per million tokens: "
             f"OpenAIModel(..., price=Price(input=0.25, output=2)). {claim.price_advice}".rstrip()
         )

@@ -66,7 +66,7 @@ async def test_1000_calls_at_a_tiny_price_add_up_exactly():
 
 
 async def test_an_unpriced_model_is_refused_under_a_dollar_cap_before_it_is_sent(server):
-    with pytest.raises(UnpricedModelError, match=r"price=Price\("):
+    with pytest.raises(UnpricedModelError, match=r"Check its name.*price=Price\("):
         await ask(server.model(), budget=5)
     assert not server.requests
 
