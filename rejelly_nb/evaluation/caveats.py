@@ -1,13 +1,16 @@
 """What a reader must know to trust a comparison, in words."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rejelly_nb.core.budget.usage import usd_to_nano
+from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.core.values.wording import counted, format_usd
 from rejelly_nb.evaluation.measures import shares_a_cache
 from rejelly_nb.evaluation.trial import Trial
 from rejelly_nb.render.names import short_names
 
+_MOST_NAMED = 5
 _UNCACHED = (
     "Costs are without prompt caching, since one arm can fill a model's cache for the next. "
     "estimate() gives the cost of one arm with it."
@@ -16,7 +19,8 @@ _UNCACHED = (
 
 def caveats(trials: Sequence[Trial]) -> list[str]:
     cache = [_UNCACHED] if shares_a_cache(trials) else []
-    return [*_cap(trials), *_twins(trials), *_unjudged(trials), *_only_case(trials), *cache]
+    checks = _cap, _twins, _unjudged, _only_case, _misfit_labels
+    return [*(caveat for check in checks for caveat in check(trials)), *cache]
 
 
 def _cap(trials: Sequence[Trial]) -> Iterator[str]:
@@ -67,4 +71,16 @@ def _only_case(trials: Sequence[Trial]) -> Iterator[str]:
         yield (
             f"Case alone makes {counted(count, 'answer')} wrong. If the agent's answer is a "
             "Literal of the labels, they match in any case."
+        )
+
+
+def _misfit_labels(trials: Sequence[Trial]) -> Iterator[str]:
+    pairings = (scored.labelled for trial in trials for scored in trial.scores.values())
+    if misfits := max((each.misfits for each in pairings if each), key=len, default=None):
+        commonest = [f"{scrub(label)!r:.40}" for label, _ in Counter(misfits).most_common()]
+        more = ", …" if len(commonest) > _MOST_NAMED else ""
+        yield (
+            f"No answer can match the label of {counted(len(misfits), 'row')}, since its type "
+            f"doesn't allow {', '.join(commonest[:_MOST_NAMED])}{more}. Correct the labels or "
+            "the type, and compare again."
         )

@@ -16,10 +16,14 @@ from rejelly_nb.jobs.results import answer_columns, declared_fields, fields_of, 
 
 
 class Labelled(NamedTuple):
-    """For each row, what was wanted and what was given. None is no label, or no answer."""
+    """For each row, what was wanted and what was given. None is no label, or no answer.
+
+    `misfits` are the labels that the answer's type doesn't allow, one for each such row.
+    """
 
     labels: list[Any]
     answers: list[Any]
+    misfits: list[Any]
 
 
 class Labels:
@@ -67,13 +71,16 @@ class Labels:
         found = [_field_of(value, declared, field) for value in values]
         labels, answers = self._labels, [_tidy(answer) for answer, _ in found]
         given, kind = next((each for each in found if each[0] is not None), (None, None))
+        misfits = []
         if type(given) is str and (convert := converter_to(_number_type(labels))):
             labels, answers = _read_all(labels, convert), _read_all(answers, convert)
         elif convert := (kind and converter_to(kind)) or converter_to(type(given)):
+            misfits = [] if given is None else _misfits(labels, convert)
             labels = _read_all(labels, convert)
         # Equal values can be written differently, as 1.1 and 1.10 are. A confusion needs one way.
         pairs = zip(labels, answers, strict=True)
-        return Labelled([answer if answer == label else label for label, answer in pairs], answers)
+        labels = [answer if answer == label else label for label, answer in pairs]
+        return Labelled(labels, answers, misfits)
 
 
 def _number_type(labels: list[Any]) -> type:
@@ -105,6 +112,18 @@ def _read_all(values: list[Any], convert: Converter) -> list[Any]:
 
     texts = {value: read(value) for value in {each for each in values if isinstance(each, str)}}
     return [texts[value] if isinstance(value, str) else read(value) for value in values]
+
+
+def _misfits(labels: list[Any], convert: Converter) -> list[Any]:
+    def fits(label: Any) -> bool:
+        with suppress(ValueError):
+            convert(label)
+            return True
+        return False
+
+    scalars = [label for label in labels if isinstance(label, str | int | float)]
+    refused = {label for label in set(scalars) if not fits(label)}
+    return [label for label in scalars if label in refused]
 
 
 def _tidy(value: Any) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 from datetime import date
 from decimal import Decimal
 from enum import Enum, auto
+from typing import Literal
 
 import pandas as pd
 import pytest
@@ -234,3 +235,20 @@ async def test_a_typed_answer_matches_its_field_of_the_columns_name():
         "answer",
         *(f"answer.{f}" for f in Triage.model_fields),
     ]
+
+
+@pytest.mark.parametrize(
+    ("labels", "named"),
+    [
+        (["Card", "cards", "cards", "pin"], "3 rows, since its type doesn't allow 'cards', 'pin'."),
+        (["Card", "cash", None, " card"], None),
+    ],
+)
+async def test_labels_that_no_answer_can_match_are_named(labels, named):
+    @create_agent
+    async def topic(text: str) -> Literal["card", "cash"]:
+        return "card"
+
+    data = pd.DataFrame({"text": list("abcd"), "label": labels})
+    caveats = (await compare(topic, data, score="label")).caveats
+    assert [named in caveat for caveat in caveats] == ([True] if named else [])
