@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 
 from rejelly_nb.core.agents.call import begin_call
 from rejelly_nb.core.agents.chat import Chat
+from rejelly_nb.core.agents.paths import path_parameters
 from rejelly_nb.core.agents.sync import run_sync
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.middleware import Middleware, checked_middleware
@@ -52,6 +53,7 @@ class Agent(Generic[P, R]):
         functools.update_wrapper(self, handler, updated=())
         self.handler, self.config, self.id = handler, config, config.id
         self.__name__, self.signature = config.id, signature_of(handler)
+        self.path_parameters = path_parameters(self.signature)
 
     @property
     def is_copy(self) -> bool:

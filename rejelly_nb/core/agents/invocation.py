@@ -8,6 +8,7 @@ from inspect import BoundArguments, iscoroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rejelly_nb.core.agents.missing_await import check_result
+from rejelly_nb.core.agents.paths import with_paths
 from rejelly_nb.core.agents.return_type import check_return
 from rejelly_nb.core.agents.rewind import rewinding
 from rejelly_nb.core.budget.account import NO_CAP, Account
@@ -204,6 +205,8 @@ async def _generation(
 async def _handle(agent: "Agent[..., Any]", ctx: AgentContext, draft: Draft) -> Any:
     """Run the handler, and report a forgotten `await` or `return`, which Python would not."""
     given = BoundArguments(agent.signature, ctx.arguments)
+    if agent.path_parameters:
+        given.arguments = with_paths(ctx.arguments, agent.path_parameters)
     try:
         result = await agent.handler(*given.args, **given.kwargs)
     except (AttributeError, TypeError) as error:
