@@ -1,6 +1,7 @@
 """What changed between two runs."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,6 +10,7 @@ from rejelly_nb.core.budget.totals import UsageStats
 from rejelly_nb.core.events.tree import Span
 from rejelly_nb.core.events.types import USAGE
 from rejelly_nb.core.llm.content import Content, describe_document
+from rejelly_nb.core.llm.messages import Message
 from rejelly_nb.core.runtime.host import host
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import digest, same_json
@@ -106,7 +108,7 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
     return facts | {
         **_setup_of(first),
         "system": _as_text(system),
-        "earlier messages": _as_text([m["content"] for m in first.earlier_messages]),
+        "earlier messages": _as_text(list(_said_in(first.earlier_messages))),
         "instruction": _as_text(rest),
         "tool calls": [{call.name: call.data.get("arguments")} for call in calls] or None,
         "tool results": _as_text([call.data.get("content", "") for call in calls]),
@@ -116,6 +118,14 @@ def _generation_facts(generation: Span) -> dict[str, Any]:
         "earlier replies": _as_text([reply for reply in replies[:-1] if reply]),
         "reply": replies[-1],
     }
+
+
+def _said_in(messages: Iterable[Message]) -> Iterator[Content]:
+    for message in messages:
+        if message["content"]:
+            yield message["content"]
+        for call in message.get("tool_calls", ()):
+            yield f"{call['name']}({call['arguments']})"
 
 
 def _setup_of(turn: Span) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from rejelly_nb import (
 )
 from rejelly_nb.models import Price, Usage
 from rejelly_nb.policy import create_agent_policy, execute_turn
-from rejelly_nb.testing import MockModel
+from rejelly_nb.testing import MockModel, calls_tool
 from rejelly_nb.tracing import diff_runs
 
 
@@ -93,3 +93,26 @@ async def test_the_model_of_a_later_turn_is_a_change():
     await ask("b")
     [change] = diff_runs(before, last_run()).changes
     assert (change.field, change.after) == ("later setup", [{"model": "mock:b"}])
+
+
+async def test_a_change_in_an_earlier_turns_tool_call_is_shown():
+    def look(query: str):
+        return "nothing"
+
+    @create_agent
+    async def ask(message):
+        equip_tool(look)
+        equip_instruction(message)
+        return await prompt_agent()
+
+    async def second_turn(query):
+        model = MockModel("OK")
+        model.sequence(calls_tool("look", query=query))
+        chat = ask.fork(model=model).chat()
+        await chat("One.")
+        await chat("Two.")
+        return last_run()
+
+    [change] = diff_runs(await second_turn("cats"), await second_turn("dogs")).changes
+    assert change.field == "earlier messages"
+    assert change.after == 'One.\n\nlook({"query":"dogs"})\n\nnothing\n\nOK'

@@ -8,7 +8,7 @@ from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from rejelly_nb import tracing, widgets
-from rejelly_nb.core.events.types import AGENT
+from rejelly_nb.core.events.types import AGENT, AgentStart
 from rejelly_nb.core.runtime.run import Run
 from rejelly_nb.core.values.json import library_of
 from rejelly_nb.notebook.compiler.flags import Flags
@@ -29,7 +29,8 @@ class TraceMagics(SessionMagics):
           %trace --diff
           %trace out --explore
 
-        --diff [OTHER]    what changed since OTHER; by default, the same agent's run before
+        --diff [OTHER]    what changed since OTHER; by default, the same agent's run before, on the
+                          same input if there is one
         --explore         all of it, with search and a failures-only filter; or for the result of
                           map_agent or compare, a table of its rows
         """
@@ -61,11 +62,11 @@ class TraceMagics(SessionMagics):
         return bool(rows.show_rows(value, text, self.session.in_kernel))
 
     def _before(self, run: Run) -> Run:
+        """The same agent's latest run on the same input, or failing that on any."""
         began = run.events[0].timestamp
         earlier = [other for other in self.session.recent if other.events[0].timestamp < began]
-        for other in reversed(earlier):
-            if _subject(other) == _subject(run):
-                return other
+        if alike := [other for other in reversed(earlier) if _subject(other) == _subject(run)]:
+            return next((other for other in alike if _inputs(other) == _inputs(run)), alike[0])
         raise UsageError(
             f"%trace: no earlier run of {', '.join(_subject(run)[1])} to compare with. "
             "Name one: --diff OTHER"
@@ -74,5 +75,16 @@ class TraceMagics(SessionMagics):
 
 def _subject(run: Run) -> tuple[str, list[str]]:
     """A run's kind, and the agents that it called. Its name alone may be just "run"."""
-    called = {data["name"] for data in AGENT.start.data_in(run.events) if "/" not in data["path"]}
-    return run.kind, sorted(called) or [run.name]
+    return run.kind, sorted({call["name"] for call in _own_calls(run)}) or [run.name]
+
+
+def _inputs(run: Run) -> list[tuple[object, int | None]]:
+    """The arguments of each call, and its turn if it was part of a conversation."""
+    return [
+        (call["arguments"], call["chat"]["turn"] if "chat" in call else None)
+        for call in _own_calls(run)
+    ]
+
+
+def _own_calls(run: Run) -> list[AgentStart]:
+    return [call for call in AGENT.start.data_in(run.events) if "/" not in call["path"]]

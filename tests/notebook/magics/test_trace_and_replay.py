@@ -30,6 +30,16 @@ def test_diff_compares_with_the_same_agents_run_before(kernel):
     assert "- Be brief.\n+ Be kind." in text and "instruction" not in text
 
 
+def test_diff_prefers_the_run_that_had_the_same_input(kernel):
+    kernel.run(WRITER.format("Be brief."))
+    kernel.run("await write('cats')\nawait write('dogs')")
+    kernel.run("chat = write.chat()\nawait chat('owls')\nawait chat('cats')")
+    kernel.run(WRITER.format("Be kind."))
+    kernel.run("await write('cats')")
+    text = kernel.run("%trace --diff").view["text/plain"]
+    assert "+ Be kind." in text and "dogs" not in text and "owls" not in text
+
+
 def test_the_explorer_is_a_widget(kernel):
     kernel.run("%%agent\n1")
     assert WIDGET in kernel.run("%trace --explore").view
