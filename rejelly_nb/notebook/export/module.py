@@ -49,13 +49,7 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
         scope=scope,
     )
     path = Path(file).expanduser()
-    try:
-        with path.open("w" if force else "x", encoding="utf-8") as out:
-            out.write(text)
-    except FileExistsError:
-        raise UsageError(f"%agent_export: {path} exists. Add --force to overwrite it.") from None
-    except OSError as error:
-        raise UsageError(f"%agent_export: can't write {path}: {error.strerror}.") from None
+    _write(path, text, force)
     said = [f"Wrote {path}."]
     if module.copied:
         copied = printable(", ".join(module.copied))
@@ -63,6 +57,20 @@ def export_agent(session: NotebookSession, name: str, file: str, force: bool) ->
     if missing:
         said.append(f"It can't carry these, so supply them: {', '.join(missing)}.")
     return " ".join(said)
+
+
+def _write(path: Path, text: str, force: bool) -> None:
+    """A file that holds this very text is no obstacle, so that Run All works twice."""
+    try:
+        is_same = path.is_file() and path.read_text("utf-8", errors="replace") == text
+        with path.open("w" if force or is_same else "x", encoding="utf-8") as out:
+            out.write(text)
+    except FileExistsError:
+        raise UsageError(
+            f"%agent_export: {path} exists, and differs. Add --force to overwrite it."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"%agent_export: can't write {path}: {error.strerror}.") from None
 
 
 class _Module:

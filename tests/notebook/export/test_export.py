@@ -60,6 +60,12 @@ def test_a_file_is_never_overwritten_unasked(kernel):
     assert run_in_fresh_process(kernel, "import one; print(one.one.run_sync())") == "1\n"
 
 
+def test_an_unchanged_agent_is_exported_again_without_force(kernel):
+    for _ in range(2):
+        kernel.run("%%agent same()\n1")
+        assert "Wrote same.py" in kernel.run("%agent_export same same.py").stdout
+
+
 def test_what_was_rebound_listed_or_imported_in_steps_is_carried(kernel):
     kernel.run(
         "import xml.dom\nimport xml.sax\nfrom textwrap import *\n"
