@@ -342,4 +342,4 @@ class Job:
             yield f"Stopped early: row after row failed with {type(fault).__name__}."
         yield "last_run().value has the rows so far."
         if self._journal.reuse and not (self._waves and self._waves.has_said_what_next):
-            yield "Run it again to resume."
+            yield "Mend that, and run it again to resume." if fault else "Run it again to resume."

@@ -26,8 +26,11 @@ async def receive(api, blocks):
     async def read(*_):
         return next(remaining, b"")
 
+    async def nothing(*_):
+        return b""
+
     async def post(*_):
-        reads = {"read": read, "read_all": read, "close": lambda: None}
+        reads = {"read": read, "read_all": read, "read_for": nothing, "close": lambda: None}
         return SimpleNamespace(status=200, content_type="", has_ended=True, **reads)
 
     reply = Reply()
