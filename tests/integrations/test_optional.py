@@ -56,3 +56,10 @@ def test_the_advice_for_a_missing_extra_works_without_a_clone(tmp_path, monkeypa
     (installed / "METADATA").write_text("".join(f"Requires-Dist: {each}\n" for each in needs))
     monkeypatch.syspath_prepend(tmp_path)
     assert str(MissingExtraError("This", extra)).endswith(advice)
+
+
+def test_defining_an_agent_loads_no_heavy_library():
+    code = "import sys, rejelly_nb as r; r.create_agent, r.models.OpenAIModel; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "rejelly_nb.core.agents.agent" in loaded
+    assert not loaded & {"aiohttp", "numpy", "pandas", "pydantic"}

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from inspect import BoundArguments, iscoroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,8 +25,14 @@ from rejelly_nb.core.events.types import (
 )
 from rejelly_nb.core.middleware import run_chain
 from rejelly_nb.core.runtime.connection_queue import holding
-from rejelly_nb.core.runtime.context import Context, Draft, Invocation, current, in_agent
-from rejelly_nb.core.runtime.loop_connections import generations, wait_for_threads
+from rejelly_nb.core.runtime.context import (
+    Context,
+    Draft,
+    Invocation,
+    current,
+    generations,
+    in_agent,
+)
 from rejelly_nb.core.runtime.memory import take_memory_changes
 from rejelly_nb.core.runtime.threads import close_to_threads
 from rejelly_nb.core.tasks import Children, is_time_to_yield
@@ -44,6 +51,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 MAX_DEPTH = 50
+_LOOP_CONNECTIONS = "rejelly_nb.core.runtime.loop_connections"  # it loads all that tools need
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +166,7 @@ async def _generations(
         generations[id(context)] = context
         try:
             if holding:
-                await wait_for_threads(context)
+                await import_module(_LOOP_CONNECTIONS).wait_for_threads(context)
             result = await _generation(agent, context, invocation, draft, bound)
             if not isinstance(result, Reborn):
                 span.merge(draft.attributes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rejelly_nb.core.budget.account import Account
 from rejelly_nb.core.budget.totals import Tally
+from rejelly_nb.core.forks import after_fork
 from rejelly_nb.core.llm.adapter import ModelLike
 from rejelly_nb.core.llm.content import Content
 from rejelly_nb.core.middleware import Middleware
@@ -203,6 +204,10 @@ class Context:
 
 
 current: ContextVar[Context | None] = ContextVar("rejelly_context", default=None)
+
+# The context of each generation that is running, by its id.
+generations: dict[int, Context] = {}
+after_fork(generations.clear)
 
 # A tool's fingerprint covers what these give, so they don't make it run again in a replay.
 _READING_HOOKS = frozenset({"expect_scope", "expect_resource"})

@@ -13,10 +13,9 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
 
-from rejelly_nb.core.forks import after_fork
 from rejelly_nb.core.runtime.connection_queue import Lease
 from rejelly_nb.core.runtime.connections import Search
-from rejelly_nb.core.runtime.context import Context, current
+from rejelly_nb.core.runtime.context import Context, current, generations
 from rejelly_nb.core.tools.definition import Tool
 from rejelly_nb.core.values.functions import innermost
 from rejelly_nb.core.values.reach import PLAIN, closure_of, globals_of, words_in
@@ -24,9 +23,6 @@ from rejelly_nb.core.values.reach import PLAIN, closure_of, globals_of, words_in
 MAX_GENERATIONS = 200
 MAX_OF_ONE_AGENT = 8  # the rows of a job are alike, so its oldest stand for the rest
 
-# The context of each generation that is running, by its id.
-generations: dict[int, Context] = {}
-after_fork(generations.clear)
 _sync_tools: WeakSet[CodeType] = WeakSet()
 
 

@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from rejelly_nb.core.values.json import SCALARS, library_of
+from rejelly_nb.core.values.json import SCALARS, is_pydantic_model, library_of
 
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 
@@ -30,7 +29,7 @@ def to_plain(value: Any) -> Any:
         return _array_to_plain(value)
     if is_dataclass_object(value):
         return to_plain(dataclass_fields(value))
-    if isinstance(value, BaseModel):
+    if is_pydantic_model(value):
         return to_plain(value.model_dump(mode="json", fallback=to_plain))
     return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 

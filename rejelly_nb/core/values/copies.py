@@ -6,10 +6,8 @@ from collections import deque
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
-
 from rejelly_nb.core.values.convert import dataclass_fields, is_dataclass_object
-from rejelly_nb.core.values.json import SCALARS, library_of
+from rejelly_nb.core.values.json import SCALARS, is_pydantic_model, library_of
 
 T = TypeVar("T")
 
@@ -66,7 +64,7 @@ class _Copier:
 
 
 def _is_record(value: Any) -> bool:
-    if isinstance(value, BaseModel | SimpleNamespace) or is_dataclass_object(value):
+    if isinstance(value, SimpleNamespace) or is_pydantic_model(value) or is_dataclass_object(value):
         return True
     is_notebooks = all(kind.__module__ == "__main__" for kind in type(value).__mro__[:-1])
     return is_notebooks and hasattr(value, "__dict__") and not hasattr(value, "__del__")

@@ -2,14 +2,18 @@
 
 import json
 import math
+import sys
 from hashlib import blake2b
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from pydantic_core import PydanticSerializationError, SchemaSerializer, from_json
 from pydantic_core.core_schema import any_schema
 
 from rejelly_nb.errors import NotJsonError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 MAX_NESTING = 100
 SCALARS = frozenset({str, int, bool, type(None)})
@@ -92,6 +96,11 @@ def same_json(a: Any, b: Any) -> bool:
 def library_of(value: object) -> str:
     """Name the package that defines the value's class, so that it need not be imported."""
     return type(value).__module__.partition(".")[0]
+
+
+def is_pydantic_model(value: object) -> TypeGuard["BaseModel"]:
+    """pydantic is slow to import, and no model can exist until something else has done so."""
+    return isinstance(value, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
 
 
 def is_numpy_scalar(value: Any) -> bool:

@@ -6,7 +6,6 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from rejelly_nb.core.values.convert import (
@@ -16,7 +15,7 @@ from rejelly_nb.core.values.convert import (
     plain_key,
     to_plain,
 )
-from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, library_of
+from rejelly_nb.core.values.json import SCALARS, clean_text, dumps, is_pydantic_model, library_of
 from rejelly_nb.core.values.recognise import is_hint, is_secret_name
 from rejelly_nb.core.values.secrets import MASK, mask, mask_hinted, note_text, note_url, scrub
 
@@ -109,7 +108,7 @@ class _Preview:
             return self._mapping(value, depth)
         if isinstance(value, COLLECTIONS):
             return self._collection(value, depth)
-        if isinstance(value, BaseModel):
+        if is_pydantic_model(value):
             return self._mapping(dict(iter(value)), depth)
         if is_dataclass_object(value):
             return self._mapping(dataclass_fields(value), depth)
