@@ -136,7 +136,7 @@ class JobBudget:
         self._waits.append(any(account.waiting for account in capped))
         return self._waits[-1]
 
-    def remarks(self) -> Iterator[str]:
+    def remarks(self, is_complete: bool) -> Iterator[str]:
         if self.cap_nano_usd is not None and (spent := self._spent_earlier.nano_usd):
             yield f"The cap also counts {format_usd(spent)} spent earlier."
         if self.refusal:
@@ -144,7 +144,8 @@ class JobBudget:
             return
         if unconfirmed := self.unconfirmed_nano_usd:
             yield f"Calls with no final count hold {format_usd(unconfirmed)} of the cap."
-        if sum(self._waits) * 2 > len(self._waits):
+        # Any job's first calls go few at a time, so one that was stopped may have seen only those.
+        if is_complete and sum(self._waits) * 2 > len(self._waits):
             yield f"It ran slowly, as {HELD_BACK}."
 
 

@@ -319,7 +319,7 @@ class Job:
         return frame
 
     def _remarks(self, usage: UsageStats) -> list[str]:
-        return [*self._counts.remarks(usage), *self.budget.remarks()]
+        return [*self._counts.remarks(usage), *self.budget.remarks(self.complete)]
 
     def _more_columns(self) -> dict[str, Any]:
         return {}

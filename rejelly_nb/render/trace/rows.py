@@ -154,7 +154,7 @@ def _flags(span: Span) -> list[str]:
             flags.append("rejected")
         if (attempts := len(span.own("model:call"))) > 1:
             flags.append(counted(attempts, "attempt"))
-    elif span.data.get("reused"):
+    elif span.data.get("reused") and span.kind != "embed":  # its hint counts the reused texts
         flags.append("reused")
     if "cut_chars" in span.data:
         flags.append("cut")
