@@ -54,16 +54,20 @@ async def test_failed_tool_calls_are_counted_and_each_row_has_its_trace():
 
 
 async def test_rows_run_at_once_but_never_more_than_the_concurrency():
-    running, peak = 0, 0
+    running, peak, full = 0, 0, asyncio.Event()
 
     async def slow(call):
         nonlocal running, peak
         peak = max(peak, running := running + 1)
+        if running == 7:
+            full.set()
+        await full.wait()
         await asyncio.sleep(0.01)
         running -= 1
         return "done"
 
-    await map_agent(echo, texts(30), model=MockModel(slow), concurrency=7)
+    async with asyncio.timeout(30):
+        await map_agent(echo, texts(30), model=MockModel(slow), concurrency=7)
     assert peak == 7
 
 
@@ -156,7 +160,8 @@ async def test_concurrency_backs_off_on_429s_and_recovers(server):  # noqa: F811
         crowds.append(server.active)
         if len(server.requests) < 150 and server.active > 4:
             return Fail(429, "Slow down.", headers={"retry-after": "0.02"})
-        return Say("fine", delay=0.02)
+        # The last replies are slower, so that requests overlap on a busy machine too.
+        return Say("fine", delay=0.02 if len(server.requests) < 400 else 0.3)
 
     server.default = limited
     out = await map_agent(echo, texts(450), model=server.model(), concurrency=40)

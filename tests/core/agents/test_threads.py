@@ -133,16 +133,18 @@ async def test_a_thread_that_was_given_up_on_is_ignored_and_can_call_no_model(ag
 
 
 async def test_cancelling_does_not_wait_for_a_thread(model):
-    started, go = threading.Event(), threading.Event()
+    started, go, ended = threading.Event(), threading.Event(), threading.Event()
 
     def block():
         started.set()
         go.wait(60)
+        ended.set()
 
     model.sequence(calls_tool("block"))
     task = asyncio.create_task(asker.fork(model=model)(tools=[block]))
     await asyncio.to_thread(started.wait, 10)
     await cancel(task)
+    assert not ended.is_set()
     go.set()
     assert len(model.calls) == 1
 

@@ -53,7 +53,7 @@ def test_work_in_a_thread_pool_is_under_the_innermost_cap(how):
     assert (len(model.calls), run.usage.cost_usd) == (5, 5 * CENT)
 
 
-async def test_that_may_be_an_agents_cap():
+async def test_work_in_a_thread_pool_is_under_its_agents_cap():
     @create_agent(model=(model := cent_model()))
     async def boss():
         equip_budget(max_usd=5 * CENT)
@@ -73,7 +73,7 @@ def test_runs_with_their_own_caps_in_their_own_threads_stay_apart():
     assert len(model.calls) == 20
 
 
-def test_with_several_capped_runs_open_such_a_call_is_refused():
+def test_with_several_capped_runs_open_a_call_in_a_thread_pool_is_refused():
     agent, opened, done = echo.fork(model=(model := cent_model())), *map(threading.Barrier, (2, 2))
 
     def other_run():
@@ -109,7 +109,7 @@ async def test_no_request_starts_after_a_run_is_cancelled():
     assert not model.calls
 
 
-async def test_nor_in_a_reborn_loop_that_never_waits():
+async def test_cancelling_stops_a_reborn_loop_that_never_waits():
     @create_agent(model=(model := cent_model()))
     async def restless():
         await echo("Hi")

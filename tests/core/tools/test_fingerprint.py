@@ -121,9 +121,9 @@ def test_fingerprints_are_the_same_in_every_process():
     script = f"""
 import asyncio
 from {__name__} import VALUES, reading, record
-for name, make in VALUES.items():
+for make in VALUES.values():
     entries = asyncio.run(record(reading(make(1))))["entries"].values()
-    print(name, *(entry["fingerprint"] for entry in entries if "content" in entry))
+    print(*(entry["fingerprint"] for entry in entries if "content" in entry))
 """
     first, second = (
         subprocess.check_output(

@@ -103,6 +103,12 @@ async def test_without_its_libraries_it_names_the_extra(monkeypatch):
         await map_agent(returning(bool, []), ["a"], agree=0.95)
 
 
-def test_an_ordinary_job_loads_none_of_them():
-    code = "import sys; from rejelly_nb import map_agent; assert 'sklearn' not in sys.modules"
+def test_an_ordinary_job_does_not_load_scikit_learn():
+    code = """
+import asyncio, sys
+from rejelly_nb import map_agent
+from tests.jobs.agents import cent_model, echo
+assert asyncio.run(map_agent(echo, ["a"], model=cent_model())).value[0] == "A"
+assert "sklearn" not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
