@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.caps [local] [dask] [peers]
 
-`peers` needs the packages in frameworks/requirements.txt. Run it on an idle machine.
+`peers` needs the packages in frameworks/peers.txt. Run it on an idle machine.
 """
 
 import asyncio

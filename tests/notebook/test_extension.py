@@ -10,7 +10,7 @@ from tests.notebook.kernel.test_stopping import REFUND, SETUP
 from tests.support.kernel import kernel_environment, start_kernel
 
 MAGICS = ["%agent", "%%agent", "%%prompt", "%equip_scope", "%equip_resource", "%model", "%budget"]
-MAGICS += ["%trace", "%replay", "%cache", "%costs", "%agent_export"]
+MAGICS += ["%trace", "%replay", "%cache", "%costs", "%agent_export", "%%chat"]
 STATE = """(lambda s: [
     len(s.input_transformers_cleanup), len(s.input_transformers_post), len(s.configurables),
     len(s.Completer.custom_matchers), sum(map(len, s.events.callbacks.values())),

@@ -123,7 +123,8 @@ class Kernel:
 
 def kernel_environment(folder):
     kept = {k: v for k, v in os.environ.items() if not k.endswith("_API_KEY")}
-    kept.pop("REJELLY_MODEL", None)
+    for name in ("REJELLY_MODEL", "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
+        kept.pop(name, None)
     return kept | {"REJELLY_HOME": str(folder / ".rejelly"), "IPYTHONDIR": str(folder / ".ipython")}
 
 

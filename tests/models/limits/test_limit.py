@@ -86,7 +86,7 @@ async def test_a_prompt_that_can_never_pass_fails_rather_than_waits(limited):
 
 
 async def test_concurrency_holds_across_threads(server, limited):
-    server.default = Say("OK", delay=0.05)
+    server.default = Say("OK", delay=0.2)
     model = limited(concurrency=3)
     threads = [asyncio.to_thread(asyncio.run, passed(model, 6)) for _ in range(2)]
     assert await asyncio.gather(*threads) == [6, 6]

@@ -25,6 +25,7 @@ from rejelly_nb.models import OpenAIModel, Price
 from rejelly_nb.policy import create_agent_policy, execute_turn
 from tests.jobs.agents import echo
 from tests.models.helpers import add, answer, ask, attempts
+from tests.support.anthropic_server import as_checked
 from tests.support.openai_server import Fail, Say, chat_events, responses_events
 
 IMAGE = {"type": "image", "image": {"url": "data:image/png;base64,AAAA"}}
@@ -205,13 +206,6 @@ async def test_images_from_tools_follow_all_of_the_batchs_replies(server, api):
     assert IMAGE["image"]["url"] in json.dumps(request.messages[-1]["content"][1])
 
 
-def settle(value):
-    """The SDK's types hold iterables, which pydantic checks only as they are read."""
-    if isinstance(value, dict):
-        return {key: settle(item) for key, item in value.items()}
-    return [*map(settle, value)] if hasattr(value, "__next__") or type(value) is list else value
-
-
 async def test_requests_fit_the_sdks_own_types(server, api):
     server.script(Say("Wait", [("picture", {})], "Hm." * (api == "responses")), CAT)
     server.script(Say(calls=[("add", {"a": 1})]))
@@ -225,7 +219,7 @@ async def test_requests_fit_the_sdks_own_types(server, api):
     }
     checker = TypeAdapter(types[api])
     for request in server.requests:  # unknown keys are dropped, so they would differ
-        assert settle(checker.validate_python(request.body)) == request.body
+        assert as_checked(checker, request.body) == request.body
 
 
 @pytest.mark.parametrize("limit", [None, 1])

@@ -85,6 +85,7 @@ async def test_500_rows_with_one_system_prompt_cost_under_a_fifth(model, provide
 
 
 async def test_the_rows_leave_together_once_the_first_reply_has_begun(server, model):
+    server.default = CachingProvider(seconds_to_begin=0.2)  # long enough to overlap when busy
     await map_agent(triage, TICKETS[:9], model=model, concurrency=9)
     assert server.most_active > 4
 
@@ -102,7 +103,8 @@ async def test_a_lone_call_writes_nothing_however_often_it_is_run(model, provide
     assert provider.calls[0][0] > 3_000 and not provider.writes
 
 
-async def test_rows_that_share_nothing_write_nothing_and_wait_for_nobody(server, model, provider):
+async def test_rows_that_share_nothing_write_nothing_and_wait_for_nobody(server, model):
+    server.default = provider = CachingProvider(seconds_to_begin=0.1)
     data = rows_of([f"{number} {RULES}" for number in range(8)])
     for _ in range(3):
         await map_agent(triage, data, model=model, reuse=False)

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.programs import free_port
+
 SHOUT = "%%agent shout(text: str) -> str\nequip_instruction(text)\n(await prompt_agent()).upper()"
 
 
@@ -166,9 +168,10 @@ def test_with_no_model_the_error_shows_the_ways_to_choose_one(kernel):
 def test_a_missing_key_and_a_dead_server_get_short_errors(kernel):
     ask = "\nequip_instruction('x')\nawait prompt_agent()"
     assert "OPENAI_API_KEY" in kernel.attempt("%%agent --model openai:gpt-6-luna" + ask).error
-    kernel.run("dead = rj.models.OpenAIModel('m', base_url='http://127.0.0.1:9/v1')")
+    address = f"127.0.0.1:{free_port()}"
+    kernel.run(f"dead = rj.models.OpenAIModel('m', base_url='http://{address}/v1')")
     error = kernel.attempt("%%agent --model dead" + ask).error
-    assert "127.0.0.1:9" in error and len(error.splitlines()) < 14
+    assert address in error and len(error.splitlines()) < 14
 
 
 def test_a_hook_outside_an_agent_says_where_it_belongs(kernel):

@@ -40,6 +40,7 @@ def test_the_cache_saves_the_identical_requests_that_the_magic_shows(tmp_path):
         assert "Cost report: $0.0008" in kernel.run("%costs --stores .").view["text/plain"]
         kernel.run("out = await rj.map_agent(ask, ['c'])")
         assert "Cost report: $0.0002" in kernel.run("%costs out").view["text/plain"]
-        for line, advice in {"7d": "--since '7d'", "--stores no": "no store at", "x": "x"}.items():
+        misuses = {"7d": "--since '7d'", "--stores no": "no store at", "absent": "absent"}
+        for line, advice in misuses.items():
             error = kernel.attempt(f"%costs {line}").error
             assert error.startswith("UsageError: %costs") and advice in error

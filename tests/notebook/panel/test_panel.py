@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 
@@ -138,10 +137,13 @@ def test_the_state_is_repeated_while_a_cell_blocks_and_an_idle_kernel_is_silent(
     any_kernel.finish()
     any_kernel.run("pass")
     threads = "{t.name for t in __import__('threading').enumerate()}"
-    time.sleep(1)
-    any_kernel.client.execute("", silent=True, user_expressions={"threads": threads})
-    reply = any_kernel.client.get_shell_msg(timeout=20)["content"]
-    assert "rejelly-view" not in reply["user_expressions"]["threads"]["data"]["text/plain"]
+
+    def has_stopped_drawing(_):
+        any_kernel.client.execute("", silent=True, user_expressions={"threads": threads})
+        reply = any_kernel.client.get_shell_msg(timeout=20)["content"]
+        return "rejelly-view" not in reply["user_expressions"]["threads"]["data"]["text/plain"]
+
+    any_kernel.wait_for(has_stopped_drawing, 20)
 
 
 def test_a_new_page_finds_the_comm_and_asks_for_the_state(any_kernel):
