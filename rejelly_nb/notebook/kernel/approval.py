@@ -17,6 +17,7 @@ from rejelly_nb.core.values.preview import preview
 from rejelly_nb.core.values.secrets import scrub
 from rejelly_nb.render.format import printable
 
+_POLL_SECONDS = 0.05
 _keyboard = threading.Lock()
 
 
@@ -28,7 +29,7 @@ async def ask_at_keyboard(name: str, arguments: Mapping[str, Any], in_kernel: bo
     """Ask one question at a time. Other runs go on meanwhile."""
     question = printable(f"Run {name} with {show_arguments(arguments)}? [y/N] ")
     while not _keyboard.acquire(blocking=False):  # askers may be on several loops
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(_POLL_SECONDS)
     try:
         typed = await (_in_thread(question) if in_kernel else _in_terminal(question))
     except (EOFError, StdinNotImplementedError):
@@ -45,7 +46,6 @@ async def _in_terminal(question: str) -> str:
 
 async def _in_thread(question: str) -> str:
     typed: Future[str] = Future()
-    typed.set_running_or_notify_cancel()
 
     def read() -> None:
         with suppress(KeyboardInterrupt):
@@ -55,9 +55,12 @@ async def _in_thread(question: str) -> str:
                 typed.set_exception(error)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[read], daemon=True)
-    thread.start()
     try:
-        return await asyncio.wrap_future(typed)
+        thread.start()
+        # Polling keeps the loop awake. An interrupt that came just as it fell asleep would wait.
+        while not typed.done():
+            await asyncio.sleep(_POLL_SECONDS)
+        return typed.result()
     finally:
         if not typed.done():  # stop the thread, or it would consume the answer to the next input()
             interrupt = ctypes.py_object(KeyboardInterrupt)
