@@ -112,7 +112,9 @@ def test_a_job_whose_rows_all_failed_has_failed(kernel, rows, error):
 
 def test_long_arguments_are_sent_once_in_portions_and_again_to_a_new_page(kernel):
     def texts(result):
-        return [text for state in updates(result) for text in state["texts"].values()]
+        """A run that is seen before its agent starts first has a text with no arguments."""
+        sent = [text for state in updates(result) for text in state["texts"].values()]
+        return [text for text in sent if "xxx" in text]
 
     kernel.run(f"{AGENTS}\nfor n in range(8):\n    await say('x' * 40_000 + f'end{{n}}.')")
     for _ in range(2):
