@@ -167,10 +167,3 @@ class Lab:
 
     def save(self):
         self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-
-    def theme(self, name):
-        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.wait_for_selector(
-            f"body[data-jp-theme-name='JupyterLab {name}']", state="attached"
-        )
-        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
