@@ -113,6 +113,8 @@ class Kernel:
         self.manager.interrupt_kernel()
 
     def click(self, **message):
+        """Like a user, wait until the widget is shown. Before that, it may not be listening."""
+        self.wait_for(lambda result: any(WIDGET in shown for shown in result.displays.values()))
         data = {"method": "custom", "content": message}
         content = {"comm_id": self.result.live()[0], "data": data}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))

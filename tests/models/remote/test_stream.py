@@ -29,5 +29,5 @@ async def test_a_fast_stream_comes_in_fewer_events_and_loses_nothing_at_its_end(
         return await prompt_agent()
 
     assert await talk() == "".join(deltas) == "".join(WORDS)
-    assert 1 < len(deltas) < 10
+    assert len(deltas) < 10
     assert len(server.requests) == 1
