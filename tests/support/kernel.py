@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 
 from jupyter_client.manager import KernelManager
 
@@ -132,12 +133,14 @@ def kernel_environment(folder):
 
 @contextmanager
 def start_kernel(folder, python=sys.executable, **variables):
-    manager = KernelManager()
-    manager.kernel_spec.argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    manager.start_kernel(cwd=str(folder), env=kernel_environment(folder) | variables)
-    kernel = Kernel(manager, folder)
-    try:
-        yield kernel
-    finally:
-        kernel.client.stop_channels()
-        manager.shutdown_kernel(now=True)
+    """It uses socket files, as another process may take a free port before the kernel binds it."""
+    with TemporaryDirectory() as sockets:
+        manager = KernelManager(transport="ipc", ip=os.path.join(sockets, "kernel"))
+        manager.kernel_spec.argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        manager.start_kernel(cwd=str(folder), env=kernel_environment(folder) | variables)
+        kernel = Kernel(manager, folder)
+        try:
+            yield kernel
+        finally:
+            kernel.client.stop_channels()
+            manager.shutdown_kernel(now=True)
