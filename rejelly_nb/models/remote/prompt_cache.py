@@ -181,7 +181,9 @@ class CachePlan:
         for prefix in self._prefixes:
             prefix.waiting += 1
         try:
-            await asyncio.sleep(0)  # so that requests that start together see each other
+            # Requests that start together must see each other, though one may be a pass behind.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
             deadline = asyncio.get_running_loop().time() + _LONGEST_WAIT_SECONDS
             while write := self._write_to_wait_for():
                 try:

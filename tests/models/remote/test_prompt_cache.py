@@ -376,6 +376,15 @@ async def test_only_openais_newer_models_take_marks(server, name, is_marked):
     assert ("prompt_cache_options" in server.requests[0].body) == is_marked
 
 
+async def test_calls_that_start_a_pass_of_the_loop_apart_share_one_write(
+    model, provider, monkeypatch
+):
+    yields = iter([False, True])
+    monkeypatch.setattr("rejelly_nb.core.agents.invocation.is_time_to_yield", lambda: next(yields))
+    await asyncio.gather(*map(triage.fork(model=model), "ab"))
+    assert len(provider.writes) == 1
+
+
 async def test_marked_bodies_fit_each_sdks_types(server, model, api):
     server.default = calling_until(2)
     agent = triage.fork(model=pickle.loads(pickle.dumps(model)))
