@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from os import PathLike
 from typing import Any
 
@@ -62,7 +63,9 @@ def cost_report(
         cost_report(since="7d", stores="team/*").save("week.html")
     """
     start = start_of(since)
-    period = "" if since is None else f"since {pd.Timestamp(start, unit='s'):%d %b %Y, %H:%M} UTC"
+    period = ""
+    if since is not None:
+        period = f"since {datetime.fromtimestamp(start, UTC):%d %b %Y, %H:%M} UTC"
     if not reads_stores(source, True, since, stores):
         return CostReport([usage_frame(source, since=since)], period)
     batches = stored_batches(start, stores)

@@ -1,6 +1,7 @@
 """Usage as a frame, with one row per model attempt or recorded tool usage."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any, cast
 
 import numpy as np
@@ -56,7 +57,7 @@ def usage_frame(
         return usage
     if (times := times_in(usage)).hasnans:
         raise ValueError("A UsageStats has no times for `since` to go by. Give the run itself.")
-    return usage[times >= pd.Timestamp(start, unit="s", tz="UTC")]
+    return usage[times >= datetime.fromtimestamp(start, UTC)]
 
 
 @rare_collections()
